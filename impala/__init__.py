@@ -1,0 +1,24 @@
+"""IMPALA that you can really run. The names in `__all__` are the whole Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from impala.config.schema import Config
+    from impala.launch.local import train
+    from impala.returns import vtrace
+
+__all__ = ["Config", "train", "vtrace"]
+
+# Loaded on first use: torch costs seconds and 500 MB, and `impala status` and an actor's supervisor need none of it.
+_HOMES = {"Config": "impala.config.schema", "train": "impala.launch.local", "vtrace": "impala.returns"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'impala' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from impala.cli import main
+
+sys.exit(main())

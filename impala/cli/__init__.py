@@ -1,0 +1,81 @@
+"""The `impala` command. Each subcommand is a module with `add_arguments` and `run`, imported only when it is used."""
+
+import argparse
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+import time
+from typing import NoReturn
+
+from impala.errors import Interrupted, RunError, UsageError
+from impala.launch.console import logging_to_stderr
+from impala.launch.process import heeded_signals
+from impala.text import printable, suggest
+
+log = logging.getLogger(__name__)
+
+COMMANDS = {
+    "train": "Train on this machine: a learner and its actors",
+    "learner": "Run a learner that actors connect to",
+    "actor": "Play for a learner, on this machine or another",
+    "status": "Show a run's actors and its bottleneck",
+    "presets": "List the presets",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    began = time.monotonic()
+    # Until a command has something to save, it just ends: an exception in the middle of importing torch can be lost.
+    for number in heeded_signals():
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments, began)
+    except (UsageError, RunError) as error:
+        for line in printable(str(error)).splitlines():
+            print(f"error: {line}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except Interrupted as stop:
+        return 128 + stop.number
+    return 0
+
+
+def _dispatch(arguments: list[str], began: float) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:9} {purpose}" for command, purpose in COMMANDS.items())
+        print(f"usage: impala COMMAND [--help] ...\n\n{listing}")
+        return
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {name!r}{suggest(name, COMMANDS) or '; choose from ' + ', '.join(COMMANDS)}")
+
+    command = importlib.import_module(f"impala.cli.{name}")
+    parser = _Parser(f"impala {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    options, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments[1:]])
+    if unknown:
+        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown
+        raise UsageError("\n".join(f"unknown argument {f!r}{suggest(f, parser._option_string_actions)}" for f in flags))
+    options.began = began
+    with logging_to_stderr(logging.ERROR if getattr(options, "quiet", False) else logging.INFO):
+        try:
+            command.run(options)
+        except Interrupted as stop:
+            log.info("%s", stop)
+            raise
+
+
+def _dashed(argument: str) -> str:
+    """Let a flag be spelled as its key in a config file is."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if argument.startswith("--") else argument

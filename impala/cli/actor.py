@@ -1,0 +1,65 @@
+"""`impala actor`."""
+
+import argparse
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+
+from impala import machine
+from impala.cli.arguments import add_token_options, process_count
+from impala.config.units import parse_duration
+from impala.errors import UsageError
+from impala.launch.host import Host, HostOptions
+from impala.launch.process import StopSignals
+from impala.wire.address import DEFAULT_ADDRESS, Address
+from impala.wire.keys import TOKEN_VARIABLE, read_token, token_from_environment
+from impala.wire.messages import MAX_ACTORS_A_HOST
+
+log = logging.getLogger(__name__)
+
+_TOKEN_FILE_SECONDS = 30.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    connect = os.environ.get("IMPALA_CONNECT") or DEFAULT_ADDRESS
+    parser.add_argument("--connect", default=connect, metavar="HOST:PORT", help="The learner. Or set IMPALA_CONNECT.")
+    add_token_options(parser, "A copy of the learner's token.")
+    parser.add_argument("--procs", type=process_count, default=1, metavar="N|auto", help="Actors; auto is one a core.")
+    parser.add_argument("--name", default=socket.gethostname(), help="For charts. Default: this machine's name.")
+    parser.add_argument("--patience", default="15m", metavar="TIME", help="Give up after this long with no learner.")
+    parser.add_argument("--quiet", action="store_true", help="Print only an error that ends the command.")
+
+
+def run(options: argparse.Namespace) -> None:
+    address = Address.parse(options.connect)
+    try:
+        patience = parse_duration(options.patience)
+    except ValueError as error:
+        raise UsageError(f"--patience {options.patience!r} {error}") from None
+
+    token = None
+    if options.token_file:
+        token = _await_token(options.token_file, min(patience, _TOKEN_FILE_SECONDS))
+    elif not options.insecure:
+        token = token_from_environment()
+        # An actor imports the modules that its learner names, so it does not serve a stranger unless told to.
+        if token is None and not address.is_loopback:
+            raise UsageError(
+                f"a learner at {address} needs its token: give --token-file or {TOKEN_VARIABLE}, or --insecure"
+            )
+
+    actors = min(machine.cores(), MAX_ACTORS_A_HOST) if options.procs == "auto" else options.procs
+    with StopSignals() as stop:
+        Host(HostOptions(address, token, options.name, actors, patience), stop.received).run()
+
+
+def _await_token(path: Path, seconds: float) -> str:
+    """The learner creates the file, and an actor may start first."""
+    deadline = time.monotonic() + seconds
+    if not os.path.lexists(path):
+        log.info("the token file %s does not exist; waiting %g s for a learner to create it", path, seconds)
+    while not os.path.lexists(path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return read_token(path)

@@ -1,0 +1,62 @@
+"""`impala learner`."""
+
+import argparse
+import contextlib
+import logging
+import os
+import resource
+import shlex
+import socket
+from pathlib import Path
+
+from impala.cli.arguments import add_token_options
+from impala.cli.run_options import add_run_options, print_result, read_request
+from impala.launch.local import serve
+from impala.runtime.fleet import MAX_ACTORS
+from impala.wire.address import DEFAULT_ADDRESS, Address
+from impala.wire.keys import TOKEN_VARIABLE, read_or_create_token, token_from_environment
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="Default: %(default)s.")
+    add_token_options(parser, "The token that actors need; created if missing.")
+    add_run_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    request = read_request(options)
+    address = Address.parse(options.listen, lowest_port=0)
+    file: Path | None = options.token_file
+    token = None if options.insecure or file else token_from_environment()
+    if not (token or file or options.insecure or address.is_loopback):
+        file = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "impala", "token")
+    if file:
+        token = read_or_create_token(file)
+
+    def announce(bound: Address) -> None:
+        everywhere = bound.host in ("0.0.0.0", "::")
+        command = f"impala actor --connect {shlex.quote(str(bound._replace(host=socket.gethostname()) if everywhere else bound))}"
+        if bound.is_loopback:
+            log.info("listening on %s; start actors with:", bound)
+            command += f" --token-file {shlex.quote(str(file))}" if file else ""
+        elif token is None:
+            log.warning("listening on %s with no token, so anyone who can reach it can join; start actors with:", bound)
+            command += " --insecure"
+        else:
+            copy = f"copy {file} there as impala.token" if file else f"set {TOKEN_VARIABLE} there as it is here"
+            log.info("listening on %s; for actors on another machine, %s and run:", bound, copy)
+            command += " --token-file impala.token" if file else ""
+        log.info("  %s --procs auto", command)
+
+    _allow_descriptors(2 * MAX_ACTORS + 256)
+    print_result(serve(request, address, token, announce))
+
+
+def _allow_descriptors(wanted: int) -> None:
+    """Each host has two connections, and the usual soft limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))

@@ -1,0 +1,70 @@
+"""The options that `train` and `learner` share. Their flags come from the config classes."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from impala.algorithms import ALGORITHMS
+from impala.config.layers import merge, parse_value, preset_layer, read_layer
+from impala.config.schema import Config, Layer, Section
+from impala.config.units import format_count, format_duration
+from impala.errors import UsageError
+from impala.text import printable
+from impala.wiring.session import Request, Summary
+
+_PREFIX = "setting:"
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS]"
+    parser.epilog = "The defaults shown are for Atari; other envs have their own. Later wins: preset, --config, flags."
+    parser.add_argument("--run", type=Path, metavar="DIR", help="The run folder; an existing run resumes.")
+    parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+    parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
+    parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
+
+    added = set()
+    for table, section in sections():
+        group = parser.add_argument_group(f"[{table}]" if table else "settings")
+        for name, field in section.model_fields.items():
+            key = f"{table}.{name}" if table else name
+            if key in added or isinstance(field.default, Section | dict):
+                continue
+            added.add(key)
+            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+            text = f"{field.description} Default: {str(field.default).lower() if switch else field.default}."
+            flag = "--" + key.replace("_", "-")
+            group.add_argument(flag, dest=_PREFIX + key, metavar="X", help=text.replace("%", "%%"), **switch)
+
+
+def sections() -> list[tuple[str, type[Section]]]:
+    """List each table of a config file with its class. The top level has no name."""
+    tables = [(name, type(f.default)) for name, f in Config.model_fields.items() if isinstance(f.default, Section)]
+    return [("", Config), *tables, *(("loss", algorithm.Settings) for algorithm in ALGORITHMS.values())]
+
+
+def read_request(options: argparse.Namespace) -> Request:
+    layers = [preset_layer(options.preset)] if options.preset else []
+    layers += [read_layer(options.config.expanduser())] if options.config else []
+    return Request(merge(*layers, _flags(options)), options.run, options.device, options.began)
+
+
+def print_result(summary: Summary) -> None:
+    score = "no score yet" if summary["score"] is None else f"score {summary['score']:.4g}"
+    spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
+    print(printable(f"{summary['status']}: {score} after {spent}; the run is in {summary['run']}"))
+
+
+def _flags(options: argparse.Namespace) -> Layer:
+    layer: Layer = {}
+    for dest, value in vars(options).items():
+        if dest.startswith(_PREFIX) and value is not None:
+            table, _, name = dest.removeprefix(_PREFIX).rpartition(".")
+            (layer.setdefault(table, {}) if table else layer)[name] = value
+    for pair in options.env_arg:
+        key, equals, value = pair.partition("=")
+        if not (equals and key.strip()):
+            raise UsageError(f"--env-arg {pair!r} should be KEY=VALUE")
+        layer.setdefault("env_args", {})[key.strip()] = parse_value(value)
+    return layer

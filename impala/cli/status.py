@@ -1,0 +1,66 @@
+"""`impala status`."""
+
+import argparse
+import time
+from pathlib import Path
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from impala.config.units import format_count, format_duration
+from impala.errors import UsageError
+from impala.report import Status
+from impala.run.folder import RunFolder
+from impala.text import printable
+
+_STALE_SECONDS = 8.0  # Four reports.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="The run folder.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def run(options: argparse.Namespace) -> None:
+    status = _read(RunFolder(options.run.expanduser()))
+    if options.json:
+        print(status.model_dump_json(indent=2, ensure_ascii=True))
+        return
+
+    rate = f"{status.frames_per_second:,.0f} frames/s"
+    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {_number(status.score, '.4g')}")
+    table = Table("actor", "state", box=None, pad_edge=False)
+    for heading in ("frames/s", "lag", "score", "restarts"):
+        table.add_column(heading, justify="right")
+    for actor in status.actors:
+        figures = f"{actor.frames_per_second:,.0f}", _number(actor.lag, ".1f"), _number(actor.score, ".4g")
+        table.add_row(Text(printable(actor.name)), actor.state, *figures, str(actor.restarts))
+    Console(width=120).print(table)
+    print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
+    print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
+    if status.refused:
+        print(printable("refused: " + ", ".join(f"{count} {cause}" for cause, count in status.refused.items())))
+    if status.dropped_unrolls:
+        print(f"dropped: {status.dropped_unrolls} unrolls that were later than --fleet.max-lag")
+
+
+def _read(folder: RunFolder) -> Status:
+    try:
+        status = Status.model_validate_json(folder.status.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {folder.status}: {error.strerror}; name a run that has started") from None
+    except ValidationError:
+        raise UsageError(f"{folder.status} is damaged; a running learner rewrites it within seconds") from None
+    if status.state == "running" and (age := time.time() - status.time) > _STALE_SECONDS:
+        status.state, status.bottleneck = "not responding", "learner"
+        status.advice = f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again"
+        status.frames_per_second = 0.0
+        for actor in status.actors:
+            actor.frames_per_second = 0.0
+    return status
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,155 @@
+"""The settings of a run. The defaults here are the recipe for Atari."""
+
+import tomllib
+from typing import Any, Literal, get_origin
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from impala.config.units import Count, Duration
+
+Family = Literal["atari", "pixels", "vector"]
+Layer = dict[str, Any]
+"""Some of a config's keys, unchecked: one source's share of the settings."""
+
+
+class Section(BaseModel):
+    """A table of settings. Each field's docstring is its help text."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_type_it(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and field.annotation is not bool:
+            raise ValueError("should not be true or false")
+        if not isinstance(value, str):
+            return value
+        if field.default is None and value.lower() == "none":
+            return None
+        return value.strip().lower() if get_origin(field.annotation) is Literal else value.strip()
+
+
+class AtariConfig(Section):
+    frame_skip: int = Field(4, ge=1, le=64)
+    """Emulator frames for each action. The env's id sets it."""
+    sticky: float = Field(0.0, ge=0, le=1)
+    """The chance that the emulator repeats the last action instead. The env's id sets it."""
+    life_loss_terminal: bool = True
+    """End the return, but neither the game nor its score, at each lost life."""
+    full_action_space: bool = False
+    """Offer all 18 actions rather than the game's own."""
+    max_game_frames: Count = Field(108_000, ge=100, le=10**9)
+    """The time limit of a game."""
+
+
+class ModelConfig(Section):
+    torso: str = "shallow"
+    """The net for images: shallow, nature, deep or mlp. Other inputs always get an mlp."""
+    normalize_input: bool = True
+    """Standardise each input by its running mean and variance; if false, only scale images to 0–1."""
+    layer_norm: bool = True
+    """Put a LayerNorm on the linear layer of an image torso."""
+    separate_value: bool = False
+    """Give the value a torso of its own."""
+    scale_value: bool = False
+    """Learn the value in units of the returns' running size, for rewards of any scale."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """With auto, torsos compute in bfloat16 on hardware that has it natively."""
+
+
+class OptimConfig(Section):
+    name: Literal["adam", "rmsprop"] = "adam"
+    """The optimiser. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
+    lr: float = Field(4e-4, ge=0)
+    """The learning rate at the first frame."""
+    schedule: Literal["constant", "linear"] = "linear"
+    """With linear, the rate falls to zero at the run's last frame."""
+    eps: float = Field(1e-6, gt=0)
+    """The optimiser's epsilon."""
+    max_grad_norm: float = Field(0.5, gt=0)
+    """Longer gradients are scaled down to this norm."""
+    reduction: Literal["mean", "sum"] = "mean"
+    """How the losses of a minibatch's steps combine."""
+    passes: int = Field(2, ge=1, le=100)
+    """Passes over each batch."""
+    minibatch: Count = 256
+    """Steps for each gradient step."""
+    segment: int = Field(32, ge=1)
+    """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
+
+
+class FleetConfig(Section):
+    unroll: int = Field(128, ge=1, le=4096)
+    """Steps in an unroll."""
+    batch: int = Field(8, ge=1, le=65536)
+    """Unrolls in a batch."""
+    envs: int = Field(8, ge=1, le=1024)
+    """Envs in each actor; each gives one unroll for a grant."""
+    target_lag: float = Field(2.0, ge=1, le=1024)
+    """How many batches may be granted and not yet trained on. More keeps more actors busy, on staler weights."""
+    max_lag: float | None = Field(None, ge=0)
+    """Drop unrolls whose weights are more batches old than this."""
+    weights: Literal["bf16", "fp32"] = "bf16"
+    """The precision in which parameters travel to actors."""
+    timeout: Duration = Field(10.0, ge=0.5)
+    """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
+    stall_timeout: Duration = Field(120.0, ge=0.5)
+    """An actor that takes longer than this over one step, or over building its envs, is restarted."""
+
+
+class Config(Section):
+    """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
+
+    env: str = Field("PongNoFrameskip-v4", min_length=1, max_length=256)
+    """An Atari game, a Gymnasium id, or module:factory."""
+    algo: str = "impala"
+    """The agent to train."""
+    frames: Count = 10_000_000
+    """Frames to train on in all, such as 10M."""
+    max_time: Duration | None = None
+    """Stop this long after each start, such as 15m."""
+    stop_at_score: float | None = None
+    """Stop when the mean score of the last max(20, number of envs) episodes reaches this."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the net, the envs and the actions."""
+    checkpoint_every: Duration = 60.0
+    """Time between checkpoints."""
+    env_args: dict[str, Any] = {}
+    """Keyword arguments for the env."""
+    atari: AtariConfig = AtariConfig()
+    model: ModelConfig = ModelConfig()
+    loss: dict[str, Any] = {}
+    """The algorithm's own settings."""
+    optim: OptimConfig = OptimConfig()
+    fleet: FleetConfig = FleetConfig()
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _name_a_factory(cls, value: Any) -> Any:
+        if not callable(value):
+            return value
+        if not getattr(value, "__qualname__", "").isidentifier():
+            raise ValueError("should be a function or class at the top level of a module, so that actors can import it")
+        return f"{value.__module__}:{value.__qualname__}"
+
+    @field_validator("env_args")
+    @classmethod
+    def _as_actors_will_get_them(cls, value: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return tomllib.loads(tomli_w.dumps(value))
+        except (TypeError, RecursionError):
+            raise ValueError("should hold only text, numbers, booleans, lists and dicts") from None
+
+
+FAMILY_DEFAULTS: dict[Family, Layer] = {
+    "atari": {},
+    "pixels": {"frames": 2_000_000, "model": {"scale_value": True}, "fleet": {"unroll": 64, "batch": 16}},
+    "vector": {
+        "frames": 1_000_000,
+        "model": {"torso": "mlp", "separate_value": True, "scale_value": True, "precision": "fp32"},
+        "optim": {"lr": 1e-3, "minibatch": 256},
+        "fleet": {"unroll": 32, "batch": 16, "envs": 16, "weights": "fp32"},
+    },
+}

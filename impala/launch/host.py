@@ -1,0 +1,172 @@
+"""What `impala actor` runs: one link to the learner, shared by several actor processes.
+
+It never imports torch or an env. So it is small, and goes on showing signs of life whatever an env does.
+"""
+
+import itertools
+import logging
+import secrets
+import textwrap
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import psutil
+
+from impala.errors import RunError, UsageError
+from impala.launch.channel import Noticeboard
+from impala.launch.slot import Slot
+from impala.runtime.throttle import ThrottledLog
+from impala.text import printable, safe_name
+from impala.wire import messages as wire
+from impala.wire.address import Address
+from impala.wire.client import Link, LinkLost
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1  # Seconds.
+_RETRY_SECONDS = 0.5
+_FIRST_TIMEOUT = 10.0  # Until a learner says otherwise.
+_MAX_REJECTIONS = 3  # One alone could be a learner that was just then stopping.
+_DOWNLOAD_TIMEOUTS = 6  # A download shows no sign of life until it is complete, so it is given longer.
+
+
+class HostOptions(NamedTuple):
+    address: Address
+    token: str | None
+    name: str
+    actors: int
+    patience: float  # Seconds without a learner before giving up.
+
+
+class Host:
+    def __init__(self, options: HostOptions, is_interrupted: Callable[[], bool]) -> None:
+        self._options = options
+        self._is_interrupted = is_interrupted
+        self._id = secrets.token_hex(8)
+        self._board = Noticeboard()
+        self._slots = [Slot(index, self._board) for index in range(options.actors)]
+        self._log = ThrottledLog()
+        self._names: list[str] = []
+        self._timeout = _FIRST_TIMEOUT
+        self._heard_at = time.monotonic()
+        self._welcomed = self._run_is_over = False
+        self._version = -1
+        self._beat_at = self._supplied_at = 0.0
+
+    def run(self) -> None:
+        """Play until the run is over or a signal comes, reconnecting whenever the learner is lost."""
+        try:
+            self._keep_connected()
+        finally:
+            for slot in self._slots:
+                slot.dismiss()
+            deadline = time.monotonic() + 2
+            for slot in self._slots:
+                slot.stop(max(0.0, deadline - time.monotonic()))
+
+    def _keep_connected(self) -> None:
+        address, said, rejections = self._options.address, "", 0
+        for attempt in itertools.count():
+            try:
+                # Each address of a name in turn, looked up anew: the learner may have moved, or have only IPv6.
+                if not (found := address.resolve()):
+                    raise LinkLost("the name is unknown; check --connect")
+                return self._converse(Link(found[attempt % len(found)], self._options.token))
+            except LinkLost as lost:
+                rejections = rejections + 1 if lost.rejected else 0
+                if rejections == _MAX_REJECTIONS:
+                    why = "it needs a token" if self._options.token is None else "its token differs, or it has none"
+                    raise UsageError(
+                        f"the learner at {address} refused this actor: {why}; check --token-file"
+                    ) from None
+                if time.monotonic() - self._heard_at > self._options.patience:
+                    raise RunError(f"no learner at {address} for {self._options.patience:g} s: {lost}") from None
+                if self._welcomed or (str(lost) != said and not lost.rejected):
+                    log.info("waiting for a learner at %s: %s", address, said := str(lost))
+            self._welcomed = False
+            time.sleep(_RETRY_SECONDS)
+            if self._is_interrupted():
+                break
+        return None
+
+    def _converse(self, link: Link) -> None:
+        name, count = safe_name(self._options.name), len(self._slots)
+        self._version, called_at, linger = -1, time.monotonic(), 0.0
+        try:
+            link.send(wire.Hello(host=self._id, name=name, actors=count, had_names=self._names))
+            while not self._is_interrupted():
+                for message, payload in link.receive():
+                    self._heard_at = time.monotonic()
+                    self._handle(link, message, payload)
+                    if self._run_is_over:
+                        return
+                now = time.monotonic()
+                self._tend(link, now)
+                if now - max(called_at, self._heard_at) > min(self._timeout, self._options.patience):
+                    raise LinkLost("it does not answer; check the address and any firewall")
+                link.wait([descriptor for slot in self._slots for descriptor in slot.descriptors], _TICK)
+        except (UsageError, RunError):
+            linger = 1.0  # The learner should hear why.
+            raise
+        else:
+            if self._welcomed:
+                link.send(wire.Goodbye())
+                linger = 0.5
+        finally:
+            link.close(linger)
+
+    def _handle(self, link: Link, message: wire.Message, payload: bytes) -> None:
+        match message:
+            case wire.Welcome():
+                self._welcomed, self._names, self._timeout = True, message.names, message.timeout
+                self._beat_at, self._supplied_at = 0.0, time.monotonic()
+                for slot in self._slots:
+                    slot.assign(message)
+                    if slot.failure:
+                        link.send(slot.failure)
+                link.send(wire.Fetch(host=self._id))
+                log.info("joined the learner at %s as %s", self._options.address, ", ".join(self._names))
+            case wire.Weights():
+                self._board.post(message.version, payload)
+                self._version, self._supplied_at = message.version, time.monotonic()
+                link.send(wire.Fetch(host=self._id))
+            case wire.Grant() if message.actor < len(self._slots):
+                self._slots[message.actor].grant(message)
+            case wire.Refusal(remedy="leave"):
+                raise UsageError(f"the learner at {self._options.address} refused this actor: {message.text}")
+            case wire.Refusal(remedy="rejoin"):
+                raise LinkLost("it had given this actor up")
+            case wire.Refusal():
+                self._log.write(logging.WARNING, "refusal", f"the learner refused {message.text}")
+            case wire.Goodbye():
+                log.info("the run is over")
+                self._run_is_over = True
+
+    def _tend(self, link: Link, now: float) -> None:
+        if not self._welcomed:
+            return
+        for slot in self._slots:
+            for message, payload in slot.tend(self._version, now):
+                if isinstance(message, wire.Ack):
+                    self._beat_at = 0.0
+                    continue
+                link.send(message, payload)
+                if isinstance(message, wire.Failure) and message.verdict == "restarting":
+                    text = textwrap.indent(printable(message.text).strip(), "  | ")
+                    self._log.write(logging.WARNING, "failure", f"an actor failed and will restart:\n{text}")
+
+        failures = [slot.failure for slot in self._slots if slot.failure]
+        if len(failures) == len(self._slots):
+            if failures[-1].verdict == "unfit":
+                raise UsageError(f"cannot play this run: {failures[-1].text}")
+            raise RunError(f"every actor keeps failing; the last with:\n{failures[-1].text.strip()}")
+
+        if now - self._beat_at >= min(1.0, self._timeout / 5):
+            self._beat_at = now
+            pulses = [slot.pulse(now) for slot in self._slots]
+            link.send(wire.Heartbeat(actors=pulses, load=psutil.cpu_percent() / 100))
+        if not any(slot.awaits_weights for slot in self._slots):
+            self._supplied_at = now
+        elif now - self._supplied_at > _DOWNLOAD_TIMEOUTS * self._timeout:
+            raise LinkLost("its weights do not arrive; on a slow link, raise --fleet.timeout on the learner")

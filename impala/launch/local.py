@@ -1,0 +1,138 @@
+"""A learner in this process, with actors on this machine or on none."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from impala import machine
+from impala.config.schema import Config
+from impala.errors import RunError, UsageError
+from impala.launch.console import logging_to_stderr
+from impala.launch.process import Child, StopSignals
+from impala.runtime.network import NetworkFeed
+from impala.wire.address import Address
+from impala.wire.keys import new_token
+from impala.wire.messages import MAX_ACTORS_A_HOST
+from impala.wiring.session import Request, Session, Summary
+
+log = logging.getLogger(__name__)
+
+_MAX_AUTO_ACTORS = 8  # As many as the default lag window keeps busy.
+_MAX_QUICK_RESTARTS = 3
+_QUICK_SECONDS = 10.0
+
+
+def train(
+    config: Config | None = None,
+    run: str | os.PathLike[str] | None = None,
+    actors: int | Literal["auto"] = "auto",
+    serial: bool = False,
+) -> Summary:
+    """Train, with the learner in this process, and return what the run's summary.json holds.
+
+    `run` is the run folder: a new one under runs/ by default, and resumed if it exists. With `serial`, one actor plays
+    in this process too, and a seed repeats exactly.
+
+    Raises ValueError for bad settings, RuntimeError if the run fails, and KeyboardInterrupt on a signal, after saving.
+    """
+    if not isinstance(config, Config | None):
+        raise UsageError(f"config should be an impala.Config, not {type(config).__name__}")
+    settings = config.model_dump(exclude_unset=True) if config else {}
+    request = Request(settings, None if run is None else Path(run), "auto", time.monotonic())
+    with logging_to_stderr():
+        return train_locally(request, actors, serial)
+
+
+def train_locally(request: Request, actors: int | Literal["auto"], serial: bool, tensorboard: bool = False) -> Summary:
+    count = 1 if serial else auto_actors() if actors == "auto" else actors
+    if type(count) is not int or not 1 <= count <= MAX_ACTORS_A_HOST:
+        raise UsageError(f"actors should be 'auto' or from 1 to {MAX_ACTORS_A_HOST}, not {actors!r}")
+    if not serial and str(request.settings.get("env")).startswith("__main__:"):
+        raise UsageError("actors cannot import an env from __main__; move it to a module, or pass serial=True")
+
+    with StopSignals() as stop, contextlib.ExitStack() as stack:
+        session = Session(request, stack, count)
+        if summary := session.earlier_result():
+            return summary
+        if tensorboard:
+            stack.enter_context(_tensorboard(session.folder.tensorboard))
+        if serial:
+            return session.train(session.serial_feed(), stop.received)
+        token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
+        server = session.listen(Address("127.0.0.1", 0), token)
+        feed = session.network_feed(server)
+        stack.enter_context(_local_actors(server.address, token, count, feed))
+        stack.callback(feed.close, run_is_over=False)
+        return session.train(feed, stop.received)
+
+
+def serve(request: Request, address: Address, token: str | None, announce: Callable[[Address], None]) -> Summary:
+    """Run a learner for whichever actors connect."""
+    with StopSignals() as stop, contextlib.ExitStack() as stack:
+        session = Session(request, stack)
+        server = session.listen(address, token)
+        if summary := session.earlier_result(server):
+            return summary
+        announce(server.address)
+        feed = session.network_feed(server)
+        try:
+            summary = session.train(feed, stop.received)
+            return summary
+        finally:
+            feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")
+
+
+def auto_actors() -> int:
+    """One more than the cores that the learner leaves, for each side waits now and then for the other."""
+    return min(_MAX_AUTO_ACTORS, machine.cores() - machine.learner_threads() + 1)
+
+
+@contextlib.contextmanager
+def _local_actors(address: Address, token: str, count: int, feed: NetworkFeed) -> Iterator[None]:
+    """Keep an `impala actor` command running."""
+    arguments = ["impala", "actor", "--connect", str(address), "--procs", str(count), "--name", "local"]
+    arguments += ["--patience", "1000d", "--quiet"]  # It ends with this process anyway.
+    done = threading.Event()
+
+    def supervise() -> None:
+        quick_ends = 0
+        while not done.is_set():
+            began, host = time.monotonic(), Child(arguments, token)
+            while (code := host.exit_code()) is None and not done.wait(0.2):
+                pass
+            host.terminate()
+            host.close(grace=3)
+            quick_ends = quick_ends + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
+            if code in (1, 2) or quick_ends > _MAX_QUICK_RESTARTS:
+                done.wait(1)  # The actors' own account may be on its way, and says more.
+                feed.fail(RunError("the actors cannot go on; their errors are above"))
+                return
+
+    thread = threading.Thread(target=supervise, name="impala-actors", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def _tensorboard(logs: Path) -> Iterator[None]:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", 6006))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    logs.mkdir(exist_ok=True)
+    arguments = ["tensorboard.main", f"--logdir={logs.absolute()}", "--host=127.0.0.1", f"--port={port}"]
+    with contextlib.closing(Child(arguments, quiet=True)):
+        log.info("charts http://127.0.0.1:%d/", port)
+        yield

@@ -1,0 +1,46 @@
+"""What this machine offers a process."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+
+def cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Count the cores that this process may use: `os.cpu_count()` ignores both affinity and a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    own = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
+    groups = {Path(), *own, *(parent for group in own for parent in group.parents)}
+    for group in groups:
+        version_2 = _read(cgroups / group / "cpu.max").split()
+        version_1 = [_read(cgroups / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = version_2 or version_1
+        if quota.isdigit():
+            allowed = min(allowed, math.ceil(int(quota) / int(period)))
+    return allowed
+
+
+def learner_threads() -> int:
+    """A learner on the CPU does about a third of a run's work, and small minibatches gain nothing past 8 threads."""
+    return min(8, max(1, cores() // 3))
+
+
+def has_native_bf16() -> bool:
+    """Say whether the CPU computes in bfloat16 itself. Emulated, it is slower than fp32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info("flags").split())
+
+
+def cpu_name() -> str:
+    return _cpu_info("model name") or platform.machine()
+
+
+def _cpu_info(key: str) -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""The agent, and the parts that it is made of."""

@@ -1,0 +1,84 @@
+"""Torsos: each maps [N, *shape] to [N, features]. Images arrive as [N, C, H, W], channels last in memory."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from impala.config.schema import ModelConfig
+
+Shape = tuple[int, ...]
+
+
+def shallow(shape: Shape, config: ModelConfig) -> nn.Module:
+    """The IMPALA paper's small net."""
+    return _image_torso(shape, config, 256, *_conv(shape[0], 16, 8, 4), *_conv(16, 32, 4, 2))
+
+
+def nature(shape: Shape, config: ModelConfig) -> nn.Module:
+    """The net of DQN (Mnih et al. 2015)."""
+    return _image_torso(shape, config, 512, *_conv(shape[0], 32, 8, 4), *_conv(32, 64, 4, 2), *_conv(64, 64, 3, 1))
+
+
+def deep(shape: Shape, config: ModelConfig) -> nn.Module:
+    """The IMPALA paper's residual net."""
+    layers: list[nn.Module] = []
+    for before, channels in ((shape[0], 16), (16, 32), (32, 32)):
+        layers += [nn.Conv2d(before, channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+        layers += [_Residual(channels), _Residual(channels)]
+    return _image_torso(shape, config, 256, *layers, nn.ReLU())
+
+
+def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
+    first, second = orthogonal(nn.Linear(math.prod(shape), 64)), orthogonal(nn.Linear(64, 64))
+    return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh())
+
+
+TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
+    "shallow": shallow,
+    "nature": nature,
+    "deep": deep,
+    "mlp": mlp,
+}
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+@torch.no_grad()
+def output_size(module: nn.Module, shape: Shape) -> int:
+    size: int = module.eval()(torch.zeros(1, *shape)).numel()
+    module.train()
+    return size
+
+
+def _conv(before: int, channels: int, kernel: int, stride: int) -> list[nn.Module]:
+    return [orthogonal(nn.Conv2d(before, channels, kernel, stride)), nn.ReLU(inplace=True)]
+
+
+def _image_torso(shape: Shape, config: ModelConfig, features: int, *layers: nn.Module) -> nn.Module:
+    convolutions = nn.Sequential(*layers, _FlattenPixels())
+    linear = orthogonal(nn.Linear(output_size(convolutions, shape), features))
+    norm = nn.LayerNorm(features) if config.layer_norm else nn.Identity()
+    return nn.Sequential(convolutions, linear, norm, nn.ReLU())
+
+
+class _FlattenPixels(nn.Module):
+    """Flattens in the order that a channels-last image has in memory, so that nothing is copied."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.add(super().forward(input))

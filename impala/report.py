@@ -1,0 +1,75 @@
+"""The records that pass from the runtime to the run folder, and from there to people."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+Bottleneck = Literal["actors", "learner", "network", "lag window"]
+ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
+Outcome = Literal["finished", "solved", "interrupted", "failed"]
+
+
+class Contribution(NamedTuple):
+    """One actor's part of a batch."""
+
+    actor: str
+    frames: int
+    lag: float
+    confidence: float  # The mean of the behaviour policy's highest action probability.
+    episodes: list[tuple[float, int]]  # Score and length.
+
+
+@dataclass
+class Progress:
+    """How far a run has come; saved in each checkpoint."""
+
+    frames: int = 0
+    seconds: float = 0.0
+    updates: int = 0  # Batches trained on, which is also the weights' version.
+    episodes: int = 0
+    bytes_received: int = 0
+    bytes_sent: int = 0
+    scores: list[float] = field(default_factory=list)  # Of the latest episodes, at most `window`.
+    window: int = 20
+
+    @property
+    def score(self) -> float | None:
+        return sum(self.scores) / len(self.scores) if self.scores else None
+
+    def has_reached(self, score: float | None) -> bool:
+        """Say whether the mean over a full window of episodes is at least `score`."""
+        return score is not None and len(self.scores) >= self.window and sum(self.scores) >= score * len(self.scores)
+
+
+class ActorStatus(BaseModel):
+    name: str
+    alive: bool
+    state: ActorState
+    frames_per_second: float = 0.0
+    lag: float | None = None
+    score: float | None = None
+    restarts: int = 0
+
+
+class FleetStatus(BaseModel):
+    actors: list[ActorStatus] = []
+    bottleneck: Bottleneck = "actors"
+    advice: str = ""
+    learner_wait: float = 0.0  # The share of its time that the learner waited for unrolls.
+    actor_wait: float = 0.0  # The share of their time that actors waited for grants and weights.
+    refused: dict[str, int] = {}  # By cause, in this start.
+    dropped_unrolls: int = 0  # Later than `fleet.max_lag`, in this start.
+    bytes_received: int = 0  # In this start.
+    bytes_sent: int = 0
+
+
+class Status(FleetStatus):
+    """The content of status.json."""
+
+    time: float  # When it was written, as Unix time.
+    state: Outcome | Literal["running", "not responding"]
+    frames: int
+    frames_per_second: float
+    lag: float | None
+    score: float | None

@@ -1,0 +1,180 @@
+"""Keeps a run's progress, says when it is over, and writes it all down."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from impala.config.layers import to_toml
+from impala.config.schema import Config
+from impala.layout import Layout
+from impala.report import Contribution, FleetStatus, Outcome, Progress, Status
+from impala.run.checkpoints import Checkpoint, save_checkpoint, set_aside_later_checkpoints
+from impala.run.dashboard import Dashboard
+from impala.run.folder import RunFolder
+from impala.run.logs import append_lines, rewind_lines
+from impala.run.tally import Means, Tally
+
+REPORT_EVERY = 2.0  # Seconds.
+MIN_WINDOW = 20  # Episodes.
+
+
+class Sources(NamedTuple):
+    """What a recorder asks of the rest of the learner."""
+
+    tensors: Callable[[], dict[str, Tensor]]
+    fleet: Callable[[], FleetStatus]
+    is_interrupted: Callable[[], bool]
+    show: Callable[[Status, Progress], None]
+
+
+class Recorder:
+    def __init__(
+        self, folder: RunFolder, config: Config, layout: Layout, progress: Progress, sources: Sources, began: float
+    ) -> None:
+        """Take over the folder at `progress`. `began` is the command's start, by `time.monotonic`."""
+        self.progress = progress
+        self.is_interrupted = sources.is_interrupted
+        self._folder = folder
+        self._config = config
+        self._layout = layout
+        self._sources = sources
+        self._began = began
+        self._before = Progress(**vars(progress))  # The counters of earlier starts.
+        self._saved_at = self._reported_at = now = time.monotonic()
+        self._saved_updates = progress.updates
+        self._charted_frames = progress.frames
+        self._figures, self._total = Means(), Tally(now)
+        self._tallies: dict[str, Tally] = {}
+        self._episodes: list[dict[str, Any]] = []
+
+        with folder.writing():
+            folder.checkpoints.mkdir(exist_ok=True)
+            set_aside_later_checkpoints(folder, progress.frames)
+            text = to_toml(config).encode()
+            if folder.config.exists() and (earlier := folder.config.read_bytes()) != text:
+                folder.aside(folder.config.name).write_bytes(earlier)
+            folder.replace(folder.config, text)
+            if folder.summary.exists():
+                folder.summary.replace(folder.aside(folder.summary.name))
+            rewind_lines(folder, folder.metrics, progress)
+            rewind_lines(folder, folder.episodes, progress)
+            self._dashboard = Dashboard(folder, progress.frames)
+
+    def outcome(self) -> Outcome | None:
+        """Say how the run has ended, if it has."""
+        if goal := reached_goal(self._config, self.progress):
+            return goal
+        if self.is_interrupted():
+            return "interrupted"
+        limit = self._config.max_time
+        return "finished" if limit is not None and time.monotonic() - self._began >= limit else None
+
+    def record_step(self, figures: dict[str, float]) -> None:
+        self._figures.add(**figures)
+        self._report_if_due()
+
+    def record_batch(self, parts: list[Contribution]) -> None:
+        progress = self._clocked()
+        progress.updates += 1
+        progress.frames += sum(part.frames for part in parts)
+        for part in parts:
+            self._total.add(part)
+            if part.actor not in self._tallies:
+                self._tallies[part.actor] = Tally(self._reported_at)
+            self._tallies[part.actor].add(part)
+            stamp = {"frames": progress.frames, "seconds": progress.seconds, "actor": part.actor}
+            self._episodes += [stamp | {"score": score, "length": length} for score, length in part.episodes]
+            progress.scores += [score for score, _ in part.episodes]
+            progress.episodes += len(part.episodes)
+        del progress.scores[: -progress.window]
+
+    def keep_up(self) -> None:
+        """Write whatever is due. Call it between updates."""
+        if time.monotonic() - self._saved_at >= self._config.checkpoint_every:
+            self._report(None)  # First, so that the logs reach as far as the checkpoint.
+            self._save()
+        self._report_if_due()
+
+    def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
+        """Write the last report, checkpoint and summary. Each is tried even if the one before fails."""
+        try:
+            try:
+                self._report(outcome)
+            finally:
+                self._save()
+        except Exception:
+            outcome = "failed"
+            raise
+        finally:
+            counters = {name: value for name, value in vars(self.progress).items() if name not in ("scores", "window")}
+            summary = {"status": outcome, **counters, "score": self.progress.score, **about}
+            with self._folder.writing():
+                self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
+        return summary
+
+    def _clocked(self) -> Progress:
+        self.progress.seconds = round(self._before.seconds + time.monotonic() - self._began, 3)
+        return self.progress
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        if self.progress.updates > self._saved_updates:
+            checkpoint = Checkpoint(self._config, self._layout, self.progress, self._sources.tensors())
+            with self._folder.writing():
+                save_checkpoint(self._folder, checkpoint)
+            self._saved_updates = self.progress.updates
+
+    def _report_if_due(self) -> None:
+        if time.monotonic() - self._reported_at >= REPORT_EVERY:
+            self._report(None)
+
+    def _report(self, outcome: Outcome | None) -> None:
+        now = self._reported_at = time.monotonic()
+        progress, fleet = self._clocked(), self._sources.fleet()
+        progress.bytes_received = self._before.bytes_received + fleet.bytes_received
+        progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent
+        alive = sum(actor.alive for actor in fleet.actors)
+        if outcome is None:
+            progress.window = max(MIN_WINDOW, alive * self._config.fleet.envs)
+
+        self._tallies = {actor.name: self._tallies.get(actor.name) or Tally(now) for actor in fleet.actors}
+        by_actor = {name: figures for name, tally in self._tallies.items() if (figures := tally.drain(now))}
+        for actor in fleet.actors:
+            tally = self._tallies[actor.name]
+            actor.frames_per_second, actor.lag, actor.score = tally.frames_per_second, tally.lag, tally.score
+            if outcome and actor.alive:
+                actor.alive, actor.state = False, "gone"
+
+        figures = self._figures.drain() | self._total.drain(now)
+        figures |= {"frames_per_second": self._total.frames_per_second, "actors": alive}
+        figures |= {"learner_wait": fleet.learner_wait, "actor_wait": fleet.actor_wait}
+        figures |= {} if progress.score is None else {"score": progress.score}
+        counters = {name: getattr(progress, name) for name in ("frames", "seconds", "updates", "episodes", "score")}
+        status = Status(
+            **dict(fleet),
+            time=time.time(),
+            state=outcome or "running",
+            frames=progress.frames,
+            frames_per_second=self._total.frames_per_second,
+            lag=self._total.lag,
+            score=progress.score,
+        )
+
+        episodes, self._episodes = self._episodes, []
+        with self._folder.writing():
+            append_lines(self._folder.episodes, episodes)
+            append_lines(self._folder.metrics, [counters | figures])
+            self._folder.replace(self._folder.status, status.model_dump_json(indent=2).encode(), durable=False)
+            if progress.frames > self._charted_frames:
+                self._charted_frames = progress.frames
+                self._dashboard.add(progress.frames, figures, by_actor)
+        self._sources.show(status, progress)
+
+
+def reached_goal(config: Config, progress: Progress) -> Outcome | None:
+    if progress.has_reached(config.stop_at_score):
+        return "solved"
+    return "finished" if progress.frames >= config.frames else None

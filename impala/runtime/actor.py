@@ -1,0 +1,107 @@
+"""The actor loop: a batch of envs, one forward pass a step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from impala.layout import STACK
+from impala.trajectory import Envs, Step, Unroll, push_frame
+
+
+class Policy(Protocol):
+    state_size: int
+
+    def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the action, the logits and the next state for an unroll of one row."""
+
+
+class Actor:
+    def __init__(self, envs: Envs, policy: Policy, steps: int, seed: int) -> None:
+        self._envs = envs
+        self._policy = policy
+        self._steps = steps
+        self._generator = torch.Generator().manual_seed(seed)
+        self._opening: Step | None = envs.reset()
+        width = len(self._opening.first)
+        self._score, self._length = np.zeros(width), np.zeros(width, np.int32)
+
+        # Every buffer, and every view of one, is made here rather than at each step.
+        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size)
+        self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
+        stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
+        self._stacks = {key: torch.zeros(width, *shape, dtype=torch.uint8) for key, shape in stacked.items()}
+        self._state = torch.zeros_like(self.buffer.state)
+        self._closing_state = torch.zeros_like(self.buffer.state)  # From before the last row.
+        self._rows = [self._row(t) for t in range(steps + 1)]
+
+    @torch.inference_mode()
+    def unroll(self, before_step: Callable[[], None] = lambda: None) -> Unroll:
+        """Play T steps. The result holds until the next call. `before_step` may change the policy's weights."""
+        if self._opening is None:
+            self._carry_over()
+        else:
+            self._opening, opening = None, self._opening
+            self._record(0, opening)
+            self._act(0)
+        for t in range(1, self._steps + 1):
+            self._record(t, self._envs.step(self._arrays["action"][t - 1]))
+            before_step()
+            if t == self._steps:
+                self._closing_state.copy_(self._state)
+            self._act(t)
+        return self.buffer
+
+    def _record(self, t: int, step: Step) -> None:
+        arrays = self._arrays
+        arrays["reward"][t], arrays["first"][t], arrays["terminal"][t] = step.reward, step.first, step.terminal
+        for key, value in step.observation.items():
+            if (stack := self._stacks.get(key)) is None:
+                arrays[f"observation/{key}"][t] = value
+            else:
+                arrays[f"observation/{key}"][t + STACK - 1] = value
+                push_frame(stack, self.buffer.observation[key][t + STACK - 1], self._rows[t].first[0], out=stack)
+
+        self._score += step.reward
+        self._length += ~step.first
+        if step.last.any():
+            arrays["score"][t, step.last], arrays["length"][t, step.last] = (
+                self._score[step.last],
+                self._length[step.last],
+            )
+            self._score[step.last] = self._length[step.last] = 0
+
+    def _act(self, t: int) -> None:
+        row = self._rows[t]
+        action, logits, state = self._policy.act(row, self._generator)
+        row.action.copy_(action)
+        row.logits.copy_(logits)
+        self._state.copy_(state)
+
+    def _carry_over(self) -> None:
+        """Open with the last unroll's last row, and with all that it takes to evaluate that row again."""
+        buffer = self.buffer
+        buffer.previous_action.copy_(buffer.action[-2])
+        buffer.state.copy_(self._closing_state)
+        for rows in (buffer.reward, buffer.first, buffer.terminal, buffer.action, buffer.logits):
+            rows[0] = rows[-1]
+        for key, rows in buffer.observation.items():
+            if key in self._stacks:
+                rows[:STACK] = self._stacks[key].movedim(-1, 0).flip(0)
+            else:
+                rows[0] = rows[-1]
+        buffer.score.zero_()
+        buffer.length.zero_()
+
+    def _row(self, t: int) -> Unroll:
+        """View row t of the buffer as an unroll of its own, with the live frame stacks and recurrent state."""
+        row = Unroll.from_tensors({name: tensor[t : t + 1] for name, tensor in self.buffer.tensors().items()})
+        return replace(
+            row,
+            observation=row.observation | {key: stack[None] for key, stack in self._stacks.items()},
+            previous_action=self.buffer.action[t - 1] if t else self.buffer.previous_action,
+            state=self._state,
+        )

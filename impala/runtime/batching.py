@@ -1,0 +1,58 @@
+"""Gathers unrolls, in the order of their arrival, into batches of one size."""
+
+from collections import deque
+from typing import NamedTuple
+
+from impala.report import Contribution
+from impala.trajectory import Unroll
+
+
+class Arrival(NamedTuple):
+    actor: str
+    unroll: Unroll
+    version: float
+
+
+class Batch(NamedTuple):
+    unroll: Unroll
+    contributions: list[Contribution]
+
+
+class Batcher:
+    def __init__(self, size: int, frame_skip: int) -> None:
+        self._size = size
+        self._frame_skip = frame_skip
+        self._waiting: deque[Arrival] = deque()
+
+    def add(self, arrival: Arrival) -> None:
+        self._waiting.append(arrival)
+
+    def drop_older_than(self, version: float) -> int:
+        """Return how many unrolls were dropped."""
+        dropped = sum(arrival.unroll.width for arrival in self._waiting if arrival.version < version)
+        self._waiting = deque(arrival for arrival in self._waiting if arrival.version >= version)
+        return dropped
+
+    def pop(self, version: int) -> Batch | None:
+        """Return a batch if there is enough for one, with its lag measured against `version`."""
+        if sum(arrival.unroll.width for arrival in self._waiting) < self._size:
+            return None
+        parts, room = [], self._size
+        while room:
+            arrival = self._waiting.popleft()
+            if (width := arrival.unroll.width) > room:
+                self._waiting.appendleft(arrival._replace(unroll=arrival.unroll.columns(room, width)))
+                arrival = arrival._replace(unroll=arrival.unroll.columns(0, room))
+            parts.append(arrival)
+            room -= arrival.unroll.width
+        return Batch(Unroll.join([part.unroll for part in parts]), [self._describe(part, version) for part in parts])
+
+    def _describe(self, arrival: Arrival, version: int) -> Contribution:
+        unroll = arrival.unroll
+        return Contribution(
+            actor=arrival.actor,
+            frames=int(unroll.valid.sum()) * self._frame_skip,
+            lag=max(0.0, version - arrival.version),
+            confidence=unroll.logits.softmax(-1).amax(-1).mean().item(),
+            episodes=unroll.episodes(),
+        )

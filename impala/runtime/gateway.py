@@ -1,0 +1,191 @@
+"""The learner's side of the protocol: what it does on each message. It runs on a thread of its own."""
+
+import logging
+import math
+import secrets
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from impala.config.layers import to_toml
+from impala.config.schema import Config
+from impala.errors import RunError
+from impala.layout import Layout
+from impala.runtime.batching import Arrival
+from impala.runtime.fleet import Fleet, Host, Member
+from impala.runtime.throttle import ThrottledLog
+from impala.text import printable, safe_name
+from impala.wire import messages as wire
+from impala.wire.messages import BadMessage
+from impala.wire.server import Incoming, Server
+from impala.wire.tensors import UnrollCodec
+
+_MAX_BAD_UNROLLS = 20  # In a row, before an actor counts as failed.
+
+
+class Gateway:
+    def __init__(
+        self, server: Server, config: Config, layout: Layout, codec: UnrollCodec, deliver: Callable[[Arrival], None]
+    ) -> None:
+        self.fleet = Fleet(config.fleet)
+        self.refused: Counter[str] = Counter()
+        self._server = server
+        self._config = config
+        self._layout = layout
+        self._codec = codec
+        self._deliver = deliver
+        self._id = secrets.token_hex(8)
+        self._log = ThrottledLog()
+        self._hosts: dict[bytes, Host] = {}  # By peer.
+        self._behind: set[Host] = set()  # Those that may need weights.
+        self._version, self._weights = -1, b""
+        self._joins = 0
+
+    def publish(self, version: int, weights: bytes) -> None:
+        self._version, self._weights = version, weights
+        self._behind.update(host for host in self._hosts.values() if host.has_work)
+
+    def handle(self, incoming: Incoming, now: float) -> None:
+        peer, message, payload = incoming
+        host = self._hosts.get(peer or b"")
+        if host:
+            host.heard_at = now
+        try:
+            match message:
+                case BadMessage():
+                    raise message
+                case wire.Hello() if peer:
+                    self._welcome(peer, message, now)
+                case wire.Fetch() if fetching := self.fleet.hosts.get(message.host):
+                    fetching.fetcher = peer
+                    self._behind.add(fetching)
+                case wire.Heartbeat() if host:
+                    self._hear(host, message, now)
+                case wire.Delivery() if host:
+                    self._accept(_member(host, message.actor), message, payload, now)
+                case wire.Failure() if host:
+                    self._note_failure(_member(host, message.actor), message, now)
+                case wire.Goodbye() if host:
+                    self._drop(host, "left", now)
+                case _:
+                    raise BadMessage("unexpected", f"a {message.kind} message came out of turn")
+        except BadMessage as bad:
+            self._refuse(peer, bad)
+
+    def serve(self, now: float) -> None:
+        """Send the grants that the window has room for, and the newest weights to those who will use them."""
+        for actor, ticket in self.fleet.grants(now):
+            host = actor.host
+            # A busy host gets weights as fast as its link allows and plays on meanwhile. One that sat idle may be
+            # far behind, and waits for the weights that follow this grant.
+            was_idle = sum(len(other.tickets) for other in host.actors) == 1
+            stale = self._version - math.ceil(2 * self._config.fleet.target_lag)
+            min_version = self._version if was_idle and host.version < stale else max(0, stale)
+            self._behind.add(host)
+            self._send(host, wire.Grant(actor=actor.index, ticket=ticket, min_version=min_version), now)
+        for host in self._behind:
+            if host.fetcher and host.version < self._version and (host.has_work or host.version < 0):
+                self._server.send(host.fetcher, wire.Weights(version=self._version), self._weights)
+                host.fetcher, host.version = None, self._version
+        self._behind.clear()
+
+    def expire(self, now: float) -> None:
+        for host in self.fleet.silent_hosts(now):
+            self._drop(host, f"went silent for {self._config.fleet.timeout:g} s", now)
+
+    def say_goodbye(self) -> None:
+        for peer in self._hosts:
+            self._server.send(peer, wire.Goodbye())
+
+    def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
+        for host in list(self._hosts.values()):
+            if host.id == hello.host or host.peer == peer:
+                self._drop(host, "reconnects", now)
+            elif host.actors[0].name.startswith(safe_name(hello.name)):
+                self._send(host, wire.Ack(), now)  # If it has just died, this frees its names for its successor.
+        host = self._hosts[peer] = self.fleet.join(hello, peer, now)
+        self._joins += 1
+        # By the version too, so that a resumed run does not replay the games of its first start.
+        seed = np.random.SeedSequence([self._config.seed, self._version, self._joins]).generate_state(1, np.uint64)
+        welcome = wire.Welcome(
+            learner=self._id,
+            names=[actor.name for actor in host.actors],
+            seed=int(seed[0]),
+            timeout=self._config.fleet.timeout,
+            stall_timeout=self._config.fleet.stall_timeout,
+            config=to_toml(self._config),
+            layout=self._layout.model_dump_json(),
+        )
+        self._log.write(logging.INFO, "joined", f"{_names(host)} joined")
+        self._send(host, welcome, now)
+
+    def _hear(self, host: Host, heartbeat: wire.Heartbeat, now: float) -> None:
+        for actor in self.fleet.hear(host, heartbeat, now):
+            text = f"{actor.name} has made no step for {self._config.fleet.timeout:g} s; others get its grants"
+            self._log.write(logging.WARNING, "stalled", text)
+        self._send(host, wire.Ack(), now)
+
+    def _accept(self, actor: Member, delivery: wire.Delivery, payload: memoryview, now: float) -> None:
+        try:
+            self.fleet.redeem(actor, delivery.ticket, now)
+            unroll = self._codec.decode(delivery.signature, payload)
+        except BadMessage as bad:
+            actor.bad_unrolls += bad.cause != "ungranted"
+            if actor.bad_unrolls >= _MAX_BAD_UNROLLS and actor.alive:
+                self._give_up_on(actor, f"{_MAX_BAD_UNROLLS} unrolls in a row were refused: {bad}", now)
+            raise BadMessage(bad.cause, f"an unroll of {actor.name}: {bad}") from None
+        actor.bad_unrolls = 0
+        self.fleet.count_untrained(unroll.width)
+        self._deliver(Arrival(actor.name, unroll, delivery.version))
+
+    def _note_failure(self, actor: Member, failure: wire.Failure, now: float) -> None:
+        text = printable(failure.text).strip() or "no reason was given"
+        # Marked line by line, so that another machine's words cannot pass for the learner's.
+        quoted = textwrap.indent(text, "  | ", lambda _: True)
+        if failure.verdict == "unfit":
+            self.fleet.suspend(actor, "failed", now)
+            self.refused["unfit"] += 1
+            self._log.write(logging.WARNING, "unfit", f"refused {actor.name}, which cannot play this run:\n{quoted}")
+        elif failure.verdict == "restarting":
+            self.fleet.suspend(actor, "restarting", now)
+            self._log.write(logging.WARNING, "restarting", f"{actor.name} failed and will restart:\n{quoted}")
+        else:
+            self._log.write(logging.WARNING, "crashed", f"{actor.name} keeps failing and has stopped:\n{quoted}")
+            self._give_up_on(actor, text.splitlines()[-1], now)
+
+    def _give_up_on(self, actor: Member, why: str, now: float) -> None:
+        self.fleet.suspend(actor, "failed", now)
+        if not any(other.alive for other in self.fleet.actors.values()):
+            raise RunError(f"every actor has failed; the last, {actor.name}, with: {why}")
+
+    def _refuse(self, peer: bytes | None, bad: BadMessage) -> None:
+        self.refused[bad.cause] += 1
+        text = printable(str(bad)).replace("\n", " ")
+        self._log.write(logging.WARNING, bad.cause, f"refused: {text}")
+        if peer:
+            final = bad.cause in ("protocol", "full")
+            refusal = wire.Refusal(text=text, remedy="leave" if final else "none" if peer in self._hosts else "rejoin")
+            self._server.send(peer, refusal)
+
+    def _send(self, host: Host, message: wire.Message, now: float) -> None:
+        if not self._server.send(host.peer, message):
+            self._drop(host, "disconnected", now)
+
+    def _drop(self, host: Host, why: str, now: float) -> None:
+        del self._hosts[host.peer]
+        self._behind.discard(host)
+        self.fleet.leave(host, now)
+        self._log.write(logging.INFO, "left", f"{_names(host)} {why}")
+
+
+def _member(host: Host, index: int) -> Member:
+    if index >= len(host.actors):
+        raise BadMessage("malformed", f"the host has no actor {index}")
+    return host.actors[index]
+
+
+def _names(host: Host) -> str:
+    more = len(host.actors) - 1
+    return host.actors[0].name + (f" and {more} more" if more else "")

@@ -1,0 +1,132 @@
+"""A feed from a fleet. A thread serves the socket, so that actors are answered while the learner trains."""
+
+import contextlib
+import queue
+import statistics
+import threading
+import time
+from collections.abc import Callable
+
+from impala.config.schema import Config
+from impala.layout import Layout
+from impala.report import ActorStatus, FleetStatus
+from impala.runtime.batching import Arrival, Batch, Batcher
+from impala.runtime.bottleneck import Waits, diagnose
+from impala.runtime.gateway import Gateway
+from impala.runtime.stopwatch import Share, Stopwatch
+from impala.wire.messages import Goodbye, Hello
+from impala.wire.server import Server
+from impala.wire.tensors import UnrollCodec
+
+_TICK = 0.2  # Seconds for which either thread waits before it looks up.
+
+
+class NetworkFeed:
+    def __init__(
+        self, server: Server, config: Config, layout: Layout, codec: UnrollCodec, encode_weights: Callable[[], bytes]
+    ) -> None:
+        self._server = server
+        self._config = config.fleet
+        self._encode_weights = encode_weights
+        self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the grants.
+        self._gateway = Gateway(server, config, layout, codec, self._arrivals.put)
+        self._lock = threading.Lock()  # Guards the gateway.
+        self._batcher = Batcher(config.fleet.batch, layout.frame_skip)
+        self._version = self._taken = self._dropped = 0
+        self._waiting, self._waiting_share = Stopwatch(), Share()
+        self._thread = threading.Thread(target=self._serve, name="impala-network", daemon=True)
+        self._closing = threading.Event()
+        self._error: BaseException | None = None
+
+    def publish(self, version: int) -> None:
+        weights = self._encode_weights()
+        with self._lock:
+            self._gateway.publish(version, weights)
+        self._release(self._taken)
+        self._version, self._taken = version, 0
+        if self._thread.ident is None:  # Nobody is welcomed before there are weights to play with.
+            self._thread.start()
+
+    def take(self) -> Batch | None:
+        if self._error is not None:
+            raise self._error
+        if (batch := self._pop()) is None:
+            with contextlib.suppress(queue.Empty), self._waiting:
+                self._batcher.add(self._arrivals.get(timeout=_TICK))
+            batch = self._pop()
+        self._taken += batch.unroll.width if batch else 0
+        return batch
+
+    def status(self) -> FleetStatus:
+        now = time.monotonic()
+        learner_wait = self._waiting_share.update(self._waiting.read(now), now)
+        with self._lock:
+            members = list(self._gateway.fleet.actors.values())
+            actors = [ActorStatus(name=m.name, alive=m.alive, state=m.state, restarts=m.restarts) for m in members]
+            shares = [
+                (m.idle_share.value, m.ungranted_share.value, m.host.load) for m in members if m.condition == "ready"
+            ]
+            refused = dict(self._gateway.refused)
+        waits = Waits(learner_wait, *map(statistics.fmean, zip(*shares, strict=True))) if shares else None
+        bottleneck, advice = diagnose(waits, self._config.target_lag)
+        return FleetStatus(
+            actors=actors,
+            bottleneck=bottleneck,
+            advice=advice,
+            learner_wait=learner_wait,
+            actor_wait=waits.actors if waits else 0.0,
+            refused=refused,
+            dropped_unrolls=self._dropped,
+            bytes_received=self._server.bytes_received,
+            bytes_sent=self._server.bytes_sent,
+        )
+
+    def fail(self, error: BaseException) -> None:
+        """Make the learner stop with this error. Any thread may call it, and the first error stands."""
+        self._error = self._error or error
+
+    def close(self, run_is_over: bool) -> None:
+        """Stop serving. Actors leave if the run is over, and otherwise wait for the learner to come back."""
+        self._closing.set()
+        self._server.wake()
+        if self._thread.ident is not None:
+            self._thread.join()
+        if run_is_over:
+            self._gateway.say_goodbye()
+
+    def _pop(self) -> Batch | None:
+        while not self._arrivals.empty():
+            self._batcher.add(self._arrivals.get())
+        if self._config.max_lag is not None:
+            dropped = self._batcher.drop_older_than(self._version - self._config.max_lag)
+            self._dropped += dropped
+            self._release(dropped)
+        return self._batcher.pop(self._version)
+
+    def _release(self, unrolls: int) -> None:
+        with self._lock:
+            self._gateway.fleet.count_untrained(-unrolls)
+        self._server.wake()
+
+    def _serve(self) -> None:
+        expired_at = 0.0
+        try:
+            while not self._closing.is_set():
+                for incoming in self._server.receive(_TICK):
+                    with self._lock:
+                        self._gateway.handle(incoming, time.monotonic())
+                with self._lock:
+                    if (now := time.monotonic()) > expired_at + _TICK:
+                        self._gateway.expire(expired_at := now)
+                    self._gateway.serve(now)
+        except BaseException as error:
+            self.fail(error)
+
+
+def turn_away(server: Server, seconds: float) -> None:
+    """Tell any actor that calls in the next seconds that the run is over."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for peer, message, _ in server.receive(_TICK):
+            if peer and isinstance(message, Hello):
+                server.send(peer, Goodbye())

@@ -1,0 +1,52 @@
+"""A feed with one actor in the learner's own process. It has no lag, and repeats bit for bit."""
+
+import time
+from collections.abc import Callable
+
+from impala.errors import RunError
+from impala.report import ActorStatus, FleetStatus
+from impala.runtime.actor import Actor
+from impala.runtime.batching import Arrival, Batch, Batcher
+from impala.runtime.stopwatch import Stopwatch
+from impala.wire.messages import BadMessage
+from impala.wire.tensors import UnrollCodec
+
+_NAME = "local"
+
+
+class SerialFeed:
+    def __init__(self, actor: Actor, codec: UnrollCodec, batcher: Batcher, copy_weights: Callable[[], None]) -> None:
+        self._actor = actor
+        self._codec = codec
+        self._batcher = batcher
+        self._copy_weights = copy_weights
+        self._version = 0
+        self._began = time.monotonic()
+        self._acting = Stopwatch()
+
+    def publish(self, version: int) -> None:
+        self._copy_weights()
+        self._version = version
+
+    def take(self) -> Batch | None:
+        if batch := self._batcher.pop(self._version):
+            return batch
+        with self._acting:
+            payload = self._codec.encode(self._actor.unroll())
+        try:
+            # By way of the codec, so that it gets the copy and the checks that any other unroll does.
+            self._batcher.add(Arrival(_NAME, self._codec.decode(self._codec.signature, payload), self._version))
+        except BadMessage as bad:
+            raise RunError(f"cannot train on an unroll of the env: {bad}") from None
+        return None
+
+    def status(self) -> FleetStatus:
+        now = time.monotonic()
+        acting = self._acting.read(now) / (now - self._began)
+        return FleetStatus(
+            actors=[ActorStatus(name=_NAME, alive=True, state="acting")],
+            bottleneck="actors" if acting > 0.5 else "learner",
+            advice="acting and learning take turns; leave out --serial",
+            learner_wait=acting,
+            actor_wait=1 - acting,
+        )

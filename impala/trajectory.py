@@ -1,0 +1,183 @@
+"""Steps, unrolls and the time convention.
+
+An unroll has T+1 rows. Row t holds what the agent knew (the observation, the reward on arrival, `first` and
+`terminal`), the action that it chose and the behaviour policy's logits. Row T opens the next unroll as its row 0, so
+each transition t → t+1 is in exactly one unroll.
+
+An episode's final observation has a row of its own, so that a time limit can bootstrap from it. The transition from
+there to the next episode's `first` row is not valid. A lost life is `terminal` with no `first` after it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from impala.layout import STACK, Layout
+
+
+class Step(NamedTuple):
+    """What a batch of envs shows after one action each. The arrays hold until the next step."""
+
+    observation: dict[str, NDArray[Any]]  # [B, ...]
+    reward: NDArray[Any]  # [B]; raw
+    first: NDArray[Any]  # [B]
+    terminal: NDArray[Any]  # [B]
+    last: NDArray[Any]  # [B]; the episode ended, by its rules or by a time limit
+
+
+class Envs(Protocol):
+    """A batch of envs. The step after an episode's last ignores its action and starts the next episode."""
+
+    layout: Layout
+
+    def reset(self) -> Step: ...
+
+    def step(self, action: NDArray[Any]) -> Step: ...
+
+    def close(self) -> None: ...
+
+
+class Transitions(NamedTuple):
+    """An unroll as a loss needs it, all [T, B]."""
+
+    action: Tensor
+    logits: Tensor  # [T, B, A]; the behaviour policy's
+    reward: Tensor
+    discount: Tensor
+    valid: Tensor
+
+
+_ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length")
+_OPENING_FIELDS = ("previous_action", "state")
+
+
+@dataclass(frozen=True)
+class Unroll:
+    """B envs over T+1 rows. A batch is a wider unroll, and an acting step is an unroll of one row."""
+
+    # [T+1, B, ...]. Until `restacked`, a stacked image is single frames, and starts with the three before row 0.
+    observation: dict[str, Tensor]
+    reward: Tensor  # [T+1, B]; raw
+    first: Tensor  # [T+1, B]
+    terminal: Tensor  # [T+1, B]
+    action: Tensor  # [T+1, B]
+    logits: Tensor  # [T+1, B, A]
+    score: Tensor  # [T+1, B]; the raw return of the episode whose last row this is
+    length: Tensor  # [T+1, B]; that episode's steps, and 0 on any other row
+    previous_action: Tensor  # [B]; the action before row 0
+    state: Tensor  # [B, S]; the recurrent state before row 0
+
+    @classmethod
+    def zeros(cls, layout: Layout, steps: int, width: int, state_size: int, device: str = "cpu") -> Self:
+        def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
+            return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
+
+        return cls(
+            observation={
+                key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
+                for key, item in layout.inputs.items()
+            },
+            reward=zeros(torch.float32),
+            first=zeros(torch.bool),
+            terminal=zeros(torch.bool),
+            action=zeros(torch.int64),
+            logits=zeros(torch.float32, layout.actions),
+            score=zeros(torch.float64),
+            length=zeros(torch.int32),
+            previous_action=zeros(torch.int64, rows=1)[0],
+            state=zeros(torch.float32, state_size, rows=1)[0],
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Flatten to named tensors; `from_tensors` undoes it."""
+        observation = {f"observation/{key}": value for key, value in self.observation.items()}
+        return observation | {name: getattr(self, name) for name in _ROW_FIELDS + _OPENING_FIELDS}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
+        observation = {name.partition("/")[2]: value for name, value in tensors.items() if "/" in name}
+        return cls(observation, **{name: value for name, value in tensors.items() if "/" not in name})
+
+    @classmethod
+    def join(cls, unrolls: Sequence[Self]) -> Self:
+        """Put unrolls side by side."""
+        if len(unrolls) == 1:
+            return unrolls[0]
+        parts = [unroll.tensors() for unroll in unrolls]
+        return cls.from_tensors({name: torch.cat([part[name] for part in parts], _env_axis(name)) for name in parts[0]})
+
+    @property
+    def width(self) -> int:
+        return self.first.shape[1]
+
+    @property
+    def valid(self) -> Tensor:  # [T, B]
+        return ~self.first[1:]
+
+    def transitions(self, discount: float) -> Transitions:
+        return Transitions(
+            action=self.action[:-1],
+            logits=self.logits[:-1],
+            reward=self.reward[1:],
+            discount=discount * ~self.terminal[1:],
+            valid=self.valid,
+        )
+
+    def episodes(self) -> list[tuple[float, int]]:
+        """List the score and length of each episode that ended here. Row 0 was counted by the unroll before."""
+        ended = self.length[1:] > 0
+        return list(zip(self.score[1:][ended].tolist(), self.length[1:][ended].tolist(), strict=True))
+
+    def to(self, device: torch.device) -> Self:
+        return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})
+
+    def columns(self, start: int, stop: int) -> Self:
+        tensors = self.tensors().items()
+        return self.from_tensors({name: value.narrow(_env_axis(name), start, stop - start) for name, value in tensors})
+
+    def segments(self, start: Tensor, column: Tensor, steps: int) -> Self:
+        """Gather an unroll of `steps` steps from each (start row, column) of a restacked unroll.
+
+        The recurrent state is only right for segments that start at row 0.
+        """
+        rows = start + torch.arange(steps + 1, device=start.device)[:, None]
+        index = (rows * self.width + column).flatten()
+        gathered = {
+            name: value.flatten(0, 1).index_select(0, index).unflatten(0, rows.shape)
+            for name, value in self.tensors().items()
+            if name not in _OPENING_FIELDS
+        }
+        previous_action = torch.cat([self.previous_action[None], self.action])[start, column]
+        return self.from_tensors(gathered | {"previous_action": previous_action, "state": self.state[column]})
+
+    def restacked(self, layout: Layout) -> Self:
+        """Turn single frames back into the stacks that the actor saw."""
+        stacks = {
+            key: _restack(self.observation[key], self.first) for key, item in layout.inputs.items() if item.stacked
+        }
+        return replace(self, observation=self.observation | stacks)
+
+
+def push_frame(stack: Tensor, frame: Tensor, first: Tensor, out: Tensor) -> None:
+    """Write `stack` [B, H, W, 4] to `out` with `frame` [B, H, W] in front, emptied beforehand where `first` [B].
+
+    A pixel's four bytes are one little-endian int32, so multiplying by 256 ages every frame and drops the oldest.
+    """
+    age = (~first).to(torch.int32).mul_(256).view(-1, 1, 1, 1)
+    torch.mul(stack.view(torch.int32), age, out=out.view(torch.int32)).add_(frame.unsqueeze(-1))
+
+
+def _restack(frames: Tensor, first: Tensor) -> Tensor:
+    stacks = frames.new_empty(*first.shape, *frames.shape[2:], STACK)
+    stacks[0] = frames[:STACK].flip(0).movedim(0, -1)
+    for t in range(1, len(first)):
+        push_frame(stacks[t - 1], frames[t + STACK - 1], first[t], out=stacks[t])
+    return stacks
+
+
+def _env_axis(name: str) -> int:
+    return 0 if name in _OPENING_FIELDS else 1

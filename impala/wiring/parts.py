@@ -1,0 +1,65 @@
+"""Builds actors, trainers and codecs from a config."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from impala.algorithms import ALGORITHMS
+from impala.algorithms.trainer import Trainer
+from impala.config.schema import Config
+from impala.envs import make_envs
+from impala.errors import RunError, UsageError
+from impala.layout import Layout
+from impala.nets.agent import Agent
+from impala.runtime.actor import Actor
+from impala.trajectory import Envs, Unroll
+from impala.wire.messages import BadMessage
+from impala.wire.tensors import UnrollCodec, WeightsCodec
+
+
+class ActorParts(NamedTuple):
+    actor: Actor
+    envs: Envs
+    codec: UnrollCodec
+    load_weights: Callable[[bytes], None]
+
+
+def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
+    envs = make_envs(config, config.fleet.envs, seed)
+    if envs.layout != layout:
+        envs.close()
+        raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
+    agent = Agent(layout, config.model, torch.device("cpu"))
+    weights = _weights_codec(config, agent)
+    actor = Actor(envs, agent.for_acting(), config.fleet.unroll, seed)
+    return ActorParts(actor, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
+
+
+def make_trainer(config: Config, layout: Layout, device: torch.device) -> Trainer:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        agent = Agent(layout, config.model, device)
+    algorithm = ALGORITHMS[config.algo]
+    return Trainer(algorithm(agent, algorithm.Settings.model_validate(config.loss)), config)
+
+
+def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
+    like = Unroll.zeros(agent.layout, config.fleet.unroll, config.fleet.envs, agent.state_size, device="meta")
+    return UnrollCodec(like, agent.layout)
+
+
+def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
+    codec = _weights_codec(config, agent)
+
+    def encode() -> bytes:
+        try:
+            return codec.encode(agent)
+        except BadMessage as bad:
+            raise RunError(f"{bad}, and were not sent; lower --optim.lr and start again") from None
+
+    return encode
+
+
+def _weights_codec(config: Config, agent: Agent) -> WeightsCodec:
+    return WeightsCodec(agent, halved=config.fleet.weights == "bf16")

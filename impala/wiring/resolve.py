@@ -1,0 +1,122 @@
+"""From what a user asked for to a complete, checked config. Every mistake is reported at once."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from impala import envs
+from impala.algorithms import ALGORITHMS
+from impala.config.layers import merge, to_toml, validate
+from impala.config.schema import FAMILY_DEFAULTS, Config, Family, Layer
+from impala.envs.atari_ids import parse_atari_id
+from impala.errors import UsageError
+from impala.layout import Layout
+from impala.nets.torsos import TORSOS
+from impala.text import MAX_FILE_BYTES, suggest
+from impala.trajectory import Unroll
+from impala.wire.messages import MAX_PAYLOAD_BYTES
+
+_FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
+
+
+class Plan(NamedTuple):
+    config: Config
+    layout: Layout
+    device: torch.device
+
+
+def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
+    """Fill in what `asked` leaves out, with defaults that suit the env and the number of actors."""
+    mistakes: list[str] = []
+
+    @contextlib.contextmanager
+    def noting() -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            mistakes.append(str(error))
+
+    with noting():
+        chosen_device = _device(device)
+
+    layout: Layout | None = None
+    family: Family = "atari"
+    env_defaults: Layer = {}
+    with noting():
+        asked = asked | {"env": envs.usual_name(env_config(asked).env)}
+        if atari := parse_atari_id(asked["env"]):
+            env_defaults = {"atari": {"frame_skip": atari.frame_skip, "sticky": atari.sticky}}
+        layout = envs.probe(env_config(merge(env_defaults, asked)))
+        family = "atari" if atari else "pixels" if layout.has_images else "vector"
+
+    algo = str(asked.get("algo", Config().algo)).strip().lower()
+    with noting():
+        _check_choice("algo", algo, list(ALGORITHMS))
+    algorithm = ALGORITHMS.get(algo)
+    merged = merge(
+        FAMILY_DEFAULTS[family], algorithm.defaults.get(family, {}) if algorithm else {}, env_defaults, asked
+    )
+    merged["algo"] = algo
+    if isinstance(model := merged.get("model"), dict) and "torso" in model:
+        merged["model"] = model | {"torso": str(model["torso"]).strip().lower()}
+        with noting():
+            _check_torso(merged["model"]["torso"], layout)
+    if algorithm and isinstance(loss := merged.get("loss", {}), dict):
+        with noting():
+            merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
+    with noting():
+        config = validate(Config, merged)
+    if mistakes or layout is None:
+        raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
+
+    if "envs" not in asked.get("fleet", {}):
+        config = _shared_among(config, actors)
+    _check_sizes(config, layout)
+    return Plan(config, layout, chosen_device)
+
+
+def env_config(asked: Layer) -> Config:
+    """Check only the settings that it takes to build the env."""
+    return validate(Config, {key: asked[key] for key in ("env", "env_args", "atari") if key in asked})
+
+
+def _device(name: str) -> torch.device:
+    name = name.lower()
+    _check_choice("device", name, ["auto", "cpu", "cuda"])
+    if name == "cuda" and not torch.cuda.is_available():
+        why = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
+        raise UsageError(f"--device cuda was asked for, but {why}; use --device cpu")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _check_choice(setting: str, value: str, choices: list[str]) -> None:
+    if value not in choices:
+        raise UsageError(
+            f"unknown {setting} {value!r}{suggest(value, choices) or '; choose from ' + ', '.join(choices)}"
+        )
+
+
+def _check_torso(torso: str, layout: Layout | None) -> None:
+    _check_choice("model.torso", torso, list(TORSOS))
+    if layout and not layout.has_images and torso != "mlp":
+        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {layout}; use --model.torso mlp")
+
+
+def _shared_among(config: Config, actors: int) -> Config:
+    """Give each actor few enough envs for all of them to fit in the lag window at once."""
+    fleet = config.fleet
+    share = max(_FEWEST_ENVS, math.floor(fleet.target_lag * fleet.batch / actors))
+    return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
+
+
+def _check_sizes(config: Config, layout: Layout) -> None:
+    fleet = config.fleet
+    unroll = Unroll.zeros(layout, fleet.unroll, fleet.envs, 0, device="meta")
+    if (size := sum(tensor.nbytes for tensor in unroll.tensors().values())) > MAX_PAYLOAD_BYTES // 2:
+        sizes = f"{size >> 20} MiB, and the limit is {MAX_PAYLOAD_BYTES >> 21}"
+        raise UsageError(f"an actor's unrolls would take {sizes}; lower --fleet.envs or --fleet.unroll")
+    if len(to_toml(config).encode()) > MAX_FILE_BYTES:
+        raise UsageError(f"the config is over the limit of {MAX_FILE_BYTES >> 10} KiB; pass data to the env by path")

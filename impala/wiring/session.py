@@ -1,0 +1,149 @@
+"""One start of a learner, from opening its run folder to writing its summary."""
+
+import contextlib
+import json
+import logging
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from impala import machine
+from impala.config.schema import Layer
+from impala.config.units import format_count
+from impala.envs.atari_ids import parse_atari_id
+from impala.errors import RunError
+from impala.report import Progress
+from impala.run.display import Display
+from impala.run.folder import RunFolder
+from impala.run.recorder import Recorder, Sources, reached_goal
+from impala.runtime.batching import Batcher
+from impala.runtime.learner import Feed, learn
+from impala.runtime.network import NetworkFeed, turn_away
+from impala.runtime.serial import SerialFeed
+from impala.wire.address import Address
+from impala.wire.server import Server
+from impala.wiring.parts import make_actor, make_trainer, unroll_codec, weights_encoder
+from impala.wiring.resume import plan_start
+
+log = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+_TURN_AWAY_SECONDS = 3.0  # Longer than a waiting actor's pause between calls.
+
+
+class Request(NamedTuple):
+    """What a user asks of a learner."""
+
+    settings: Layer
+    run: Path | None
+    device: str
+    began: float  # The command's start, by `time.monotonic`.
+
+
+class Session:
+    """Checks the request on creation. Whatever it opens is closed by `stack`."""
+
+    def __init__(self, request: Request, stack: contextlib.ExitStack, actors: int = 1) -> None:
+        self._stack = stack
+        self._began = request.began
+        self._folder = None if request.run is None else RunFolder(request.run.expanduser())
+        stack.callback(lambda: self._folder and self._folder.release())
+        plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
+        self.config, self._layout, self._device = plan
+
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        small = self._device.type == "cuda" or not self._layout.has_images
+        torch.set_num_threads(1 if small else machine.learner_threads())
+        self._trainer = make_trainer(*plan)
+        self._progress = checkpoint.progress if checkpoint else Progress()
+        if checkpoint:
+            self._trainer.restore(checkpoint.tensors)
+        self._codec = unroll_codec(self.config, self._trainer.agent)
+        self._encode_weights = weights_encoder(self.config, self._trainer.agent)
+
+    @property
+    def folder(self) -> RunFolder:
+        """Made on first use, so that a refused command leaves nothing behind."""
+        self._folder = self._folder or RunFolder.fresh(self.config.env)
+        self._folder.claim()
+        return self._folder
+
+    def earlier_result(self, server: Server | None = None) -> Summary | None:
+        """If the run is over already, say how to extend it, tell waiting actors, and return its summary."""
+        goal = reached_goal(self.config, self._progress)
+        if goal is None:
+            return None
+        flag = "--stop-at-score (or set it to none)" if goal == "solved" else "--frames"
+        log.info("this run is %s at %s frames; to extend it, raise %s", goal, format_count(self._progress.frames), flag)
+        if server:
+            turn_away(server, _TURN_AWAY_SECONDS)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            summary: Summary = json.loads(self.folder.summary.read_bytes())
+            if summary["status"] == goal:
+                return summary
+        return None  # It was killed before its summary, which the start that follows writes at once.
+
+    def listen(self, address: Address, token: str | None) -> Server:
+        return self._stack.enter_context(contextlib.closing(Server(address, token, self._codec.max_payload)))
+
+    def network_feed(self, server: Server) -> NetworkFeed:
+        return NetworkFeed(server, self.config, self._layout, self._codec, self._encode_weights)
+
+    def serial_feed(self) -> SerialFeed:
+        torch.set_num_threads(1)  # Sums round differently with another number.
+        self._stack.enter_context(torch.random.fork_rng(devices=[]))
+        parts = make_actor(self.config, self._layout, self.config.seed + self._progress.frames)
+        self._stack.callback(parts.envs.close)
+        batcher = Batcher(self.config.fleet.batch, self._layout.frame_skip)
+        return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(self._encode_weights()))
+
+    def train(self, feed: Feed, is_interrupted: Callable[[], bool]) -> Summary:
+        self._announce()
+        with Display(self.config, self._began) as display:
+            sources = Sources(self._trainer.state, feed.status, is_interrupted, display.show)
+            run = Recorder(self.folder, self.config, self._layout, self._progress, sources, self._began)
+            try:
+                learn(self._trainer, feed, run)
+            except Exception:
+                with contextlib.suppress(RunError):  # The first error is the one to report.
+                    run.finish("failed", self._about())
+                raise
+            return run.finish(run.outcome() or "failed", self._about())
+
+    def _announce(self) -> None:
+        config, agent = self.config, self._trainer.agent
+        log.info("env    %s (%s)", config.env, self._layout)
+        if parse_atari_id(config.env):
+            life = "ends the return" if config.atari.life_loss_terminal else "is ignored"
+            skip, sticky = config.atari.frame_skip, config.atari.sticky
+            log.info("atari  frame skip %d, sticky actions %g, a lost life %s", skip, sticky, life)
+        size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
+        precision = str(agent.dtype).removeprefix("torch.")
+        log.info(
+            "agent  %s, %s torso, %s parameters, %s on %s",
+            config.algo,
+            config.model.torso,
+            size,
+            precision,
+            self._device,
+        )
+        resumed = f", resuming at {format_count(self._progress.frames)} frames" if self._progress.frames else ""
+        log.info("run    %s%s", self.folder.path, resumed)
+
+    def _about(self) -> Summary:
+        versions = {"python": platform.python_version()}
+        for name in ("impala-rl", "torch", "gymnasium", "ale-py", "numpy"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+        hardware = {
+            "cpu": machine.cpu_name(),
+            "cores": machine.cores(),
+            "memory": psutil.virtual_memory().total,
+            "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu",
+        }
+        return {"run": str(self.folder.path), "versions": versions, "hardware": hardware}
