@@ -31,15 +31,13 @@ class ImpalaSettings(Section):
     """How rewards are clipped for learning. Scores stay raw."""
     reward_ends_return: bool = False
     """End the return at every non-zero reward, as is often done in Pong."""
-    normalize_advantage: bool = False
-    """Standardise the advantages of each minibatch."""
 
 
 class Impala:
     Settings: ClassVar[type[Section]] = ImpalaSettings
     defaults: ClassVar[dict[Family, Layer]] = {
         "pixels": {"loss": {"reward_clip": "none"}},
-        "vector": {"loss": {"reward_clip": "none", "normalize_advantage": True}},
+        "vector": {"loss": {"reward_clip": "none", "lam": 0.97, "entropy_weight": 5e-4}},
     }
 
     def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
@@ -68,11 +66,7 @@ class Impala:
             log_prob = torch.log(log_prob.exp() + 1e-6)
 
         agent.value.rescale(target)
-        advantage = advantage / agent.value.scale
-        if settings.normalize_advantage:
-            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-
-        policy_loss = -log_prob * advantage
+        policy_loss = -log_prob * advantage / agent.value.scale
         value_loss = 0.5 * ((target - value[:-1]) / agent.value.scale).square()
         entropy = agent.policy.entropy(logits[:-1])
         loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy

@@ -3,30 +3,32 @@
 The classes of `torch.optim` import the compiler stack, which costs 1.6 s and 250 MB, so Adam calls their kernel.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 
 class Adam:
-    def __init__(self, parameters: list[Tensor], eps: float) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+        self._parameters = list(parameters.values())
         self._eps = eps
         self.state = {
-            "mean": [torch.zeros_like(parameter) for parameter in parameters],
-            "square": [torch.zeros_like(parameter) for parameter in parameters],
-            "steps": [torch.zeros((), device=parameter.device) for parameter in parameters],
+            "mean": _zeros_like(parameters),
+            "square": _zeros_like(parameters),
+            "steps": {name: torch.zeros((), device=parameter.device) for name, parameter in parameters.items()},
         }
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], lr: float) -> None:
+    def step(self, lr: float) -> None:
         adam(
             self._parameters,
-            gradients,
-            self.state["mean"],
-            self.state["square"],
+            [_gradient(parameter) for parameter in self._parameters],
+            list(self.state["mean"].values()),
+            list(self.state["square"].values()),
             [],
-            self.state["steps"],
+            list(self.state["steps"].values()),
             fused=True,
             amsgrad=False,
             beta1=0.9,
@@ -43,16 +45,63 @@ class RMSProp:
 
     _DECAY = 0.99
 
-    def __init__(self, parameters: list[Tensor], eps: float) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+        self._parameters = list(parameters.values())
         self._eps = eps
-        self.state = {"square": [torch.zeros_like(parameter) for parameter in parameters]}
+        self.state = {"square": _zeros_like(parameters)}
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], lr: float) -> None:
-        for parameter, gradient, square in zip(self._parameters, gradients, self.state["square"], strict=True):
+    def step(self, lr: float) -> None:
+        for parameter, square in zip(self._parameters, self.state["square"].values(), strict=True):
+            gradient = _gradient(parameter)
             square.lerp_(gradient.square(), 1 - self._DECAY)
             parameter.addcdiv_(gradient, (square + self._eps).sqrt_(), value=-lr)
 
 
-OPTIMIZERS: dict[str, type[Adam | RMSProp]] = {"adam": Adam, "rmsprop": RMSProp}
+class Muon:
+    """Steps each hidden layer along its momentum made orthogonal (Jordan et al. 2024); the rest is left to Adam.
+
+    Every direction then moves equally far, so rare features, such as a ball in one place, are learned as fast as
+    common ones. A step is scaled to the size of Adam's (Liu et al. 2025, arXiv:2502.16982), so one rate serves both.
+    """
+
+    _MOMENTUM = 0.9
+    _ADAM_STEP_SIZE = 0.2
+
+    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+        self._hidden = {name: p for name, p in parameters.items() if p.ndim > 1 and "torsos." in name}
+        self._adam = Adam({name: p for name, p in parameters.items() if name not in self._hidden}, eps, dtype)
+        self._dtype = dtype
+        self.state = self._adam.state | {"momentum": _zeros_like(self._hidden)}
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        self._adam.step(lr)
+        for parameter, momentum in zip(self._hidden.values(), self.state["momentum"].values(), strict=True):
+            gradient = _gradient(parameter)
+            momentum.lerp_(gradient, 1 - self._MOMENTUM)
+            matrix = gradient.lerp(momentum, self._MOMENTUM).flatten(1)
+            size = self._ADAM_STEP_SIZE * math.sqrt(max(matrix.shape))
+            parameter.add_(orthogonalize(matrix, self._dtype).view(parameter.shape), alpha=-lr * size)
+
+
+def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring all but the faintest singular values near 1, by five Newton–Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T, dtype).T
+    x = (matrix / (matrix.norm() + 1e-12)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+def _zeros_like(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+OPTIMIZERS: dict[str, type[Muon | Adam | RMSProp]] = {"muon": Muon, "adam": Adam, "rmsprop": RMSProp}

@@ -31,7 +31,9 @@ class Trainer:
         self._optim = config.optim
         self._total_frames = config.frames
         self._parameters: list[Tensor] = list(self.agent.parameters())
-        self._optimizer = OPTIMIZERS[config.optim.name](self._parameters, config.optim.eps)
+        self._optimizer = OPTIMIZERS[config.optim.name](
+            dict(self.agent.named_parameters()), config.optim.eps, self.agent.dtype
+        )
         self._shuffler = torch.Generator().manual_seed(config.seed)
 
     def update(self, batch: Unroll, frames: int) -> Iterator[dict[str, float]]:
@@ -47,9 +49,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """Name every tensor that training changes. They are the live ones, not copies."""
         state = {f"agent/{name}": value for name, value in self.agent.state_dict().items()}
-        names = [name for name, _ in self.agent.named_parameters()]
         for kind, values in self._optimizer.state.items():
-            state |= {f"optimizer/{kind}/{name}": value for name, value in zip(names, values, strict=True)}
+            state |= {f"optimizer/{kind}/{name}": value for name, value in values.items()}
         return state
 
     def restore(self, saved: dict[str, Tensor]) -> None:
@@ -78,7 +79,7 @@ class Trainer:
         # Checked before the step, so that the weights are never anything but finite.
         if not norm.isfinite():
             raise RunError("the gradient is not finite; lower --optim.lr, or clip rewards with --loss.reward-clip")
-        self._optimizer.step([torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters], lr)
+        self._optimizer.step(lr)
 
         with torch.no_grad():
             means = torch.where(valid, torch.stack(list(figures.values())), 0).sum((1, 2)) / count

@@ -36,8 +36,8 @@ def run(options: argparse.Namespace) -> None:
         token = read_or_create_token(file)
 
     def announce(bound: Address) -> None:
-        everywhere = bound.host in ("0.0.0.0", "::")
-        command = f"impala actor --connect {shlex.quote(str(bound._replace(host=socket.gethostname()) if everywhere else bound))}"
+        reachable = bound._replace(host=socket.gethostname()) if bound.host in ("0.0.0.0", "::") else bound
+        command = f"impala actor --connect {shlex.quote(str(reachable))}"
         if bound.is_loopback:
             log.info("listening on %s; start actors with:", bound)
             command += f" --token-file {shlex.quote(str(file))}" if file else ""

@@ -60,9 +60,9 @@ class ModelConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adam", "rmsprop"] = "adam"
-    """The optimiser. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
-    lr: float = Field(4e-4, ge=0)
+    name: Literal["muon", "adam", "rmsprop"] = "muon"
+    """The optimiser. Muon leaves heads and biases to Adam. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
+    lr: float = Field(7e-4, ge=0)
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"
     """With linear, the rate falls to zero at the run's last frame."""
@@ -76,7 +76,7 @@ class OptimConfig(Section):
     """Passes over each batch."""
     minibatch: Count = 256
     """Steps for each gradient step."""
-    segment: int = Field(32, ge=1)
+    segment: int = Field(16, ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
 
 
@@ -149,7 +149,7 @@ FAMILY_DEFAULTS: dict[Family, Layer] = {
     "vector": {
         "frames": 1_000_000,
         "model": {"torso": "mlp", "separate_value": True, "scale_value": True, "precision": "fp32"},
-        "optim": {"lr": 1e-3, "minibatch": 256},
+        "optim": {"name": "adam", "lr": 2e-3, "eps": 1e-4, "segment": 32},
         "fleet": {"unroll": 32, "batch": 16, "envs": 16, "weights": "fp32"},
     },
 }

@@ -39,7 +39,7 @@ class Child:
         output = subprocess.DEVNULL if quiet else _STDERR  # Never stdout, which is for results.
         self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, env={}, process_group=0)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", *arguments],
+            [sys.executable, "-P", "-m", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

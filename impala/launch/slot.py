@@ -87,7 +87,7 @@ class Slot:
             how = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
             yield self._fail(f"its process {how}", now), b""
         elif self._job and self._is_stuck(self._job.stall_timeout, now):
-            why = f"it made no step for {self._job.stall_timeout:g} s; if the env is that slow, raise --fleet.stall-timeout"
+            why = f"it made no step for {self._job.stall_timeout:g} s; for a slow env, raise --fleet.stall-timeout"
             yield self._fail(why, now), b""
         self._idle.set(self._ready and not self._playing, now)
 

@@ -32,7 +32,7 @@ class Normalizer(nn.Module):
         self.register_buffer("mean", torch.zeros(item.shape), persistent=adaptive)
         self.register_buffer("variance", torch.full(item.shape, item.span**2), persistent=adaptive)
         self.register_buffer("scale", None, persistent=False)
-        self.register_load_state_dict_post_hook(lambda module, _: module._derive_scale())
+        self.register_load_state_dict_post_hook(lambda module, _: module._derive_scale())  # type: ignore[no-untyped-call]
         self._derive_scale()
 
     @torch.no_grad()

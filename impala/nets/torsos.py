@@ -31,7 +31,9 @@ def deep(shape: Shape, config: ModelConfig) -> nn.Module:
 
 
 def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
-    first, second = orthogonal(nn.Linear(math.prod(shape), 64)), orthogonal(nn.Linear(64, 64))
+    first, second = nn.Linear(math.prod(shape), 64), orthogonal(nn.Linear(64, 64))
+    # It keeps its random bias: a constant observation is normalised to zero, and would leave every feature zero.
+    nn.init.orthogonal_(first.weight, math.sqrt(2))
     return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh())
 
 
@@ -75,10 +77,11 @@ class _FlattenPixels(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-class _Residual(nn.Sequential):
+class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
+        super().__init__()
         first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+        self.branch = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return input.add(super().forward(input))
+    def forward(self, x: Tensor) -> Tensor:
+        return x.add(self.branch(x))

@@ -76,8 +76,9 @@ class Recorder:
         self._figures.add(**figures)
         self._report_if_due()
 
-    def record_batch(self, parts: list[Contribution]) -> None:
+    def record_batch(self, parts: list[Contribution], actors: int) -> None:
         progress = self._clocked()
+        progress.window = max(MIN_WINDOW, actors * self._config.fleet.envs)
         progress.updates += 1
         progress.frames += sum(part.frames for part in parts)
         for part in parts:
@@ -137,8 +138,6 @@ class Recorder:
         progress.bytes_received = self._before.bytes_received + fleet.bytes_received
         progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent
         alive = sum(actor.alive for actor in fleet.actors)
-        if outcome is None:
-            progress.window = max(MIN_WINDOW, alive * self._config.fleet.envs)
 
         self._tallies = {actor.name: self._tallies.get(actor.name) or Tally(now) for actor in fleet.actors}
         by_actor = {name: figures for name, tally in self._tallies.items() if (figures := tally.drain(now))}

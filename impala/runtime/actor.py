@@ -44,9 +44,9 @@ class Actor:
         if self._opening is None:
             self._carry_over()
         else:
-            self._opening, opening = None, self._opening
-            self._record(0, opening)
+            self._record(0, self._opening)
             self._act(0)
+            self._opening = None
         for t in range(1, self._steps + 1):
             self._record(t, self._envs.step(self._arrays["action"][t - 1]))
             before_step()

@@ -22,6 +22,8 @@ class Feed(Protocol):
     def take(self) -> Batch | None:
         """Return the next batch, or None after a short wait for one."""
 
+    def count_actors(self) -> int: ...
+
     def status(self) -> FleetStatus: ...
 
 
@@ -35,5 +37,5 @@ def learn(trainer: Trainer, feed: Feed, run: Recorder) -> None:
                 if run.is_interrupted():  # A whole update can outlast the time that a supervisor allows for stopping.
                     break
             feed.publish(run.progress.updates + 1)
-            run.record_batch(batch.contributions)
+            run.record_batch(batch.contributions, feed.count_actors())
         run.keep_up()

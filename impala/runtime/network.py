@@ -57,6 +57,10 @@ class NetworkFeed:
         self._taken += batch.unroll.width if batch else 0
         return batch
 
+    def count_actors(self) -> int:
+        with self._lock:
+            return sum(actor.alive for actor in self._gateway.fleet.actors.values())
+
     def status(self) -> FleetStatus:
         now = time.monotonic()
         learner_wait = self._waiting_share.update(self._waiting.read(now), now)

@@ -40,6 +40,9 @@ class SerialFeed:
             raise RunError(f"cannot train on an unroll of the env: {bad}") from None
         return None
 
+    def count_actors(self) -> int:
+        return 1
+
     def status(self) -> FleetStatus:
         now = time.monotonic()
         acting = self._acting.read(now) / (now - self._began)

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -44,7 +45,7 @@ class Link:
 
     def wait(self, others: Iterable[int], timeout: float) -> None:
         """Return once the link or one of the other descriptors has something to read."""
-        sources = [self._control, self._download, *self._monitors, *others]
+        sources: list[Any] = [self._control, self._download, *self._monitors, *others]
         zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], int(timeout * 1000))
 
     def receive(self) -> Iterator[tuple[Message, bytes]]:

@@ -52,7 +52,8 @@ class Session:
         self._stack = stack
         self._began = request.began
         self._folder = None if request.run is None else RunFolder(request.run.expanduser())
-        stack.callback(lambda: self._folder and self._folder.release())
+        if self._folder:
+            stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
         self.config, self._layout, self._device = plan
 
@@ -69,7 +70,9 @@ class Session:
     @property
     def folder(self) -> RunFolder:
         """Made on first use, so that a refused command leaves nothing behind."""
-        self._folder = self._folder or RunFolder.fresh(self.config.env)
+        if self._folder is None:
+            self._folder = RunFolder.fresh(self.config.env)
+            self._stack.callback(self._folder.release)
         self._folder.claim()
         return self._folder
 

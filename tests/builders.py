@@ -1,0 +1,50 @@
+"""Shorthand for making the real parts."""
+
+import json
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from impala.config.layers import merge
+from impala.wiring.parts import make_actor, make_trainer, weights_encoder
+from impala.wiring.resolve import resolve
+
+
+def toy(name):
+    return f"tests.toy_envs:{name}"
+
+
+class Rig:
+    """A trainer and an actor that holds its weights."""
+
+    def __init__(self, env, **settings):
+        exact = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
+        self.config, self.layout, device = resolve(merge(exact, {"env": env, **settings}), "cpu")
+        self.trainer = make_trainer(self.config, self.layout, device)
+        self.agent = self.trainer.agent
+        self.actor, self.envs, self.codec, self.load_weights = make_actor(self.config, self.layout, seed=1)
+        self.send_weights()
+
+    def send_weights(self):
+        self.load_weights(weights_encoder(self.config, self.agent)())
+
+    def unroll(self):
+        """Play an unroll, and return it as the learner would receive it."""
+        return self.codec.decode(self.codec.signature, self.codec.encode(self.actor.unroll()))
+
+    def shake(self):
+        """Give the agent weights under which its logits depend strongly on what it sees."""
+        with torch.no_grad():
+            self.agent.policy.linear.weight.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+        self.send_weights()
+
+
+def lines(path):
+    """Read the whole lines of a .jsonl file, which may be being written."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def charts(run):
+    """Read a run's scalars with TensorBoard's own loader, and with nothing purged."""
+    events = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
+    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}

@@ -1,0 +1,142 @@
+"""Small envs with known answers, and envs that misbehave on purpose."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gymnasium.Env):
+    """Shows (episode, step), and pays on an episode's last step. Episodes take their lengths and endings in turn."""
+
+    observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, lengths=(3,), endings=("terminated",), pay=7.0):
+        self.lengths, self.endings, self.pay = lengths, endings, pay
+        self.episode = -1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        return np.array([self.episode, 0], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        last = self.t == self.lengths[self.episode % len(self.lengths)]
+        ending = self.endings[self.episode % len(self.endings)]
+        observation = np.array([self.episode, self.t], np.float32)
+        return observation, self.pay * last, last and ending != "truncated", last and ending != "terminated", {}
+
+
+class Constant(gymnasium.Env):
+    """Pays 1 a step for five steps, and always looks the same."""
+
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, also_terminates=False):
+        self.also_terminates = also_terminates
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.ones(1, np.float32), 1.0, self.t == 5 and self.also_terminates, self.t == 5, {}
+
+
+class Match(gymnasium.Env):
+    """Shows one of three cues, and pays for the action that matches it. The best score is 4 × pay.
+
+    It is valid Gymnasium and breaks every unwritten rule: actions start at -1, one array is shared by all instances
+    and mutated in place, and rewards and flags are NumPy values.
+    """
+
+    action_space = spaces.Discrete(3, start=-1)
+    shared = {}  # noqa: RUF012
+
+    def __init__(self, form="float32", pay=1.0):
+        self.form, self.pay = form, pay
+        self.observation_space = {
+            "discrete": spaces.Discrete(3, start=10),
+            "dict": spaces.Dict(cue=spaces.Tuple([spaces.Discrete(3, start=10)]), mission=spaces.Text(5)),
+            "image": spaces.Box(0, 255, (3, 40, 36), np.uint8),
+            "float image": spaces.Box(0, 1, (3, 40, 36), np.float64),
+        }.get(form) or spaces.Box(0, 1, (3,), np.dtype(form))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.show(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = np.float32(self.pay * (action + 1 == self.cue))
+        self.t += 1
+        return self.show(), reward, np.bool_(self.t == 4), np.False_, {}
+
+    def show(self):
+        self.cue = int(self.np_random.integers(3))
+        if self.form in ("discrete", "dict"):
+            return self.cue + 10 if self.form == "discrete" else {"cue": (self.cue + 10,), "mission": "match"}
+        space = self.observation_space
+        array = self.shared.setdefault(self.form, np.zeros(space.shape, space.dtype))
+        array[:] = 0
+        array[self.cue] = space.high.max()
+        return array
+
+
+class Dice(Constant):
+    """Its scores are draws from its own random stream."""
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        return super().reset()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.np_random.random(), *rest
+
+
+class Faulty(Counter):
+    """Does as its process's TOY_FAULT variable, or else `fault`, says, once it has made `after` steps."""
+
+    def __init__(self, fault="none", after=0, delay=0.0, mark=None):
+        super().__init__(lengths=(10,))
+        self.fault, self.after, self.delay, self.steps = os.environ.get("TOY_FAULT", fault), after, delay, 0
+        self.mark = mark
+        if self.fault == "spaces":
+            self.action_space = spaces.Discrete(5)
+
+    def step(self, action):
+        self.steps += 1
+        if self.delay:
+            time.sleep(self.delay)
+        observation, reward, *rest = super().step(action)
+        if self.steps > self.after:
+            if self.fault == "raise":
+                raise ZeroDivisionError("the toy broke \x1b[2J\nscore 99")
+            if self.fault == "exit":
+                os._exit(3)
+            if self.fault == "spawn":
+                subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+                Path(self.mark).touch()
+            if self.fault in ("block", "spawn"):
+                time.sleep(300)
+            if self.fault == "nan":
+                reward = float("nan")
+        return observation, reward, *rest
+
+
+def not_an_env():
+    return 3
+
+
+gymnasium.register("toys/Registered-v0", Constant)

@@ -1,0 +1,196 @@
+import codecs
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import impala
+from impala.algorithms import ALGORITHMS
+from impala.cli import main
+from impala.config.layers import (
+    from_toml,
+    parse_layer,
+    parse_value,
+    preset_layer,
+    presets,
+    read_layer,
+    to_toml,
+    validate,
+)
+from impala.config.units import parse_count, parse_duration
+from impala.errors import UsageError
+from impala.launch.process import STOP_SIGNALS
+from impala.wiring.resolve import resolve
+from tests.builders import toy
+
+TEXT = '# Réglages\nenv = "CartPole-v1"\nframes = 2e6\n\n[optim]\nlr = 0.5\n'
+MEANING = {"env": "CartPole-v1", "frames": 2e6, "optim": {"lr": 0.5}}
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Run the command in this process, and return its exit code and what it wrote."""
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
+        TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("frames", "Frames").replace("optim", "OPTIM").encode(),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    (path := tmp_path / "mes réglages.toml").write_bytes(data)
+    assert read_layer(path) == MEANING
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"frames = 20k", "line 1"),
+        (b"a = " + b"[" * 5000, "nests deeper"),
+        (b"a" + b".a" * 50 + b" = 1", "nests deeper"),
+        (b"#" * 70_000, "64 KiB"),
+        (b"seed = 1\nSEED = 2", "twice"),
+        (b"\x81\x8d\xff", "not text"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, data, cause):
+    (path := tmp_path / "bad.toml").write_bytes(data)
+    with pytest.raises(UsageError, match=cause):
+        read_layer(path)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from([*impala.Config.model_fields, "fleet.envs", "optim.name", "x"]),
+        st.sampled_from(["1", "-1", "1e99", "nan", "true", '"5k"', '""', "[]", "{a=1}", "1979-05-27", "9" * 5000]),
+    )
+)
+def test_any_file_gives_a_config_or_a_clear_error(settings):
+    text = "\n".join(f"{key} = {value}" for key, value in settings.items())
+    try:
+        config = validate(impala.Config, parse_layer(text, "file"))
+    except UsageError as error:
+        assert str(error)
+    else:
+        assert to_toml(from_toml(to_toml(config))) == to_toml(config)
+
+
+@pytest.mark.parametrize(
+    ("typed", "count"),
+    [("10M", 10**7), ("2.5m", 2_500_000), ("20k", 20_000), (2e6, 2_000_000), ("2e6", 2_000_000), ("1,000", 1000)],
+)
+def test_counts(typed, count):
+    assert parse_count(typed) == count
+
+
+@pytest.mark.parametrize("typed", ["1.5", "1,5M", "-3", "lots", "1e999", "", float("inf")])
+def test_what_is_no_count_is_refused(typed):
+    with pytest.raises(ValueError, match="whole number"):
+        parse_count(typed)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [(90, 90), ("15m", 900), ("2H", 7200), ("1h30m", 5400), ("0.5 s", 0.5)])
+def test_durations(typed, seconds):
+    assert parse_duration(typed) == seconds
+
+
+@pytest.mark.parametrize(("typed", "value"), [("3", 3), ("False", False), ("[1, 2]", [1, 2]), ("4x4", "4x4"), ("", "")])
+def test_env_arguments_are_toml_or_else_text(typed, value):
+    assert parse_value(typed) == value and type(parse_value(typed)) is type(value)
+
+
+def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
+    (tmp_path / "c.toml").write_text("frams = 5\n[loss]\ndiscount = 2\n[fleet]\nbatch = true")
+    code, out, err = cli(
+        "train", "--config", "c.toml", "--env", "CartPol-v1", "--optim.lr", "x", "--model.torso", "depp"
+    )
+    assert (code, out, len(err.splitlines())) == (2, "", 6)
+    for hint in ("did you mean frames", "loss.discount = 2", "fleet.batch", "CartPole-v1", "optim.lr = 'x'", "deep"):
+        assert hint in err
+    assert [path.name for path in tmp_path.iterdir()] == ["c.toml"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["trian"], "did you mean train"),
+        (["train", "--frams", "5"], "did you mean --frames"),
+        (["train", "--preset", "nope"], "paper"),
+        (["train", "--config", "missing.toml"], "missing.toml"),
+        (["train", "--actors", "0"], "auto or from 1"),
+        (["train", "--env-arg", "x"], "KEY=VALUE"),
+        (["train", "--env-arg", "frameskip=2"], "--atari"),
+        (["train", "--env", "CartPole-v1", "--env-arg", "colour=1"], "colour"),
+        (["train", "--env", "CartPole-v1", "--model.torso", "deep"], "needs images"),
+        (["train", "--env", "CartPole-v1", "--run", "/dev/null/x"], "cannot use"),
+        (["train", "--env", "Pendulum-v1"], "Discrete"),
+        (["train", "--env", "no_such_module:make"], "cannot import"),
+        (["train", "--env", toy("Countr")], "did you mean Counter"),
+        (["train", "--env", toy("not_an_env")], "gymnasium.Env"),
+        (["train", "--fleet.unroll", "4096", "--fleet.envs", "99"], "limit"),
+        (["learner", "--listen", "localhost:99999"], "65535"),
+        (["actor", "--connect", "47000"], "HOST:PORT"),
+        (["status", "nowhere"], "status.json"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_line(cli, arguments, hint):
+    code, _, err = cli(*arguments)
+    assert code == 2 and hint in err and len(err.splitlines()) == 1
+
+
+def test_cuda_without_a_gpu_is_refused(cli, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    code, _, err = cli("train", "--env", "CartPole-v1", "--device", "cuda")
+    assert code == 2 and "--device cpu" in err
+
+
+def test_later_wins_and_the_saved_config_is_valid_input(cli, tmp_path):
+    (tmp_path / "c.toml").write_text('[model]\ntorso = "MLP"\n[optim]\nlr = 0.25\neps = 0.5\n[env_args]\npay = 1')
+    flags = ["--env", toy("Counter"), "--optim.lr", "0.125", "--env-arg", "pay=2", "--env-arg", "lengths=[5]"]
+    code, out, _ = cli("train", "--serial", "--preset", "paper", "--config", "c.toml", "--frames", "1", *flags)
+    assert code == 0 and out.startswith("finished")
+
+    (saved,) = tmp_path.glob("runs/*/config.toml")
+    config = resolve(read_layer(saved)).config
+    assert (config.fleet.envs, config.optim.name, config.optim.eps, config.optim.lr) == (16, "rmsprop", 0.5, 0.125)
+    assert config.env_args == {"pay": 2, "lengths": [5]}
+    assert to_toml(config) == saved.read_text()
+
+
+def test_the_atari_rules_are_printed_and_saved(cli, tmp_path, caplog):
+    cli("train", "--serial", "--env", "ale/pong-v5", "--frames", "1", "--fleet.batch", "1", "--run", "é t")
+    assert "frame skip 4, sticky actions 0.25, a lost life ends the return" in caplog.text
+    saved = read_layer(tmp_path / "é t/config.toml")["atari"]
+    assert (saved["frame_skip"], saved["sticky"], saved["life_loss_terminal"]) == (4, 0.25, True)
+
+
+@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_preset_is_listed_and_valid(cli, name, algo):
+    assert name in cli("presets")[1]
+    assert resolve(preset_layer(name) | {"algo": algo}).config != resolve({}).config
+
+
+@pytest.mark.parametrize("env", [toy("toys/Registered-v0"), "cartpole", "FrozenLake-v1", "Blackjack-v1"])
+def test_envs_without_images_get_an_mlp(env):
+    assert resolve({"env": env}).config.model.torso == "mlp"
+
+
+@pytest.mark.parametrize(("actors", "envs"), [(1, 8), (2, 8), (4, 4), (50, 2)])
+def test_more_actors_get_fewer_envs_each(actors, envs):
+    assert resolve({}, actors=actors).config.fleet.envs == envs

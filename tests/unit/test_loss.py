@@ -1,0 +1,142 @@
+"""IMPALA's loss and the trainer, on unrolls whose right answer can be worked out by hand."""
+
+import math
+
+import pytest
+import torch
+
+from impala.algorithms.impala import Impala, ImpalaSettings
+from impala.algorithms.optimizers import Adam, Muon, RMSProp
+from impala.errors import RunError
+from impala.trajectory import Unroll
+from impala.wiring.parts import weights_encoder
+from tests.builders import Rig, toy
+
+
+def rig_with_policy(pi, value=0.0, **settings):
+    """An agent that takes action 0 with probability `pi`, and has one value everywhere."""
+    rig = Rig(toy("Counter"), model={"scale_value": False}, **settings)
+    with torch.no_grad():
+        for head, bias in ((rig.agent.policy, torch.tensor([pi, 1 - pi]).log()), (rig.agent.value, value)):
+            head.linear.weight.zero_()
+            head.linear.bias[:] = bias
+    return rig
+
+
+def unroll_of(rig, mu, rewards, terminal=True):
+    unroll = Unroll.zeros(rig.layout, len(rewards), 1, 0)
+    unroll.logits[:] = torch.tensor([mu, 1 - mu]).log()
+    unroll.reward[1:, 0] = torch.tensor(rewards)
+    unroll.terminal[-1] = terminal
+    return unroll
+
+
+def figures(rig, unroll, **settings):
+    loss, figures = Impala(rig.agent, ImpalaSettings(**settings)).loss(unroll)
+    return {name: value.flatten().tolist() for name, value in (figures | {"loss": loss}).items()}
+
+
+@pytest.mark.parametrize(("mu", "pi", "target"), [(0.8, 0.2, 0.25), (0.2, 0.8, 1.0)])
+def test_the_ratio_is_target_over_behaviour(mu, pi, target):
+    rig = rig_with_policy(pi)
+    first_step = next(rig.trainer.update(unroll_of(rig, mu, [1.0]), frames=0))
+    assert first_step["value_target"] == pytest.approx(target)
+
+
+@pytest.mark.parametrize(
+    ("correction", "target", "advantage", "log_prob"),
+    [
+        ("vtrace", 0.25, 0.25, math.log(1e-6)),
+        ("one-step", 1, 0.25, math.log(1e-6)),
+        ("epsilon", 1, 1, math.log(2e-6)),
+        ("none", 1, 1, math.log(1e-6)),
+    ],
+)
+def test_the_papers_ablations(correction, target, advantage, log_prob):
+    rig = rig_with_policy(1e-6)
+    got = figures(rig, unroll_of(rig, 4e-6, [1.0]), correction=correction)
+    assert got["value_target"] == pytest.approx([target], rel=1e-4)
+    assert got["policy_loss"] == pytest.approx([-log_prob * advantage], rel=1e-4)
+
+
+def test_the_loss_is_policy_plus_value_less_entropy():
+    rig = rig_with_policy(0.5, value=3.0)
+    got = figures(rig, unroll_of(rig, 0.5, [50.0]), value_weight=0.5, entropy_weight=0.1)
+    assert got["loss"] == pytest.approx([math.log(2) * (1 - 3) + 0.5 * 0.5 * (1 - 3) ** 2 - 0.1 * math.log(2)])
+
+
+@pytest.mark.parametrize(("option", "targets"), [(False, [2, 1]), (True, [1, 1])])
+def test_a_reward_can_end_the_return(option, targets):
+    rig = rig_with_policy(0.5)
+    got = figures(rig, unroll_of(rig, 0.5, [1.0, 1.0]), reward_ends_return=option, discount=1, lam=1)
+    assert got["value_target"] == pytest.approx(targets)
+
+
+def test_an_invalid_transition_has_no_gradient():
+    rig = rig_with_policy(0.3)
+    unroll = unroll_of(rig, 0.5, [1.0])
+    unroll.first[1] = True
+    assert next(rig.trainer.update(unroll, frames=0))["grad_norm"] == 0
+
+
+def test_a_log_ratio_of_100_gives_a_finite_loss():
+    rig = rig_with_policy(0.5)
+    unroll = unroll_of(rig, 0.5, [1.0, 1.0])
+    unroll.logits[..., 0] = -100
+    assert all(math.isfinite(value) for step in rig.trainer.update(unroll, frames=0) for value in step.values())
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    rig = rig_with_policy(0.5)
+    with pytest.raises(RunError, match="not finite"):
+        list(rig.trainer.update(unroll_of(rig, 0.5, [math.nan]), frames=0))
+    assert all(tensor.isfinite().all() for tensor in rig.trainer.state().values())
+
+
+def test_weights_that_are_not_finite_are_not_sent():
+    rig = rig_with_policy(0.5, value=math.inf)
+    with pytest.raises(RunError, match="not sent"):
+        weights_encoder(rig.config, rig.agent)()
+
+
+def test_each_pass_trains_on_every_transition_once(monkeypatch):
+    fleet, optim = {"unroll": 12}, {"segment": 5, "minibatch": 12, "passes": 2}
+    rig = Rig(toy("Counter"), env_args={"lengths": [99]}, fleet=fleet, optim=optim)
+    seen, loss = [], Impala.loss
+    monkeypatch.setattr(Impala, "loss", lambda self, unroll: seen.append(unroll) or loss(self, unroll))
+    list(rig.trainer.update(rig.unroll(), frames=0))
+    assert [tuple(unroll.valid.shape) for unroll in seen] == [(4, 3)] * 6
+    steps = torch.cat([unroll.observation["observation"][:-1, :, 1].flatten() for unroll in seen])
+    assert sorted(steps.tolist()) == sorted(list(range(12)) * 6)
+
+
+def test_rmsprop_has_its_epsilon_inside_the_root():
+    weight = torch.zeros(1)
+    weight.grad = torch.tensor([0.1])
+    RMSProp({"weight": weight}, 0.01, torch.float32).step(lr=1.0)
+    assert weight.item() == pytest.approx(-0.1 / math.sqrt(0.01 * 0.1**2 + 0.01))
+
+
+def test_adam_matches_torchs_class():
+    ours, theirs = torch.ones(5), torch.ones(5, requires_grad=True)
+    adam, reference = Adam({"weight": ours}, 1e-3, torch.float32), torch.optim.Adam([theirs], lr=0.1, eps=1e-3)
+    for gradient in torch.randn(4, 5):
+        ours.grad = theirs.grad = gradient
+        adam.step(lr=0.1)
+        reference.step()
+    torch.testing.assert_close(ours, theirs.detach())
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8), (8, 2, 4, 5)])
+def test_muon_moves_a_hidden_layer_about_equally_in_every_direction(shape):
+    torch.manual_seed(0)
+    hidden, head = torch.zeros(shape), torch.zeros(3, 3)
+    left, _, right = torch.linalg.svd(torch.randn(shape).flatten(1), full_matrices=False)
+    hidden.grad = (left @ torch.logspace(0, -1.5, 8).diag() @ right).view(shape)
+    head.grad = torch.full((3, 3), 7.0)
+
+    Muon({"torsos.0.weight": hidden, "policy.weight": head}, 1e-8, torch.float32).step(lr=1.0)
+
+    along_each = (left.T @ -hidden.flatten(1) @ right.T).diag() / (0.2 * math.sqrt(40))
+    assert along_each.min() > 0.6 and along_each.max() < 1.25
+    torch.testing.assert_close(head, -torch.ones(3, 3))

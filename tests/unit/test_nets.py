@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from impala import machine
+from impala.config.schema import ModelConfig
+from impala.layout import Input
+from impala.nets.inputs import Normalizer, OneHot
+from impala.nets.torsos import TORSOS
+from tests.builders import Rig, toy
+
+SCREEN = Input(kind="image", shape=(84, 84, 4), dtype="uint8", span=255)
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("shallow", 676_144), ("nature", 1_684_128), ("deep", 1_089_232)])
+def test_torsos_have_the_published_sizes(name, parameters):
+    torso = TORSOS[name]((4, 84, 84), ModelConfig(layer_norm=False))
+    assert sum(parameter.numel() for parameter in torso.parameters()) == parameters
+
+
+@pytest.mark.parametrize("torso", TORSOS)
+def test_every_torso_trains_on_the_smallest_image(torso):
+    rig = Rig(toy("Match"), env_args={"form": "image"}, model={"torso": torso, "precision": "auto"})
+    before = [parameter.clone() for parameter in rig.agent.parameters()]
+    list(rig.trainer.update(rig.unroll(), frames=0))
+    assert not any(old.equal(new) for old, new in zip(before, rig.agent.parameters(), strict=True))
+
+
+def test_running_statistics_equal_those_of_all_the_data():
+    data = torch.randn(300, 3) * torch.tensor([0.01, 1, 50]) + torch.arange(300)[:, None] / 100
+    normalizer = Normalizer(Input(kind="vector", shape=(3,), dtype="float32"), adaptive=True)
+    for part in data.split(70):
+        normalizer.update(part)
+    expected = (data - data.mean(0)) / data.std(0, correction=0)
+    torch.testing.assert_close(normalizer(data, torch.float32), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_pixel_that_never_changed_has_a_deviation_of_one_and_is_clamped():
+    normalizer = Normalizer(SCREEN, adaptive=True)
+    normalizer.update(torch.full((4, 84, 84, 4), 100, dtype=torch.uint8))
+    screens = torch.tensor([100, 102, 255, 0] * 8, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 84, 84, 4)
+    assert normalizer(screens, torch.bfloat16)[:, 0, 0, 0].tolist() == [0, 2, 5, -5] * 8
+
+
+def test_without_normalising_an_image_is_divided_by_255():
+    normalizer, screens = Normalizer(SCREEN, adaptive=False), torch.full((1, 84, 84, 4), 51, dtype=torch.uint8)
+    normalizer.update(screens)
+    assert normalizer(screens, torch.float32).unique().tolist() == pytest.approx([0.2])
+
+
+def test_each_discrete_entry_gets_its_own_code():
+    one_hot = OneHot(Input(kind="discrete", shape=(2,), dtype="int64", classes=(2, 3)))
+    assert one_hot(torch.tensor([[1, 0]]), torch.float32).tolist() == [[0, 1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_16_bit_weights_keep_actor_and_learner_close(monkeypatch, native, dtype):
+    monkeypatch.setattr(machine, "has_native_bf16", lambda: native)
+    rig = Rig(toy("Match"), env_args={"form": "image"}, model={"precision": "auto"}, fleet={"weights": "bf16"})
+    rig.shake()
+    unroll = rig.unroll()
+    assert rig.agent.dtype == dtype
+    torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=0.03, rtol=0)

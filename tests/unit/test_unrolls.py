@@ -1,0 +1,107 @@
+"""What an actor plays is what the learner gets."""
+
+import itertools
+
+import pytest
+import torch
+
+from impala.nets.torsos import TORSOS
+from impala.runtime.batching import Arrival, Batcher
+from tests.builders import Rig, toy
+
+
+def test_every_transition_arrives_once_and_in_order():
+    lengths = [1, 127, 128, 129]
+    rig = Rig(toy("Counter"), env_args={"lengths": lengths}, fleet={"unroll": 128})
+    got, episodes = [], []
+    for _ in range(7):
+        unroll = rig.unroll()
+        seen, moves = unroll.observation["observation"][:, 1].tolist(), unroll.transitions(1.0)
+        for t in moves.valid[:, 1].nonzero().flatten().tolist():
+            got.append((seen[t], seen[t + 1], moves.reward[t, 1].item(), moves.discount[t, 1].item()))
+        episodes += unroll.columns(1, 2).episodes()
+
+    played = (
+        ([episode, t], [episode, t + 1], 7.0 * (t + 1 == length), 1.0 * (t + 1 < length))
+        for episode, length in enumerate(itertools.cycle(lengths))
+        for t in range(length)
+    )
+    assert len(got) == 7 * 128 - len(episodes)
+    assert got == list(itertools.islice(played, len(got)))
+    assert episodes == [(7.0, length) for length in [*lengths, *lengths, 1]]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+def test_an_episode_is_reported_once_wherever_unrolls_are_cut(steps):
+    rig = Rig(toy("Counter"), fleet={"unroll": steps, "envs": 1})
+    assert [episode for _ in range(12 // steps) for episode in rig.unroll().episodes()] == [(7.0, 3)] * 3
+
+
+def test_the_last_row_opens_the_next_unroll():
+    rig = Rig("CartPole-v1")
+    rig.shake()
+    before = rig.unroll()
+    rig.agent.policy.linear.bias.data += torch.tensor([5.0, -5.0])
+    rig.send_weights()
+    after = rig.unroll()
+    assert after.action[0].equal(before.action[-1]) and after.logits[0].equal(before.logits[-1])
+    assert after.previous_action.equal(before.action[-2])
+
+
+@pytest.mark.parametrize(("ending", "discount"), [("terminated", 0), ("truncated", 0.5), ("both", 0)])
+def test_only_termination_stops_the_bootstrap(ending, discount):
+    rig = Rig(toy("Counter"), env_args={"endings": [ending]}, fleet={"unroll": 5})
+    moves = rig.unroll().transitions(0.5)
+    assert moves.discount[:3, 0].tolist() == [0.5, 0.5, discount]
+    assert moves.valid[:, 0].tolist() == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (toy("Counter"), {"env_args": {"lengths": [7, 4], "endings": ["terminated", "truncated"]}}),
+        (toy("Match"), {"env_args": {"form": "dict"}}),
+        *[("Breakout", {"atari": {"max_game_frames": 150}, "model": {"torso": torso}}) for torso in TORSOS],
+    ],
+)
+def test_the_learners_logits_equal_the_behaviour_logits(env, settings):
+    rig = Rig(env, fleet={"unroll": 30, "envs": 2}, **settings)
+    rig.agent.observe(rig.unroll().restacked(rig.layout))
+    rig.shake()
+    rig.unroll()  # Its last row, which opens the next, has the new weights.
+    unrolls = [rig.unroll().restacked(rig.layout) for _ in range(3)]
+    for unroll in unrolls:
+        torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
+    assert any(unroll.first.any() for unroll in unrolls)
+    assert unrolls[0].logits.std(0).max() > 1e-3
+
+
+def test_actions_are_drawn_from_the_logits():
+    rig = Rig(toy("Match"), fleet={"unroll": 500, "envs": 8, "batch": 8})
+    rig.agent.policy.linear.weight.data.zero_()
+    rig.agent.policy.linear.bias.data[:] = torch.tensor([0.7, 0.2, 0.1]).log()
+    rig.send_weights()
+    shares = rig.unroll().action.flatten().bincount() / (501 * 8)
+    assert shares.tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.025)
+
+
+def test_segments_are_slices_with_the_action_before_them():
+    unroll = Rig("CartPole-v1").unroll()
+    segments = unroll.segments(start=torch.tensor([0, 8]), column=torch.tensor([2, 1]), steps=4)
+    assert segments.logits[:, 0].equal(unroll.logits[0:5, 2]) and segments.logits[:, 1].equal(unroll.logits[8:13, 1])
+    assert segments.previous_action.tolist() == [unroll.previous_action[2], unroll.action[7, 1]]
+
+
+def test_batches_split_deliveries_and_lose_nothing():
+    rig = Rig("CartPole-v1")
+    unrolls, batcher = [rig.unroll() for _ in range(4)], Batcher(size=4, frame_skip=4)
+    for version, unroll in enumerate(unrolls):
+        batcher.add(Arrival(f"a{version}", unroll, version))
+    batches = [batcher.pop(version=5) for _ in range(3)]
+    parts = [part for batch in batches for part in batch.contributions]
+
+    assert batcher.pop(version=5) is None
+    assert torch.cat([b.unroll.logits for b in batches], 1).equal(torch.cat([u.logits for u in unrolls], 1))
+    assert [(part.actor, part.lag) for part in parts[:3]] == [("a0", 5), ("a1", 4), ("a1", 4)]
+    assert sum(part.frames for part in parts) == 4 * sum((~unroll.first[1:]).sum() for unroll in unrolls)
+    assert sum(len(part.episodes) for part in parts) == sum(len(unroll.episodes()) for unroll in unrolls)
