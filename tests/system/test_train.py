@@ -1,0 +1,163 @@
+"""`impala train`, from start to end."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import psutil
+import pytest
+
+from impala.run.checkpoints import read_checkpoint
+from tests.builders import charts, toy
+from tests.system.harness import ROOT, living, until
+
+LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]
+
+
+def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
+    (folder := tmp_path / "my code").mkdir()
+    (folder / "mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
+    (folder / "script.py").write_text(
+        "import impala, mine, psutil\n"
+        f"summary = impala.train(impala.Config(env=mine.make, stop_at_score=200), run={str(run.path)!r}, actors=2)\n"
+        "print('result', summary['status'], len(psutil.Process().children()))"
+    )
+    script = python(folder / "script.py")
+    assert script.wait(120) == 0 and "result solved 0" in script.log
+    assert run.summary["bytes_received"] > 0 and run.summary["bytes_sent"] > 0
+    assert max(line.get("lag", 0) for line in run.metrics) <= 2
+
+
+def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    (wheel,) = tmp_path.glob("impala_rl-*.whl")
+    subprocess.run([sys.executable, "-m", "zipfile", "-e", wheel, tmp_path / "site"], check=True)
+    site = {"PYTHONPATH": str(tmp_path / "site")}
+    where = python("-c", "import impala.config.layers as m; print(m.__file__, *m.presets())", **site)
+    assert where.wait(30) == 0 and str(tmp_path) in where.log and "paper" in where.log
+
+    command = python("-m", "impala", "train", "--frames", "10k", **site)
+    assert command.wait(120) == 0 and "PongNoFrameskip-v4" in command.log
+    (summary,) = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
+    assert summary["frames"] >= 10_000 and summary["bytes_received"] / (summary["frames"] / 4) < 500
+
+
+def test_four_actors_and_a_restart_make_five_random_streams_on_one_thread_each(train, run):
+    command = train("--env", toy("Dice"), "--actors", 4, "--fleet.envs", 1, "--fleet.batch", 4, "--fleet.unroll", 600)
+    until(lambda: len({line["actor"] for line in run.episodes}) == 4)
+    actors = command.actors()
+    assert [sum(thread.user_time > 0.2 for thread in actor.threads()) for actor in actors] == [1] * 4
+
+    actors[0].kill()
+    name = until(lambda: [actor["name"] for actor in run.status["actors"] if actor["restarts"]])[0]
+    run.hears_from(name)
+    scores = [line["score"] for line in run.episodes]
+    assert len(set(scores)) == len(scores)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize("moment", ["importing", "starting actors", "mid-update"])
+def test_a_signal_stops_everything_in_good_order(train, run, number, code, moment):
+    command = train(*LIGHT, "--actors", 1, "--optim.passes", 100, "--optim.minibatch", 32)
+    if moment == "importing":
+        until(lambda: any("torch" in mapping.path for mapping in command.memory_maps()))
+    elif moment == "starting actors":
+        until(command.actors)
+    else:
+        until(lambda: any("entropy" in line for line in run.metrics))
+    children = command.children(recursive=True)
+    ports = [connection.laddr.port for connection in command.net_connections() if connection.status == "LISTEN"]
+
+    command.send_signal(number)
+
+    assert command.wait(10) == code and "Traceback" not in command.log
+    until(lambda: not living(children), seconds=2)
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()
+    if moment == "mid-update":
+        assert run.summary["status"] == "interrupted"
+        assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
+
+
+def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tmp_path):
+    mark = tmp_path / "spawned"
+    command = train("--env", toy("Faulty"), "--env-arg", "fault=spawn", "--env-arg", f"mark={mark}", "--actors", 1)
+    until(mark.exists)
+    children = command.children(recursive=True)
+    assert any("time.sleep" in " ".join(child.cmdline()) for child in children)
+    command.kill()
+    until(lambda: not living(children), seconds=5)
+
+
+def test_killed_actors_come_back_under_their_names_and_tensorboard_overlays_them(train, run):
+    command = train(*LIGHT, "--actors", 2, "--tensorboard")
+    run.hears_from("local-2")
+    command.actors()[0].parent().kill()
+    until(lambda: run.actor("local-2")["restarts"])
+    run.hears_from("local-2")
+
+    url = re.search(r"http://127\.0\.0\.1:\d+/", command.log)[0]
+
+    def overlaid():
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}data/plugin/custom_scalars/layout") as reply:
+            return json.load(reply).get("category")
+
+    (pattern,) = next(chart for chart in until(overlaid)[0]["chart"] if chart["title"] == "score")["multiline"]["tag"]
+    assert {tag for tag in charts(run.path) if re.match(pattern, tag)} == {"actors/local/score", "actors/local-2/score"}
+    children = command.children(recursive=True)
+    command.terminate()
+    assert command.wait(10) == 143
+    until(lambda: not living(children), seconds=2)
+
+
+def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
+    ours, theirs = pty.openpty()
+    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "60k"]
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with psutil.Popen(
+        [sys.executable, "-m", "impala", *flags], stdout=subprocess.PIPE, stderr=theirs, env=env
+    ) as command:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):
+            while text := os.read(ours, 4096):
+                screen += text
+        assert re.fullmatch(r"finished: score [\d.]+ after .*\n", command.stdout.read().decode())
+    os.close(ours)
+    assert all(part in screen.decode() for part in ("\x1b[", "score ", "▁", "frames/s", "lag 0.0"))
+
+
+def test_an_env_that_always_fails_ends_the_run_clearly(train, run):
+    command = train("--env", toy("Faulty"), "--env-arg", "fault=raise", "--actors", 1)
+    assert command.wait(120) == 1 and run.summary["status"] == "failed"
+    assert "error: every actor has failed" in command.log and "  | ZeroDivisionError: the toy broke" in command.log
+    assert "\x1b" not in command.log and "\nscore 99" not in command.log
+
+
+@pytest.mark.parametrize("fault", ["full", "unwritable"])
+def test_a_folder_that_cannot_be_written_stops_the_run_and_keeps_its_checkpoint(train, run, fault):
+    command = train(*LIGHT, "--actors", 1, "--checkpoint-every", 1)
+    until(lambda: run.checkpoints)
+    children = command.children(recursive=True)
+    command.suspend()
+    time.sleep(0.1)
+    partial = run.path / ".partial"
+    partial.unlink(missing_ok=True)
+    if fault == "full":
+        command.rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))  # Less than a checkpoint, so one is torn.
+    else:
+        partial.mkdir()  # Permissions would not stop root.
+    command.resume()
+
+    assert command.wait(30) == 1
+    assert "error: cannot write to" in command.log and "Traceback" not in command.log
+    assert all(read_checkpoint(path).progress.frames for path in run.checkpoints) and run.checkpoints
+    until(lambda: not living(children), seconds=2)
