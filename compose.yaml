@@ -1,0 +1,48 @@
+# A learner, its actors and TensorBoard: `docker compose up`. The variables are listed in docs/docker.md.
+x-common: &common
+  image: ${IMPALA_IMAGE:-impala-rl}
+  pull_policy: never  # It is built here, and an image of that name elsewhere is someone else's.
+  init: true
+
+services:
+  learner:
+    <<: *common
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE: ${IMPALA_BASE_IMAGE:-python:3.11-slim}
+    user: root  # Only until the entrypoint has become the owner of runs/.
+    environment:
+      RUN_FOLDER: /runs/${IMPALA_RUN:-compose}
+    command: >-
+      impala learner --listen 0.0.0.0:47000 --token-file /token/token --run "/runs/${IMPALA_RUN:-compose}"
+      ${IMPALA_ENV:+--env} ${IMPALA_ENV:-} ${IMPALA_PRESET:+--preset} ${IMPALA_PRESET:-} ${IMPALA_FLAGS:-}
+    volumes:
+      - ./runs:/runs
+      - token:/token
+    restart: on-failure:5  # A limit, for a mistake in the flags would fail for ever.
+    stop_grace_period: 30s
+
+  actor:
+    <<: *common
+    command: impala actor --connect learner:47000 --token-file /token/token --name actor
+    volumes:
+      - token:/token:ro
+    depends_on: [learner]
+    deploy:
+      replicas: ${IMPALA_ACTORS:-2}
+    restart: on-failure:5
+
+  tensorboard:
+    <<: *common
+    user: root
+    command: tensorboard --logdir /runs --host 0.0.0.0 --port 6006
+    volumes:
+      - ./runs:/runs:ro
+    ports:
+      - 127.0.0.1:${IMPALA_TENSORBOARD_PORT:-6006}:6006
+    depends_on: [learner]
+
+volumes:
+  token:

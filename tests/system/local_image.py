@@ -1,0 +1,73 @@
+"""What it takes to build the image with no container registry: a base image made here, and a wheelhouse.
+
+    python -m tests.system.local_image
+
+does both for this checkout, and prints the base image's name for IMPALA_BASE_IMAGE. It needs root and debootstrap.
+"""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+SUITES = {"3.11": "bookworm", "3.13": "trixie"}  # The Debian release that has each Python.
+PYTHON = sysconfig.get_python_version()
+
+
+def closure(name, extras=(), found=None):
+    """Map an installed distribution, and all that it needs, to their metadata."""
+    found = {} if found is None else found
+    if (key := canonicalize_name(name)) not in found or extras:
+        found[key] = metadata.distribution(name)
+        for needed in map(Requirement, found[key].requires or []):
+            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+                closure(needed.name, needed.extras, found)
+    return found
+
+
+def base_image():
+    """Return Debian with Python and this environment's torch, which stands in for the CPU build from torch's index."""
+    tag = f"impala-rl-test-base:{PYTHON}-{metadata.version('torch').replace('+', '-')}"
+    if subprocess.run(["docker", "image", "inspect", tag], capture_output=True).returncode == 0:
+        return tag
+    assert PYTHON in SUITES and shutil.which("debootstrap"), (
+        f"a local base image needs root, debootstrap and Python {' or '.join(SUITES)}; "
+        f"or set IMPALA_TEST_BASE_IMAGE=python:3.11-slim to build from the public image"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        root, listing = Path(folder, "root"), Path(folder, "files")
+        bootstrap = ["debootstrap", "--variant=minbase", "--include=python3-venv", SUITES[PYTHON], root]
+        subprocess.run(bootstrap, check=True, stdout=subprocess.DEVNULL)
+        shutil.rmtree(root / "var/cache/apt/archives")
+        # Of triton, a gigabyte that only GPUs use, just the record is kept.
+        files = [
+            str(file)
+            for name, distribution in closure("torch").items()
+            for file in distribution.files
+            if file.parts[0] != ".." and (name != "triton" or file.parts[0].endswith(".dist-info"))
+        ]
+        listing.write_text("\n".join(files))
+        place = f"--transform=s,^[^.],usr/local/lib/python{PYTHON}/dist-packages/&,S"
+        site = sysconfig.get_path("purelib")
+        with subprocess.Popen(["tar", "-c", place, "-C", root, ".", "-C", site, "-T", listing], stdout=-1) as tar:
+            subprocess.run(["docker", "import", "-", tag], stdin=tar.stdout, stdout=subprocess.DEVNULL, check=True)
+        assert tar.returncode == 0
+    return tag
+
+
+def fill_wheelhouse(folder):
+    needed, in_base = closure("impala-rl") | closure("hatchling"), closure("torch")
+    pins = [f"{name}=={item.version}" for name, item in needed.items() if name != "impala-rl"]
+    pins = [pin for pin in pins if pin.partition("==")[0] not in in_base.keys() - {"setuptools"}]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *pins], check=True)
+
+
+if __name__ == "__main__":
+    fill_wheelhouse(Path(__file__).parents[2] / "docker/wheelhouse")
+    print(base_image())
