@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 
-_PACKET = 8192
+_PACKET = 8192  # Bytes; fewer on a link that would take over 10 ms for them.
 
 
 class Relay:
@@ -42,7 +42,7 @@ class Relay:
         in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
         arriving = asyncio.create_task(self._deliver(in_flight, writer))
         with contextlib.suppress(OSError):
-            while packet := await reader.read(_PACKET):
+            while packet := await reader.read(min(_PACKET, int(0.01 / self._seconds_a_byte))):
                 sent = max(time.monotonic(), self._free_at[direction]) + len(packet) * self._seconds_a_byte
                 self._free_at[direction] = sent
                 in_flight.put_nowait((sent + self._delay, packet))

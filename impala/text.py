@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,11 @@ from impala.errors import UsageError
 
 MAX_FILE_BYTES = 64 * 1024
 MAX_NAME_LENGTH = 48
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~. Unlike `Path.expanduser`, leave it be if it names no user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def read_text(path: Path, what: str) -> str:

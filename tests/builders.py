@@ -14,6 +14,11 @@ def toy(name):
     return f"tests.toy_envs:{name}"
 
 
+def played(actor):
+    list(actor.play())
+    return actor.buffer
+
+
 class Rig:
     """A trainer and an actor that holds its weights."""
 
@@ -30,7 +35,7 @@ class Rig:
 
     def unroll(self):
         """Play an unroll, and return it as the learner would receive it."""
-        return self.codec.decode(self.codec.signature, self.codec.encode(self.actor.unroll()))
+        return self.codec.decode(self.codec.signature, self.codec.encode(played(self.actor)))
 
     def shake(self):
         """Give the agent weights under which its logits depend strongly on what it sees."""

@@ -1,6 +1,7 @@
 """Small envs with known answers, and envs that misbehave on purpose."""
 
 import os
+import random
 import subprocess
 import sys
 import time
@@ -94,7 +95,14 @@ class Match(gymnasium.Env):
 
 
 class Dice(Constant):
-    """Its scores are draws from its own random stream."""
+    """Its scores are draws from its own random stream, or from the global ones."""
+
+    def __init__(self, own_stream=True):
+        super().__init__()
+        self.own_stream = own_stream
+
+    def draw(self):
+        return self.np_random.random() if self.own_stream else random.random() + np.random.rand()
 
     def reset(self, *, seed=None, options=None):
         gymnasium.Env.reset(self, seed=seed)
@@ -102,7 +110,7 @@ class Dice(Constant):
 
     def step(self, action):
         observation, _, *rest = super().step(action)
-        return observation, self.np_random.random(), *rest
+        return observation, self.draw(), *rest
 
 
 class Faulty(Counter):
@@ -112,6 +120,11 @@ class Faulty(Counter):
         super().__init__(lengths=(10,))
         self.fault, self.after, self.delay, self.steps = os.environ.get("TOY_FAULT", fault), after, delay, 0
         self.mark = mark
+        if self.fault == "dependency":
+            import a_simulator_that_is_not_installed  # noqa: F401
+        if self.fault == "building":
+            Path(mark).touch()
+            time.sleep(300)
         if self.fault == "spaces":
             self.action_space = spaces.Discrete(5)
 

@@ -1,9 +1,9 @@
 """Kinds of argument that several commands take."""
 
 import argparse
-from pathlib import Path
 from typing import Literal
 
+from impala.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
 from impala.wire.messages import MAX_ACTORS_A_HOST
 
@@ -18,9 +18,5 @@ def process_count(text: str) -> int | Literal["auto"]:
 
 def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--token-file", type=_path, metavar="FILE", help=f"{token_help} Or set {TOKEN_VARIABLE}.")
+    group.add_argument("--token-file", type=user_path, metavar="FILE", help=f"{token_help} Or set {TOKEN_VARIABLE}.")
     group.add_argument("--insecure", action="store_true", help="Use no token and no encryption, even beyond loopback.")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

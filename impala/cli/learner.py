@@ -49,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
             log.info("listening on %s; for actors on another machine, %s and run:", bound, copy)
             command += " --token-file impala.token" if file else ""
         log.info("  %s --procs auto", command)
+        if not bound.is_loopback and Path("/.dockerenv").exists():
+            log.info("this is a container: from outside it, use its host's name and the port that is published there")
 
     _allow_descriptors(2 * MAX_ACTORS + 256)
     print_result(serve(request, address, token, announce))

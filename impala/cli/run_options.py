@@ -1,7 +1,6 @@
 """The options that `train` and `learner` share. Their flags come from the config classes."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from impala.algorithms import ALGORITHMS
@@ -9,7 +8,7 @@ from impala.config.layers import merge, parse_value, preset_layer, read_layer
 from impala.config.schema import Config, Layer, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
-from impala.text import printable
+from impala.text import printable, user_path
 from impala.wiring.session import Request, Summary
 
 _PREFIX = "setting:"
@@ -18,9 +17,9 @@ _PREFIX = "setting:"
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS]"
     parser.epilog = "The defaults shown are for Atari; other envs have their own. Later wins: preset, --config, flags."
-    parser.add_argument("--run", type=Path, metavar="DIR", help="The run folder; an existing run resumes.")
+    parser.add_argument("--run", type=user_path, metavar="DIR", help="The run folder; an existing run resumes.")
     parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+    parser.add_argument("--config", type=user_path, metavar="FILE", help="A TOML file of settings.")
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
     parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
 
@@ -46,7 +45,7 @@ def sections() -> list[tuple[str, type[Section]]]:
 
 def read_request(options: argparse.Namespace) -> Request:
     layers = [preset_layer(options.preset)] if options.preset else []
-    layers += [read_layer(options.config.expanduser())] if options.config else []
+    layers += [read_layer(options.config)] if options.config else []
     return Request(merge(*layers, _flags(options)), options.run, options.device, options.began)
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from pathlib import Path
 
 from pydantic import ValidationError
 from rich.console import Console
@@ -13,18 +12,18 @@ from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.report import Status
 from impala.run.folder import RunFolder
-from impala.text import printable
+from impala.text import printable, user_path
 
 _STALE_SECONDS = 8.0  # Four reports.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="The run folder.")
+    parser.add_argument("run", type=user_path, metavar="RUN", help="The run folder.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
 def run(options: argparse.Namespace) -> None:
-    status = _read(RunFolder(options.run.expanduser()))
+    status = _read(RunFolder(options.run))
     if options.json:
         print(status.model_dump_json(indent=2, ensure_ascii=True))
         return

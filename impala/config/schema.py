@@ -61,7 +61,7 @@ class ModelConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["muon", "adam", "rmsprop"] = "muon"
-    """The optimiser. Muon leaves heads and biases to Adam. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
+    """Muon leaves heads and biases to Adam. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
     lr: float = Field(7e-4, ge=0)
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"

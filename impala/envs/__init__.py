@@ -70,7 +70,10 @@ def _registered(name: str) -> str | None:
 
 
 def _checked(factory: Callable[..., object], config: Config) -> Env:
-    env = factory(**config.model_copy(deep=True).env_args)  # A copy each, for an env may mutate its arguments.
+    try:
+        env = factory(**config.model_copy(deep=True).env_args)  # A copy each, for an env may mutate its arguments.
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise UsageError(f"env {config.env!r} needs something that is not installed here: {error}") from error
     if not isinstance(env, gymnasium.Env):
         raise UsageError(f"{config.env!r} returned {type(env).__name__}, and should return a gymnasium.Env")
     return env

@@ -8,6 +8,7 @@ import logging
 import secrets
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -66,16 +67,19 @@ class Host:
                 slot.stop(max(0.0, deadline - time.monotonic()))
 
     def _keep_connected(self) -> None:
-        address, said, rejections = self._options.address, "", 0
+        address, said = self._options.address, ""
+        rejections: Counter[Address] = Counter()  # In a row, for each of the name's addresses.
         for attempt in itertools.count():
+            # Each address of a name in turn, looked up anew: the learner may have moved, or have only IPv6.
+            found = address.resolve()
+            target = found[attempt % len(found)] if found else address
             try:
-                # Each address of a name in turn, looked up anew: the learner may have moved, or have only IPv6.
-                if not (found := address.resolve()):
+                if not found:
                     raise LinkLost("the name is unknown; check --connect")
-                return self._converse(Link(found[attempt % len(found)], self._options.token))
+                return self._converse(Link(target, self._options.token))
             except LinkLost as lost:
-                rejections = rejections + 1 if lost.rejected else 0
-                if rejections == _MAX_REJECTIONS:
+                rejections[target] = rejections[target] + 1 if lost.rejected else 0
+                if rejections[target] == _MAX_REJECTIONS:
                     why = "it needs a token" if self._options.token is None else "its token differs, or it has none"
                     raise UsageError(
                         f"the learner at {address} refused this actor: {why}; check --token-file"
@@ -133,6 +137,8 @@ class Host:
                 link.send(wire.Fetch(host=self._id))
             case wire.Grant() if message.actor < len(self._slots):
                 self._slots[message.actor].grant(message)
+            case wire.Failure() if message.actor < len(self._slots):
+                link.send(self._slots[message.actor].fail(message.text, time.monotonic(), message.verdict))
             case wire.Refusal(remedy="leave"):
                 raise UsageError(f"the learner at {self._options.address} refused this actor: {message.text}")
             case wire.Refusal(remedy="rejoin"):

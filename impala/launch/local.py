@@ -16,6 +16,7 @@ from impala.errors import RunError, UsageError
 from impala.launch.console import logging_to_stderr
 from impala.launch.process import Child, StopSignals
 from impala.runtime.network import NetworkFeed
+from impala.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.messages import MAX_ACTORS_A_HOST
@@ -44,7 +45,7 @@ def train(
     if not isinstance(config, Config | None):
         raise UsageError(f"config should be an impala.Config, not {type(config).__name__}")
     settings = config.model_dump(exclude_unset=True) if config else {}
-    request = Request(settings, None if run is None else Path(run), "auto", time.monotonic())
+    request = Request(settings, None if run is None else user_path(run), "auto", time.monotonic())
     with logging_to_stderr():
         return train_locally(request, actors, serial)
 
@@ -56,10 +57,11 @@ def train_locally(request: Request, actors: int | Literal["auto"], serial: bool,
     if not serial and str(request.settings.get("env")).startswith("__main__:"):
         raise UsageError("actors cannot import an env from __main__; move it to a module, or pass serial=True")
 
-    with StopSignals() as stop, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         session = Session(request, stack, count)
         if summary := session.earlier_result():
             return summary
+        stop = stack.enter_context(StopSignals())  # Only now: until here there is nothing to save.
         if tensorboard:
             stack.enter_context(_tensorboard(session.folder.tensorboard))
         if serial:
@@ -74,11 +76,12 @@ def train_locally(request: Request, actors: int | Literal["auto"], serial: bool,
 
 def serve(request: Request, address: Address, token: str | None, announce: Callable[[Address], None]) -> Summary:
     """Run a learner for whichever actors connect."""
-    with StopSignals() as stop, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         session = Session(request, stack)
         server = session.listen(address, token)
         if summary := session.earlier_result(server):
             return summary
+        stop = stack.enter_context(StopSignals())
         announce(server.address)
         feed = session.network_feed(server)
         try:

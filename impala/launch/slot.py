@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from impala.launch.channel import Noticeboard, Pipe
 from impala.launch.process import Child
 from impala.runtime.stopwatch import Stopwatch
-from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Welcome
+from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Verdict, Welcome
 
 MAX_FAILURES = 4  # In a row, with no unroll between.
 _FIRST_BACKOFF = 0.25  # Seconds; it doubles with each failure in a row.
@@ -81,15 +81,26 @@ class Slot:
                         self._valid.remove(message.ticket)
                         yield message, payload
                 case Failure():
-                    yield self._fail(message.text, now, unfit=message.verdict == "unfit"), b""
+                    yield self.fail(message.text, now, message.verdict), b""
                     return
         if code is not None:
             how = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
-            yield self._fail(f"its process {how}", now), b""
+            yield self.fail(f"its process {how}", now), b""
         elif self._job and self._is_stuck(self._job.stall_timeout, now):
             why = f"it made no step for {self._job.stall_timeout:g} s; for a slow env, raise --fleet.stall-timeout"
-            yield self._fail(why, now), b""
+            yield self.fail(why, now), b""
         self._idle.set(self._ready and not self._playing, now)
+
+    def fail(self, text: str, now: float, verdict: Verdict = "restarting") -> Failure:
+        """End the process, to be restarted unless that is hopeless, and return what to tell the learner."""
+        self.stop()
+        self._failures += 1
+        self._start_at = now + _FIRST_BACKOFF * 2 ** (self._failures - 1)
+        if verdict == "restarting" and self._failures >= MAX_FAILURES:
+            verdict = "crashed"
+        failure = Failure(actor=self.index, text=text, verdict=verdict)
+        self.failure = None if verdict == "restarting" else failure
+        return failure
 
     def dismiss(self) -> None:
         """Ask the process to close its envs and end."""
@@ -131,12 +142,3 @@ class Slot:
         if self._ready:
             return bool(self._playing) and now - self._moved_at > timeout
         return self._has_job and now - self._moved_at > timeout + _IMPORT_SECONDS
-
-    def _fail(self, text: str, now: float, unfit: bool = False) -> Failure:
-        self.stop()
-        self._failures += 1
-        self._start_at = now + _FIRST_BACKOFF * 2 ** (self._failures - 1)
-        if not unfit and self._failures < MAX_FAILURES:
-            return Failure(actor=self.index, text=text, verdict="restarting")
-        self.failure = Failure(actor=self.index, text=text, verdict="unfit" if unfit else "crashed")
-        return self.failure

@@ -1,6 +1,6 @@
 """The actor loop: a batch of envs, one forward pass a step."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -39,21 +39,21 @@ class Actor:
         self._rows = [self._row(t) for t in range(steps + 1)]
 
     @torch.inference_mode()
-    def unroll(self, before_step: Callable[[], None] = lambda: None) -> Unroll:
-        """Play T steps. The result holds until the next call. `before_step` may change the policy's weights."""
+    def play(self) -> Iterator[None]:
+        """Fill `buffer` with the next unroll. Yields before each action, when the policy's weights may be changed."""
         if self._opening is None:
             self._carry_over()
         else:
             self._record(0, self._opening)
+            yield
             self._act(0)
             self._opening = None
         for t in range(1, self._steps + 1):
             self._record(t, self._envs.step(self._arrays["action"][t - 1]))
-            before_step()
+            yield
             if t == self._steps:
                 self._closing_state.copy_(self._state)
             self._act(t)
-        return self.buffer
 
     def _record(self, t: int, step: Step) -> None:
         arrays = self._arrays

@@ -22,7 +22,8 @@ from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server
 from impala.wire.tensors import UnrollCodec
 
-_MAX_BAD_UNROLLS = 20  # In a row, before an actor counts as failed.
+_BAD_UNROLLS_A_RESTART = 5  # In a row; fresh envs may cure it.
+_MAX_BAD_UNROLLS = 20
 
 
 class Gateway:
@@ -83,10 +84,11 @@ class Gateway:
             was_idle = sum(len(other.tickets) for other in host.actors) == 1
             stale = self._version - math.ceil(2 * self._config.fleet.target_lag)
             min_version = self._version if was_idle and host.version < stale else max(0, stale)
+            host.needs = max(host.needs, min_version)
             self._behind.add(host)
             self._send(host, wire.Grant(actor=actor.index, ticket=ticket, min_version=min_version), now)
         for host in self._behind:
-            if host.fetcher and host.version < self._version and (host.has_work or host.version < 0):
+            if host.fetcher and host.version < self._version and (host.has_work or host.version < host.needs):
                 self._server.send(host.fetcher, wire.Weights(version=self._version), self._weights)
                 host.fetcher, host.version = None, self._version
         self._behind.clear()
@@ -132,13 +134,20 @@ class Gateway:
             self.fleet.redeem(actor, delivery.ticket, now)
             unroll = self._codec.decode(delivery.signature, payload)
         except BadMessage as bad:
-            actor.bad_unrolls += bad.cause != "ungranted"
-            if actor.bad_unrolls >= _MAX_BAD_UNROLLS and actor.alive:
-                self._give_up_on(actor, f"{_MAX_BAD_UNROLLS} unrolls in a row were refused: {bad}", now)
+            if bad.cause != "ungranted":
+                self._count_bad_unroll(actor, bad, now)
             raise BadMessage(bad.cause, f"an unroll of {actor.name}: {bad}") from None
         actor.bad_unrolls = 0
         self.fleet.count_untrained(unroll.width)
         self._deliver(Arrival(actor.name, unroll, delivery.version))
+
+    def _count_bad_unroll(self, actor: Member, bad: BadMessage, now: float) -> None:
+        actor.bad_unrolls += 1
+        if actor.bad_unrolls % _BAD_UNROLLS_A_RESTART == 0:
+            text = f"{actor.bad_unrolls} unrolls in a row were refused: {bad}"
+            hopeless = actor.bad_unrolls >= _MAX_BAD_UNROLLS
+            order = wire.Failure(actor=actor.index, text=text, verdict="crashed" if hopeless else "restarting")
+            self._send(actor.host, order, now)
 
     def _note_failure(self, actor: Member, failure: wire.Failure, now: float) -> None:
         text = printable(failure.text).strip() or "no reason was given"
@@ -153,12 +162,9 @@ class Gateway:
             self._log.write(logging.WARNING, "restarting", f"{actor.name} failed and will restart:\n{quoted}")
         else:
             self._log.write(logging.WARNING, "crashed", f"{actor.name} keeps failing and has stopped:\n{quoted}")
-            self._give_up_on(actor, text.splitlines()[-1], now)
-
-    def _give_up_on(self, actor: Member, why: str, now: float) -> None:
-        self.fleet.suspend(actor, "failed", now)
-        if not any(other.alive for other in self.fleet.actors.values()):
-            raise RunError(f"every actor has failed; the last, {actor.name}, with: {why}")
+            self.fleet.suspend(actor, "failed", now)
+            if not any(other.alive for other in self.fleet.actors.values()):
+                raise RunError(f"every actor has failed; the last, {actor.name}, with: {text.splitlines()[-1]}")
 
     def _refuse(self, peer: bytes | None, bad: BadMessage) -> None:
         self.refused[bad.cause] += 1

@@ -19,6 +19,7 @@ from impala.wire.server import Server
 from impala.wire.tensors import UnrollCodec
 
 _TICK = 0.2  # Seconds for which either thread waits before it looks up.
+_TURN_AWAY_SECONDS = 2.0  # Longer than a waiting actor's pause between calls.
 
 
 class NetworkFeed:
@@ -97,6 +98,7 @@ class NetworkFeed:
             self._thread.join()
         if run_is_over:
             self._gateway.say_goodbye()
+            turn_away(self._server)
 
     def _pop(self) -> Batch | None:
         while not self._arrivals.empty():
@@ -127,9 +129,9 @@ class NetworkFeed:
             self.fail(error)
 
 
-def turn_away(server: Server, seconds: float) -> None:
-    """Tell any actor that calls in the next seconds that the run is over."""
-    deadline = time.monotonic() + seconds
+def turn_away(server: Server) -> None:
+    """Tell any actor that calls in the next moments that the run is over."""
+    deadline = time.monotonic() + _TURN_AWAY_SECONDS
     while time.monotonic() < deadline:
         for peer, message, _ in server.receive(_TICK):
             if peer and isinstance(message, Hello):

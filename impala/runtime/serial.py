@@ -12,11 +12,13 @@ from impala.wire.messages import BadMessage
 from impala.wire.tensors import UnrollCodec
 
 _NAME = "local"
+_TICK = 0.2  # Seconds.
 
 
 class SerialFeed:
     def __init__(self, actor: Actor, codec: UnrollCodec, batcher: Batcher, copy_weights: Callable[[], None]) -> None:
         self._actor = actor
+        self._steps = actor.play()
         self._codec = codec
         self._batcher = batcher
         self._copy_weights = copy_weights
@@ -32,7 +34,11 @@ class SerialFeed:
         if batch := self._batcher.pop(self._version):
             return batch
         with self._acting:
-            payload = self._codec.encode(self._actor.unroll())
+            deadline = time.monotonic() + _TICK
+            if any(time.monotonic() > deadline for _ in self._steps):
+                return None  # In mid-unroll, so that the learner can report and stop however slow the env is.
+            self._steps = self._actor.play()
+            payload = self._codec.encode(self._actor.buffer)
         try:
             # By way of the codec, so that it gets the copy and the checks that any other unroll does.
             self._batcher.add(Arrival(_NAME, self._codec.decode(self._codec.signature, payload), self._version))

@@ -17,6 +17,7 @@ MAX_TEXT = 8000
 Word = Annotated[str, Field(max_length=256)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Index = Annotated[int, Field(ge=0, lt=MAX_ACTORS_A_HOST)]
+Verdict = Literal["restarting", "unfit", "crashed"]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
 
 
@@ -108,12 +109,15 @@ class Delivery(_Header):
 
 
 class Failure(_Header):
-    """An actor ended. `unfit` means that it cannot play this run, and `crashed` that it has crashed too often."""
+    """From a host: an actor ended. From the learner: end it.
+
+    `unfit` means that it cannot play this run, and `crashed` that it has failed too often to be restarted.
+    """
 
     kind: Literal["failure"] = "failure"
     actor: Index
     text: Text
-    verdict: Literal["restarting", "unfit", "crashed"]
+    verdict: Verdict
 
 
 class Refusal(_Header):

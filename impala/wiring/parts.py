@@ -1,8 +1,11 @@
 """Builds actors, trainers and codecs from a config."""
 
-from collections.abc import Callable
+import contextlib
+import random
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from impala.algorithms import ALGORITHMS
@@ -25,6 +28,21 @@ class ActorParts(NamedTuple):
     load_weights: Callable[[bytes], None]
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which many envs draw from instead of their own, and afterwards put them back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
 def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
     envs = make_envs(config, config.fleet.envs, seed)
     if envs.layout != layout:
@@ -37,8 +55,7 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
 
 
 def make_trainer(config: Config, layout: Layout, device: torch.device) -> Trainer:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
+    with seeded(config.seed):
         agent = Agent(layout, config.model, device)
     algorithm = ALGORITHMS[config.algo]
     return Trainer(algorithm(agent, algorithm.Settings.model_validate(config.loss)), config)

@@ -1,5 +1,7 @@
 """Decides what a start of the learner will do, given what its run folder already holds."""
 
+import os
+
 from impala import envs
 from impala.config.layers import merge, read_layer
 from impala.config.schema import Config, Layer
@@ -11,7 +13,7 @@ from impala.wiring.resolve import Plan, env_config, resolve
 
 def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int) -> tuple[Plan, Checkpoint | None]:
     """Resolve the config on top of the saved one, and find the checkpoint to go on from. Changes no file."""
-    if folder is None or not folder.path.exists():
+    if folder is None or not os.path.lexists(folder.path):
         return resolve(asked, device, actors), None
     folder.claim()
     checkpoint = newest_checkpoint(folder)

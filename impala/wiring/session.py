@@ -27,13 +27,12 @@ from impala.runtime.network import NetworkFeed, turn_away
 from impala.runtime.serial import SerialFeed
 from impala.wire.address import Address
 from impala.wire.server import Server
-from impala.wiring.parts import make_actor, make_trainer, unroll_codec, weights_encoder
+from impala.wiring.parts import make_actor, make_trainer, seeded, unroll_codec, weights_encoder
 from impala.wiring.resume import plan_start
 
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
-_TURN_AWAY_SECONDS = 3.0  # Longer than a waiting actor's pause between calls.
 
 
 class Request(NamedTuple):
@@ -51,7 +50,7 @@ class Session:
     def __init__(self, request: Request, stack: contextlib.ExitStack, actors: int = 1) -> None:
         self._stack = stack
         self._began = request.began
-        self._folder = None if request.run is None else RunFolder(request.run.expanduser())
+        self._folder = None if request.run is None else RunFolder(request.run)
         if self._folder:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
@@ -84,7 +83,7 @@ class Session:
         flag = "--stop-at-score (or set it to none)" if goal == "solved" else "--frames"
         log.info("this run is %s at %s frames; to extend it, raise %s", goal, format_count(self._progress.frames), flag)
         if server:
-            turn_away(server, _TURN_AWAY_SECONDS)
+            turn_away(server)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             summary: Summary = json.loads(self.folder.summary.read_bytes())
             if summary["status"] == goal:
@@ -99,8 +98,9 @@ class Session:
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
-        self._stack.enter_context(torch.random.fork_rng(devices=[]))
-        parts = make_actor(self.config, self._layout, self.config.seed + self._progress.frames)
+        seed = self.config.seed + self._progress.frames
+        self._stack.enter_context(seeded(seed))
+        parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
         batcher = Batcher(self.config.fleet.batch, self._layout.frame_skip)
         return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(self._encode_weights()))

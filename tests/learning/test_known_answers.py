@@ -41,6 +41,7 @@ def test_a_time_limit_bootstraps_and_termination_wins_over_it(also_terminates, v
     "settings",
     [
         {"env": "CartPole-v1", "frames": 10_000},
+        {"env": toy("Dice"), "env_args": {"own_stream": False}, "frames": 100},
         {"env": "ALE/Breakout-v5", "frames": 6000, "fleet": {"envs": 2, "batch": 2, "unroll": 32}},
     ],
 )

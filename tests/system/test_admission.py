@@ -10,10 +10,12 @@ import pytest
 import zmq
 import zstandard
 
+from impala.cli.learner import _allow_descriptors
+from impala.run.dashboard import MAX_CHARTED_ACTORS
 from impala.wire import messages
 from impala.wire.client import LinkLost
 from impala.wire.keys import derive_keys
-from tests.builders import charts, toy
+from tests.builders import Rig, charts, played, toy
 from tests.system.harness import TOKEN, Puppet, free_port, until
 
 LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]
@@ -35,8 +37,10 @@ def test_without_the_token_nobody_feeds_the_learner_or_gets_weights(learner, act
     teacher = learner(*LIGHT)
     teacher.says("listening")
     strangers = [actor("wrong", IMPALA_TOKEN="some-other-token-entirely"), actor("none", IMPALA_TOKEN="")]
+    # A name that may have a second address, where nothing listens.
+    strangers.append(actor("named", "--connect", address.replace("127.0.0.1", "localhost"), IMPALA_TOKEN="x" * 16))
     for stranger in strangers:
-        assert stranger.wait(30) == 2 and address in stranger.log and "--token-file" in stranger.log
+        assert stranger.wait(30) == 2 and address[-6:] in stranger.log and "--token-file" in stranger.log
     assert reply_to(address, [messages.encode(HELLO), b""], client_token="another", seconds=1) is None
     with pytest.raises(LinkLost):
         Puppet(address, token=None).expect(messages.Welcome)
@@ -91,13 +95,15 @@ def test_actors_with_a_bad_env_are_refused_by_name(learner, actor, run, tmp_path
     actor("good", **has_it)
     run.rises()
     lacking, differing = actor("lacking"), actor("differing", TOY_FAULT="spaces", **has_it)
-    actor("poisoned", TOY_FAULT="nan", **has_it)
+    poisoned = actor("poisoned", TOY_FAULT="nan", **has_it)
 
     assert lacking.wait(60) == 2 and "cannot import 'my_env'" in lacking.log
     assert differing.wait(60) == 2 and "5 actions" in differing.log
     for words in ("refused lacking", "refused differing", "an unroll of poisoned: its reward is NaN"):
         teacher.says(words)
-    assert run.rises() and {line["actor"] for line in run.episodes} == {"good"}
+    assert poisoned.wait(90) == 1 and "20 unrolls in a row" in poisoned.log
+    assert run.rises() and run.actor("poisoned")["restarts"] == 3
+    assert {line["actor"] for line in run.episodes} == {"good"}
 
 
 def test_a_learner_beyond_loopback_makes_a_token_and_prints_the_line_to_run(learner, actor, run, tmp_path):
@@ -149,16 +155,12 @@ def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(
 
 
 def test_256_actors_restarting_five_times_leave_the_learner_bounded(learner, run, address):
-    from impala.cli.learner import _allow_descriptors
-    from impala.run.dashboard import MAX_CHARTED_ACTORS
-    from tests.builders import Rig
-
     _allow_descriptors(8192)  # For the puppets.
     teacher = learner("--env", toy("Counter"), "--fleet.envs", 1, "--fleet.target-lag", 32, "--fleet.timeout", 60)
     run.next_report()
     teacher.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))
     rig = Rig(toy("Counter"), fleet={"envs": 1})
-    payload = rig.codec.encode(rig.actor.unroll())
+    payload = rig.codec.encode(played(rig.actor))
     threads, descriptors = teacher.num_threads(), teacher.num_fds()
 
     for _ in range(6):

@@ -185,3 +185,13 @@ def test_status_names_a_narrow_lag_window(learner, actor, run):
     until(lambda: min(run.status["learner_wait"], run.status["actor_wait"]) > 0.2)
     # A wider window would not help on a machine that other tests have filled, and then the status says that.
     assert run.status["bottleneck"] == "lag window" or "no idle cores" in run.status["advice"]
+
+
+def test_an_actor_whose_weights_take_longer_than_the_timeout_still_gets_to_play(learner, actor, run, address):
+    learner(*LIGHT, "--fleet.timeout", 2)
+    actor("near")
+    run.rises()
+    with contextlib.closing(Relay(int(address.split(":")[1]), mbits=0.08)) as relay:  # 3.7 s for each version.
+        far = actor("far", "--connect", relay.address)
+        run.hears_from("far")
+        assert far.log.count("joined") == 1

@@ -87,6 +87,13 @@ def test_a_signal_stops_everything_in_good_order(train, run, number, code, momen
         assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
 
 
+def test_a_signal_stops_a_learner_whose_env_never_finishes_building(train, run, tmp_path):
+    command = train("--env", toy("Faulty"), "--env-arg", "fault=building", "--env-arg", f"mark={tmp_path / 'mark'}")
+    until((tmp_path / "mark").exists)
+    command.terminate()
+    assert command.wait(10) == 143 and not run.path.exists()
+
+
 def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tmp_path):
     mark = tmp_path / "spawned"
     command = train("--env", toy("Faulty"), "--env-arg", "fault=spawn", "--env-arg", f"mark={mark}", "--actors", 1)

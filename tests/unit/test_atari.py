@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from impala.envs.gym import GymEnvs
 from impala.errors import UsageError
 from impala.runtime.actor import Actor
 from impala.wiring.resolve import resolve
-from tests.builders import Rig
+from tests.builders import Rig, played
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_restacked_frames_are_the_emulators_own_stacks():
     twin = AtariVectorEnv("breakout", 2, num_threads=1, max_num_frames_per_episode=100)
     stack, resets = twin.reset(seed=3)[0], 0
     for _ in range(10):
-        unroll = actor.unroll().restacked(rig.layout)
+        unroll = played(actor).restacked(rig.layout)
         resets += int((~unroll.valid).sum())
         for t in range(8):
             stack = twin.step(unroll.action[t - 1].numpy())[0] if t else stack
@@ -102,7 +103,6 @@ def test_restacked_frames_are_the_emulators_own_stacks():
 
 def test_both_back_ends_give_the_same_transitions():
     """Three-step episodes, on the C++ vector env and on Gymnasium's own single env of the same game."""
-    import gymnasium
 
     def single():
         return gymnasium.wrappers.TimeLimit(gymnasium.make("ALE/Freeway-v5", obs_type="grayscale"), 3)
@@ -120,5 +120,5 @@ def test_both_back_ends_give_the_same_transitions():
 @pytest.mark.parametrize("game", ["Pong", "BeamRider", "Enduro"])
 def test_an_atari_step_travels_in_under_500_bytes(game):
     rig = Rig(game, fleet={"envs": 2})
-    rig.actor.unroll()
-    assert len(rig.codec.encode(rig.actor.unroll())) / (2 * 128) < 500
+    played(rig.actor)
+    assert len(rig.codec.encode(played(rig.actor))) / (2 * 128) < 500

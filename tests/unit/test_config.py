@@ -145,6 +145,9 @@ def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
         (["train", "--fleet.unroll", "4096", "--fleet.envs", "99"], "limit"),
         (["learner", "--listen", "localhost:99999"], "65535"),
         (["actor", "--connect", "47000"], "HOST:PORT"),
+        (["train", "--env", toy("Faulty"), "--env-arg", "fault=dependency"], "not installed here"),
+        (["train", "--env", "CartPole-v1", "--run", "x" * 300], "cannot use"),
+        (["status", "~nobody-at-all/run"], "status.json"),
         (["status", "nowhere"], "status.json"),
     ],
 )

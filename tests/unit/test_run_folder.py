@@ -14,7 +14,7 @@ from impala.errors import RunError, UsageError
 from impala.run import checkpoints, recorder
 from impala.run.checkpoints import read_checkpoint, save_checkpoint
 from impala.run.folder import RunFolder
-from tests.builders import charts, lines, toy
+from tests.builders import Rig, charts, lines, toy
 
 BATCH = 512  # Steps, with the defaults for vector envs.
 
@@ -83,8 +83,6 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
 
 
 def test_a_restored_agent_computes_what_the_saved_one_did():
-    from tests.builders import Rig
-
     before, after = Rig("CartPole-v1"), Rig("CartPole-v1", seed=5)
     unroll = before.unroll()
     list(before.trainer.update(unroll, frames=0))
@@ -208,3 +206,8 @@ def test_train_leaves_the_process_as_it_found_it(tmp_path):
 def test_an_env_from_main_needs_serial(tmp_path):
     with pytest.raises(ValueError, match="serial=True"):
         impala.train(impala.Config(env="__main__:make"), run=tmp_path)
+
+
+def test_a_serial_run_can_stop_in_the_middle_of_a_slow_unroll(tmp_path):
+    summary = train(tmp_path, env=toy("Faulty"), env_args={"delay": 0.01}, fleet={"unroll": 4096}, max_time=1)
+    assert (summary["status"], summary["frames"]) == ("finished", 0)

@@ -15,7 +15,7 @@ from impala.wire.address import Address
 from impala.wire.keys import derive_keys, read_or_create_token, read_token
 from impala.wire.messages import BadMessage, Grant, Hello, decode, encode
 from impala.wire.tensors import WeightsCodec
-from tests.builders import Rig, toy
+from tests.builders import Rig, played, toy
 
 HELLO = Hello(host="h", name="n", actors=2)
 
@@ -73,7 +73,7 @@ def test_an_unroll_with_a_bad_value_is_refused(rig, name, value):
 
 
 def test_a_payload_of_another_size_is_refused_before_it_is_expanded(rig):
-    good = rig.codec.encode(rig.actor.unroll())
+    good = rig.codec.encode(played(rig.actor))
     undeclared = zstandard.ZstdCompressor(write_content_size=False).compress(bytes(10**7))
     for payload in (zstandard.compress(bytes(10**7)), undeclared, good[:-20], b"", b"junk" * 9):
         with pytest.raises(BadMessage):
