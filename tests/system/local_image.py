@@ -18,6 +18,7 @@ from packaging.utils import canonicalize_name
 
 SUITES = {"3.11": "bookworm", "3.13": "trixie"}  # The Debian release that has each Python.
 PYTHON = sysconfig.get_python_version()
+LIST_LOADED_FILES = "import torch; print(open('/proc/self/maps').read())"
 
 
 def closure(name, extras=(), found=None):
@@ -29,6 +30,11 @@ def closure(name, extras=(), found=None):
             if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
                 closure(needed.name, needed.extras, found)
     return found
+
+
+def is_for_gpus(file):
+    """Gigabytes of these can be left out, all but the ones that importing torch loads."""
+    return file.startswith(("triton/", "nvidia/", "torch/include/"))
 
 
 def base_image():
@@ -45,17 +51,15 @@ def base_image():
         bootstrap = ["debootstrap", "--variant=minbase", "--include=python3-venv", SUITES[PYTHON], root]
         subprocess.run(bootstrap, check=True, stdout=subprocess.DEVNULL)
         shutil.rmtree(root / "var/cache/apt/archives")
-        # Of triton, a gigabyte that only GPUs use, just the record is kept.
-        files = [
-            str(file)
-            for name, distribution in closure("torch").items()
-            for file in distribution.files
-            if file.parts[0] != ".." and (name != "triton" or file.parts[0].endswith(".dist-info"))
-        ]
+        files = [str(file) for distribution in closure("torch").values() for file in distribution.files]
+        loaded = subprocess.check_output([sys.executable, "-c", LIST_LOADED_FILES], text=True)
+        files = [file for file in files if not file.startswith("..") and (file in loaded or not is_for_gpus(file))]
         listing.write_text("\n".join(files))
         place = f"--transform=s,^[^.],usr/local/lib/python{PYTHON}/dist-packages/&,S"
         site = sysconfig.get_path("purelib")
-        with subprocess.Popen(["tar", "-c", place, "-C", root, ".", "-C", site, "-T", listing], stdout=-1) as tar:
+        with subprocess.Popen(
+            ["tar", "-c", place, "-C", root, ".", "-C", site, "-T", listing], stdout=subprocess.PIPE
+        ) as tar:
             subprocess.run(["docker", "import", "-", tag], stdin=tar.stdout, stdout=subprocess.DEVNULL, check=True)
         assert tar.returncode == 0
     return tag

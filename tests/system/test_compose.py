@@ -173,7 +173,7 @@ def test_the_actors_file_joins_a_published_learner_and_respects_a_cpu_quota(proj
     try:
         project(*files, "up", "--detach", **remote)
         run.hears_from("remote")
-        assert project.living() == {"remote"}
+        assert [actor["name"] for actor in run.next_report()["actors"]] == ["remote"]
     finally:
         print(project(*files, "logs", **remote))
         project(*files, "down", **remote)
