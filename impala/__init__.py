@@ -4,14 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from impala.algorithms.base import Algorithm
     from impala.config.schema import Config
     from impala.launch.local import train
     from impala.returns import vtrace
+    from impala.wiring.policy import load_policy
 
-__all__ = ["Config", "train", "vtrace"]
+__all__ = ["Algorithm", "Config", "load_policy", "train", "vtrace"]
 
 # Loaded on first use: torch costs seconds and 500 MB, and `impala status` and an actor's supervisor need none of it.
-_HOMES = {"Config": "impala.config.schema", "train": "impala.launch.local", "vtrace": "impala.returns"}
+_HOMES = {
+    "Algorithm": "impala.algorithms.base",
+    "load_policy": "impala.wiring.policy",
+    "Config": "impala.config.schema",
+    "train": "impala.launch.local",
+    "vtrace": "impala.returns",
+}
 
 
 def __getattr__(name: str) -> Any:

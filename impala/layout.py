@@ -31,11 +31,29 @@ class Input(BaseModel):
         return f"{self.dtype} {self.kind} {'×'.join(map(str, self.shape))}"
 
 
+class Actions(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["Discrete", "MultiDiscrete", "Box"]
+    sizes: tuple[int, ...]  # The options of each choice; for a Box, its length.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return {"Discrete": (), "MultiDiscrete": (len(self.sizes),), "Box": self.sizes}[self.kind]
+
+    @property
+    def logits(self) -> int:
+        return sum(self.sizes) * (2 if self.kind == "Box" else 1)
+
+    def __str__(self) -> str:
+        return f"{'×'.join(map(str, self.sizes))} {'continuous ' if self.kind == 'Box' else ''}actions"
+
+
 class Layout(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     inputs: dict[str, Input]
-    actions: int
+    actions: Actions
     frame_skip: int = 1
 
     @property
@@ -43,4 +61,4 @@ class Layout(BaseModel):
         return any(item.kind == "image" for item in self.inputs.values())
 
     def __str__(self) -> str:
-        return ", ".join([*(f"{key}: {item}" for key, item in self.inputs.items()), f"{self.actions} actions"])
+        return ", ".join([*(f"{key}: {item}" for key, item in self.inputs.items()), str(self.actions)])

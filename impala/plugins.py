@@ -1,11 +1,15 @@
-"""Finds what a user names as `module:name`."""
+"""Finds what a user names: a built-in choice, a `module:name` of their own, or an optional dependency."""
 
 import importlib
+import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from impala.errors import UsageError
+from impala.text import suggest
 
 
 def import_user_module(name: str) -> ModuleType:
@@ -19,3 +23,21 @@ def import_user_module(name: str) -> ModuleType:
     except Exception as error:
         hint = "; write the module's name without .py" if name.endswith(".py") else ""
         raise UsageError(f"cannot import {name!r} from {here}: {type(error).__name__}: {error}{hint}") from error
+
+
+def choose(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
+    module_name, _, attribute = name.rpartition(":")
+    choices = vars(import_user_module(module_name)) if module_name else built_in
+    if attribute not in choices:
+        listing = "" if module_name else f"; choose from {', '.join(built_in)}, or write module:name"
+        raise UsageError(f"unknown {setting} {name!r}{suggest(attribute, choices) or listing}")
+    return choices[attribute]
+
+
+def require(extra: str, *modules: str) -> None:
+    """Import an extra's modules, or say how to install it."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            python = ", on Python 3.13 or later" if extra == "mario" else ""
+            raise UsageError(f"this needs {module}; run pip install 'impala-rl[{extra}]'{python}")
+        importlib.import_module(module)

@@ -16,8 +16,9 @@ class Contribution(NamedTuple):
     actor: str
     frames: int
     lag: float
-    confidence: float  # The mean of the behaviour policy's highest action probability.
+    confidence: float | None  # The mean of the behaviour policy's highest action probability.
     episodes: list[tuple[float, int]]  # Score and length.
+    infos: list[list[float]]  # For each episode, its values of `log_info`.
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Progress:
     bytes_sent: int = 0
     scores: list[float] = field(default_factory=list)  # Of the latest episodes, at most `window`.
     window: int = 20
+    evaluated: float | None = None  # The mean score of the latest evaluation.
 
     @property
     def score(self) -> float | None:
@@ -73,3 +75,11 @@ class Status(FleetStatus):
     frames_per_second: float
     lag: float | None
     score: float | None
+
+
+class Evaluation(BaseModel):
+    mean: float
+    stderr: float  # Of the mean; 0 for one episode.
+    scores: list[float]
+    lengths: list[int]
+    capped: int  # Episodes that were cut short.

@@ -45,6 +45,11 @@ def vtrace(
     return target[:-1], advantage
 
 
+def lambda_return(value: Tensor, reward: Tensor, discount: Tensor, valid: Tensor, lam: float) -> Tensor:
+    """Return targets that blend one-step bootstraps (λ = 0) with sampled returns (λ = 1): V-trace on its own policy."""
+    return vtrace(torch.zeros_like(reward), reward, discount, value, valid, lam)[0]
+
+
 def clip_reward(reward: Tensor, mode: RewardClip) -> Tensor:
     """Clip rewards for learning. `soft` is the paper's optimistic asymmetric clipping."""
     match mode:

@@ -27,6 +27,7 @@ class Step(NamedTuple):
     first: NDArray[Any]  # [B]
     terminal: NDArray[Any]  # [B]
     last: NDArray[Any]  # [B]; the episode ended, by its rules or by a time limit
+    info: NDArray[Any]  # [B, K]; where `last`, the values of `log_info`, or NaN for those that the env did not give
 
 
 class Envs(Protocol):
@@ -51,7 +52,7 @@ class Transitions(NamedTuple):
     valid: Tensor
 
 
-_ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length")
+_ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length", "info")
 _OPENING_FIELDS = ("previous_action", "state")
 
 
@@ -64,18 +65,22 @@ class Unroll:
     reward: Tensor  # [T+1, B]; raw
     first: Tensor  # [T+1, B]
     terminal: Tensor  # [T+1, B]
-    action: Tensor  # [T+1, B]
+    action: Tensor  # [T+1, B, ...]; as it was drawn, before any bounds
     logits: Tensor  # [T+1, B, A]
     score: Tensor  # [T+1, B]; the raw return of the episode whose last row this is
     length: Tensor  # [T+1, B]; that episode's steps, and 0 on any other row
-    previous_action: Tensor  # [B]; the action before row 0
+    info: Tensor  # [T+1, B, K]; that episode's values of `log_info`
+    previous_action: Tensor  # [B, ...]; the action before row 0
     state: Tensor  # [B, S]; the recurrent state before row 0
 
     @classmethod
-    def zeros(cls, layout: Layout, steps: int, width: int, state_size: int, device: str = "cpu") -> Self:
+    def zeros(
+        cls, layout: Layout, steps: int, width: int, state_size: int, infos: int = 0, device: str = "cpu"
+    ) -> Self:
         def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
             return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
 
+        action = zeros(torch.float32 if layout.actions.kind == "Box" else torch.int64, *layout.actions.shape)
         return cls(
             observation={
                 key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
@@ -84,11 +89,12 @@ class Unroll:
             reward=zeros(torch.float32),
             first=zeros(torch.bool),
             terminal=zeros(torch.bool),
-            action=zeros(torch.int64),
-            logits=zeros(torch.float32, layout.actions),
+            action=action,
+            logits=zeros(torch.float32, layout.actions.logits),
             score=zeros(torch.float64),
             length=zeros(torch.int32),
-            previous_action=zeros(torch.int64, rows=1)[0],
+            info=zeros(torch.float64, infos),
+            previous_action=action[0].clone(),
             state=zeros(torch.float32, state_size, rows=1)[0],
         )
 
@@ -131,6 +137,9 @@ class Unroll:
         """List the score and length of each episode that ended here. Row 0 was counted by the unroll before."""
         ended = self.length[1:] > 0
         return list(zip(self.score[1:][ended].tolist(), self.length[1:][ended].tolist(), strict=True))
+
+    def episode_infos(self) -> list[list[float]]:
+        return self.info[1:][self.length[1:] > 0].tolist()
 
     def to(self, device: torch.device) -> Self:
         return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})

@@ -27,7 +27,9 @@ class Rig:
         self.config, self.layout, device = resolve(merge(exact, {"env": env, **settings}), "cpu")
         self.trainer = make_trainer(self.config, self.layout, device)
         self.agent = self.trainer.agent
-        self.actor, self.envs, self.codec, self.load_weights = make_actor(self.config, self.layout, seed=1)
+        self.actor, self.acting_agent, self.envs, self.codec, self.load_weights = make_actor(
+            self.config, self.layout, seed=1
+        )
         self.send_weights()
 
     def send_weights(self):

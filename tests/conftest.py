@@ -1,9 +1,13 @@
 import logging
 import os
+import signal
 
 import pytest
 import torch
 from hypothesis import settings
+
+from impala.cli import main
+from impala.launch.process import STOP_SIGNALS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,3 +19,13 @@ def no_settings_from_outside(monkeypatch, caplog):
     for name in [name for name in os.environ if name.startswith("IMPALA_") and not name.startswith("IMPALA_TEST")]:
         monkeypatch.delenv(name)
     caplog.set_level(logging.INFO, "impala")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Run the command in this process, and return its exit code and what it wrote."""
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

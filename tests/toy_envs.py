@@ -1,5 +1,6 @@
 """Small envs with known answers, and envs that misbehave on purpose."""
 
+import collections
 import os
 import random
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from torch import nn
 
 
 class Counter(gymnasium.Env):
@@ -61,7 +63,7 @@ class Match(gymnasium.Env):
     """
 
     action_space = spaces.Discrete(3, start=-1)
-    shared = {}  # noqa: RUF012
+    shared = {}
 
     def __init__(self, form="float32", pay=1.0):
         self.form, self.pay = form, pay
@@ -153,3 +155,75 @@ def not_an_env():
 
 
 gymnasium.register("toys/Registered-v0", Constant)
+
+
+class Target(gymnasium.Env):
+    """One step, which pays more the nearer the action is to the one shown. It keeps every action that it is given."""
+
+    observation_space = spaces.Discrete(2)
+
+    def __init__(self, kind="box"):
+        self.action_space, self.goals = {
+            "box": (spaces.Box(0, 5, (3,)), np.array([[1, 4, 2], [3, 1, 5]])),
+            "multi": (spaces.MultiDiscrete([3, 4], start=[1, -1]), np.array([[1, 2], [3, -1]])),
+        }[kind]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.cue, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        GIVEN.append(action)
+        return self.cue, -float(np.abs(action - self.goals[self.cue]).mean()), True, False, {"cue": self.cue}
+
+
+GIVEN = collections.deque(maxlen=1000)
+SIGHTS = {
+    "rgb": spaces.Box(0, 255, (96, 96, 3), np.uint8),
+    "grid": spaces.Box(0, 9, (4, 5, 5), np.uint8),
+    "float": spaces.Box(-1, 1, (48, 64), np.float32),
+    "both": spaces.Dict(image=spaces.Box(0, 255, (3, 42, 42), np.uint8), state=spaces.Box(-1, 1, (5,))),
+}
+
+
+class Sights(Constant):
+    """Shows noise of a chosen form."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.observation_space = SIGHTS[form]
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), super().reset()[1]
+
+    def step(self, action):
+        return self.observation_space.sample(), *super().step(action)[1:]
+
+
+class Endless(Constant):
+    """Never ends, and draws a large frame."""
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, False, False, {}
+
+    def render(self):
+        return np.full((105, 81, 3), 90, np.uint8)
+
+
+def restless_torso(shape):
+    return nn.Sequential(nn.Linear(shape[0], 16), nn.BatchNorm1d(16), nn.Dropout(0.5))
+
+
+WIDTH = 8
+
+
+def twice_torso(shape):
+    """Uses one layer twice."""
+    return nn.Sequential(nn.Linear(shape[0], WIDTH), layer := nn.Linear(WIDTH, WIDTH), layer)
+
+
+class OldGym(Constant):
+    def step(self, action):
+        return super().step(action)[:3] + ({},)  # noqa: RUF005

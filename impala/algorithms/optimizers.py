@@ -89,7 +89,7 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring all but the faintest singular values near 1, by five Newton–Schulz steps."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, dtype).T
-    x = (matrix / (matrix.norm() + 1e-12)).to(dtype)
+    x: Tensor = (matrix / (matrix.norm() + 1e-12)).to(dtype)
     for _ in range(5):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

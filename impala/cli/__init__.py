@@ -22,6 +22,10 @@ COMMANDS = {
     "learner": "Run a learner that actors connect to",
     "actor": "Play for a learner, on this machine or another",
     "status": "Show a run's actors and its bottleneck",
+    "eval": "Score, watch or film a trained policy",
+    "check": "Try an env and a model before a long run",
+    "plot": "Draw learning curves, or write them as CSV",
+    "export": "Write a trained policy as an ONNX model",
     "presets": "List the presets",
 }
 
@@ -62,6 +66,11 @@ def _dispatch(arguments: list[str], began: float) -> None:
     command = importlib.import_module(f"impala.cli.{name}")
     parser = _Parser(f"impala {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
+    for argument in map(_dashed, arguments):
+        # A user's algorithm brings settings of its own, which are checked once it is loaded.
+        flag = argument.partition("=")[0]
+        if flag.startswith("--loss.") and "--algo" in (known := parser._option_string_actions) and flag not in known:
+            parser.add_argument(flag, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
     options, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments[1:]])
     if unknown:
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown

@@ -1,8 +1,11 @@
 """Kinds of argument that several commands take."""
 
 import argparse
+import contextlib
+from collections.abc import Callable
 from typing import Literal
 
+from impala.config.units import parse_count
 from impala.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
 from impala.wire.messages import MAX_ACTORS_A_HOST
@@ -14,6 +17,20 @@ def process_count(text: str) -> int | Literal["auto"]:
     if not (text.isdecimal() and 1 <= int(text) <= MAX_ACTORS_A_HOST):
         raise argparse.ArgumentTypeError(f"should be auto or from 1 to {MAX_ACTORS_A_HOST}, not {text!r}")
     return int(text)
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= (number := parse_count(text)) < 2**63:
+                return number
+        raise argparse.ArgumentTypeError(f"should be a whole number of at least {least}, not {text!r}")
+
+    return parse
+
+
+def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=user_path, metavar="RUN_OR_CHECKPOINT", help="A run folder means its newest.")
 
 
 def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:

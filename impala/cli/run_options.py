@@ -9,9 +9,8 @@ from impala.config.schema import Config, Layer, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.text import printable, user_path
+from impala.wiring.resolve import usual_choice
 from impala.wiring.session import Request, Summary
-
-_PREFIX = "setting:"
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -23,18 +22,20 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
     parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
 
-    added = set()
+    added, groups = set(), {}
     for table, section in sections():
-        group = parser.add_argument_group(f"[{table}]" if table else "settings")
+        if table not in groups:
+            groups[table] = parser.add_argument_group(f"[{table}]" if table else "settings")
         for name, field in section.model_fields.items():
             key = f"{table}.{name}" if table else name
             if key in added or isinstance(field.default, Section | dict):
                 continue
             added.add(key)
             switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
+            switch |= {"action": "append"} if isinstance(field.default, list) else {}
             text = f"{field.description} Default: {str(field.default).lower() if switch else field.default}."
             flag = "--" + key.replace("_", "-")
-            group.add_argument(flag, dest=_PREFIX + key, metavar="X", help=text.replace("%", "%%"), **switch)
+            groups[table].add_argument(flag, dest=key, metavar="X", help=text.replace("%", "%%"), **switch)
 
 
 def sections() -> list[tuple[str, type[Section]]]:
@@ -44,9 +45,12 @@ def sections() -> list[tuple[str, type[Section]]]:
 
 
 def read_request(options: argparse.Namespace) -> Request:
-    layers = [preset_layer(options.preset)] if options.preset else []
-    layers += [read_layer(options.config)] if options.config else []
-    return Request(merge(*layers, _flags(options)), options.run, options.device, options.began)
+    preset = preset_layer(options.preset) if options.preset else {}
+    own = merge(read_layer(options.config) if options.config else {}, _flags(options))
+    if "loss" in preset and (algorithm := ALGORITHMS.get(usual_choice(own.get("algo")))):
+        # A preset is written for one algorithm, and no flag could remove the settings that another lacks.
+        preset["loss"] = {key: value for key, value in preset["loss"].items() if key in algorithm.Settings.model_fields}
+    return Request(merge(preset, own), options.run, options.device, options.began)
 
 
 def print_result(summary: Summary) -> None:
@@ -58,8 +62,8 @@ def print_result(summary: Summary) -> None:
 def _flags(options: argparse.Namespace) -> Layer:
     layer: Layer = {}
     for dest, value in vars(options).items():
-        if dest.startswith(_PREFIX) and value is not None:
-            table, _, name = dest.removeprefix(_PREFIX).rpartition(".")
+        if ("." in dest or dest in Config.model_fields) and value is not None:
+            table, _, name = dest.rpartition(".")
             (layer.setdefault(table, {}) if table else layer)[name] = value
     for pair in options.env_arg:
         key, equals, value = pair.partition("=")

@@ -1,6 +1,8 @@
 """`impala train`."""
 
 import argparse
+import contextlib
+import sys
 
 from impala.cli.arguments import process_count
 from impala.cli.run_options import add_run_options, print_result, read_request
@@ -16,4 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    print_result(train_locally(read_request(options), options.actors, options.serial, options.tensorboard))
+    with contextlib.redirect_stdout(sys.stderr):  # What an env prints is no result.
+        summary = train_locally(read_request(options), options.actors, options.serial, options.tensorboard)
+    print_result(summary)

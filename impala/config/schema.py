@@ -1,7 +1,8 @@
 """The settings of a run. The defaults here are the recipe for Atari."""
 
+import os
 import tomllib
-from typing import Any, Literal, get_origin
+from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -38,6 +39,8 @@ class AtariConfig(Section):
     """The chance that the emulator repeats the last action instead. The env's id sets it."""
     life_loss_terminal: bool = True
     """End the return, but neither the game nor its score, at each lost life."""
+    screen_size: int = Field(84, ge=36, le=160)
+    """The side of the square, grey frame."""
     full_action_space: bool = False
     """Offer all 18 actions rather than the game's own."""
     max_game_frames: Count = Field(108_000, ge=100, le=10**9)
@@ -46,7 +49,11 @@ class AtariConfig(Section):
 
 class ModelConfig(Section):
     torso: str = "shallow"
-    """The net for images: shallow, nature, deep or mlp. Other inputs always get an mlp."""
+    """The net for images: shallow, nature, deep, small, mlp or module:name. Inputs beside it get an mlp."""
+    core: Literal["none", "lstm"] = "none"
+    """An LSTM gives the agent memory. It also sees the previous action and reward."""
+    core_size: int = Field(256, ge=1, le=4096)
+    """The LSTM's units."""
     normalize_input: bool = True
     """Standardise each input by its running mean and variance; if false, only scale images to 0–1."""
     layer_norm: bool = True
@@ -99,13 +106,41 @@ class FleetConfig(Section):
     """An actor that takes longer than this over one step, or over building its envs, is restarted."""
 
 
+class IcmConfig(Section):
+    eta: float = Field(0.01, ge=0)
+    """The weight of the curiosity bonus."""
+    env_reward_weight: float = Field(1.0, ge=0)
+    """The weight of the env's own reward beside it; 0 gives pure exploration."""
+
+
+class EvalConfig(Section):
+    every: Duration | None = None
+    """Evaluate the newest weights this often, in a process beside the learner."""
+    episodes: int = Field(10, ge=1, le=100_000)
+    """Episodes in an evaluation."""
+    greedy: bool = False
+    """Take the best action rather than draw one."""
+    max_steps: Count = 27_000
+    """Cut an episode short after this many steps."""
+    decides: bool = False
+    """Compare `stop_at_score` with the evaluations rather than with the actors' scores."""
+    video_every: Duration | None = None
+    """Record an episode to videos/ this often."""
+
+
 class Config(Section):
     """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
 
     env: str = Field("PongNoFrameskip-v4", min_length=1, max_length=256)
     """An Atari game, a Gymnasium id, or module:factory."""
     algo: str = "impala"
-    """The agent to train."""
+    """The agent to train: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
+    curiosity: Literal["none", "icm"] = "none"
+    """With icm, the agent is also rewarded for what it fails to predict."""
+    init_from: str | None = None
+    """Start from the agent of this run or checkpoint. A run that resumes ignores it."""
+    log_info: list[Annotated[str, Field(pattern=r"^[\w.-]{1,48}$")]] = Field([], max_length=16)
+    """Keys of the env's info whose values at the end of each episode are logged. The flag repeats."""
     frames: Count = 10_000_000
     """Frames to train on in all, such as 10M."""
     max_time: Duration | None = None
@@ -124,6 +159,13 @@ class Config(Section):
     """The algorithm's own settings."""
     optim: OptimConfig = OptimConfig()
     fleet: FleetConfig = FleetConfig()
+    icm: IcmConfig = IcmConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("env", mode="before")
     @classmethod
@@ -145,11 +187,20 @@ class Config(Section):
 
 FAMILY_DEFAULTS: dict[Family, Layer] = {
     "atari": {},
-    "pixels": {"frames": 2_000_000, "model": {"scale_value": True}, "fleet": {"unroll": 64, "batch": 16}},
+    "pixels": {
+        "frames": 2_000_000,
+        "model": {"scale_value": True},
+        "loss": {"reward_clip": "none"},
+        "fleet": {"unroll": 32, "batch": 16},
+    },
     "vector": {
-        "frames": 1_000_000,
-        "model": {"torso": "mlp", "separate_value": True, "scale_value": True, "precision": "fp32"},
+        "frames": 500_000,
+        "model": {"torso": "mlp", "core_size": 64, "separate_value": True, "scale_value": True, "precision": "fp32"},
+        "loss": {"reward_clip": "none"},
         "optim": {"name": "adam", "lr": 2e-3, "eps": 1e-4, "segment": 32},
         "fleet": {"unroll": 32, "batch": 16, "envs": 16, "weights": "fp32"},
     },
 }
+
+MAX_RECURRENT_UNROLL = 32
+"""An LSTM trains on whole unrolls, so by default they are cut to this length, and a batch holds more of them."""

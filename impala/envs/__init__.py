@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 
 import gymnasium
 import numpy as np
@@ -9,12 +10,18 @@ import numpy as np
 from impala.config.schema import Config
 from impala.envs.atari import AtariEnvs
 from impala.envs.atari_ids import games, parse_atari_id
+from impala.envs.atari_single import AtariEnv
 from impala.envs.gym import Env, GymEnvs
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.plugins import import_user_module
 from impala.text import suggest
 from impala.trajectory import Envs
+
+gymnasium.register("impala/Waypoints-v0", "impala.envs.toys:Waypoints", max_episode_steps=101)
+gymnasium.register("impala/Recall-v0", "impala.envs.toys:Recall")
+gymnasium.register("impala/Rooms-v0", "impala.envs.toys:Rooms", max_episode_steps=50)
+gymnasium.register("impala/Mario-v0", "impala.envs.mario:Mario")
 
 
 def usual_name(env: str) -> str:
@@ -28,10 +35,23 @@ def make_envs(config: Config, count: int, seed: int) -> Envs:
     seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
     atari = parse_atari_id(config.env)
     if atari is None:
-        return GymEnvs(partial(_checked, _factory(config.env), config), seeds)
+        return GymEnvs(partial(_checked, _factory(config.env), config), seeds, config.log_info)
     if config.env_args:
         raise UsageError(f"Atari takes no --env-arg ({', '.join(config.env_args)}); use the --atari.* settings")
-    return AtariEnvs(atari.rom, config.atari, seeds)
+    return AtariEnvs(atari.rom, config.atari, seeds, config.log_info)
+
+
+def make_env(config: Config, render_mode: str | None = None) -> Env:
+    """Build one env, as a Gymnasium env."""
+    if atari := parse_atari_id(config.env):
+        return AtariEnv(atari.rom, config.atari, render_mode)
+    factory = _factory(config.env)
+    # A factory with no such argument may still return an env that renders.
+    if render_mode and any(
+        p.name == "render_mode" or p.kind == p.VAR_KEYWORD for p in signature(factory).parameters.values()
+    ):
+        config = config.model_copy(update={"env_args": config.env_args | {"render_mode": render_mode}})
+    return _checked(factory, config)
 
 
 def probe(config: Config) -> Layout:

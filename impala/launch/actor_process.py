@@ -18,7 +18,7 @@ from impala.wiring.parts import make_actor, seeded
 
 def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:
     config = from_toml(job.config)
-    actor, envs, codec, load_weights = make_actor(config, Layout.model_validate_json(job.layout), job.seed)
+    actor, _, envs, codec, load_weights = make_actor(config, Layout.model_validate_json(job.layout), job.seed)
     pipe.send(Ack())
     version = 0
     for grant, _ in pipe.receive():

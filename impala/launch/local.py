@@ -4,14 +4,15 @@ import contextlib
 import logging
 import os
 import socket
+import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from impala import machine
-from impala.config.schema import Config
+from impala.config.schema import Config, Layer
 from impala.errors import RunError, UsageError
 from impala.launch.console import logging_to_stderr
 from impala.launch.process import Child, StopSignals
@@ -54,8 +55,8 @@ def train_locally(request: Request, actors: int | Literal["auto"], serial: bool,
     count = 1 if serial else auto_actors() if actors == "auto" else actors
     if type(count) is not int or not 1 <= count <= MAX_ACTORS_A_HOST:
         raise UsageError(f"actors should be 'auto' or from 1 to {MAX_ACTORS_A_HOST}, not {actors!r}")
-    if not serial and str(request.settings.get("env")).startswith("__main__:"):
-        raise UsageError("actors cannot import an env from __main__; move it to a module, or pass serial=True")
+    if not serial and _names_main(request.settings):
+        raise UsageError("actors cannot import from __main__; move that code to a module, or pass serial=True")
 
     with contextlib.ExitStack() as stack:
         session = Session(request, stack, count)
@@ -65,13 +66,13 @@ def train_locally(request: Request, actors: int | Literal["auto"], serial: bool,
         if tensorboard:
             stack.enter_context(_tensorboard(session.folder.tensorboard))
         if serial:
-            return session.train(session.serial_feed(), stop.received)
+            return session.train(session.serial_feed(), stop.received, _spawn)
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
         server = session.listen(Address("127.0.0.1", 0), token)
         feed = session.network_feed(server)
         stack.enter_context(_local_actors(server.address, token, count, feed))
         stack.callback(feed.close, run_is_over=False)
-        return session.train(feed, stop.received)
+        return session.train(feed, stop.received, _spawn)
 
 
 def serve(request: Request, address: Address, token: str | None, announce: Callable[[Address], None]) -> Summary:
@@ -85,10 +86,20 @@ def serve(request: Request, address: Address, token: str | None, announce: Calla
         announce(server.address)
         feed = session.network_feed(server)
         try:
-            summary = session.train(feed, stop.received)
+            summary = session.train(feed, stop.received, _spawn)
             return summary
         finally:
             feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")
+
+
+def _names_main(settings: Layer) -> bool:
+    model = settings.get("model")
+    names = settings.get("env"), settings.get("algo"), isinstance(model, dict) and model.get("torso")
+    return any(str(name).startswith("__main__:") for name in names)
+
+
+def _spawn(arguments: Sequence[str], stdout: int) -> Child:
+    return Child(arguments, stdout=stdout)
 
 
 def auto_actors() -> int:
@@ -136,6 +147,6 @@ def _tensorboard(logs: Path) -> Iterator[None]:
         port = probe.getsockname()[1]
     logs.mkdir(exist_ok=True)
     arguments = ["tensorboard.main", f"--logdir={logs.absolute()}", "--host=127.0.0.1", f"--port={port}"]
-    with contextlib.closing(Child(arguments, quiet=True)):
+    with contextlib.closing(Child(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)):
         log.info("charts http://127.0.0.1:%d/", port)
         yield

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Waits for the end of a pipe that only the parent holds open, and then kills its own process group.
 _GUARD = "trap '' HUP INT TERM; read line; kill -s KILL 0"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_STDERR = 2  # By number, for in a notebook `sys.stderr` is not a file.
+_STDERR = 2  # Where a child's output goes. By number, for in a notebook `sys.stderr` is not a file.
 
 
 class Child:
@@ -30,19 +30,23 @@ class Child:
     """
 
     def __init__(
-        self, arguments: Sequence[str], token: str | None = None, descriptors: Sequence[int] = (), quiet: bool = False
+        self,
+        arguments: Sequence[str],
+        token: str | None = None,
+        descriptors: Sequence[int] = (),
+        stdout: int = _STDERR,
+        stderr: int = _STDERR,
     ) -> None:
         environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE} | _ONE_THREAD
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         if token is not None:
             environment[TOKEN_VARIABLE] = token
-        output = subprocess.DEVNULL if quiet else _STDERR  # Never stdout, which is for results.
         self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, env={}, process_group=0)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", *arguments],
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=stdout,
+            stderr=stderr,
             env=environment,
             pass_fds=descriptors,
             process_group=self._guard.pid,
@@ -96,6 +100,21 @@ class StopSignals:
             self._number, self._at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() > self._at + 1:  # Sooner, it is one Ctrl-C passed on twice.
             raise Interrupted(number)
+
+
+@contextlib.contextmanager
+def raising_on_signals() -> Iterator[None]:
+    """For work that has nothing to save, but something to clean up."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    handlers = {number: signal.signal(number, interrupt) for number in heeded_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def heeded_signals() -> list[signal.Signals]:

@@ -52,8 +52,8 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
         # In fp32, for bf16 arithmetic is slower on a CPU, and there in pieces that stay in the cache.
-        piece = max(1, _CACHED_NUMBERS // self.mean.numel()) if x.is_cpu else len(x)
-        if len(x) <= piece:
+        piece = max(1, _CACHED_NUMBERS // self.mean.numel())
+        if not x.is_cpu or torch.compiler.is_exporting() or len(x) <= piece:
             out = self._standardize(x).to(dtype)
         else:
             out = torch.empty_like(x, dtype=dtype)
@@ -82,4 +82,4 @@ class OneHot(nn.Module):
         """There is nothing to learn about a one-hot code."""
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, entries]
-        return torch.zeros(len(x), *self.shape, dtype=dtype, device=x.device).scatter_(1, x + self.offsets, 1)
+        return x.new_zeros((x.shape[0], *self.shape), dtype=dtype).scatter_(1, x + self.offsets, 1)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from impala.config.schema import ModelConfig
+from impala.errors import UsageError
+from impala.plugins import choose
 
 Shape = tuple[int, ...]
 
@@ -30,6 +32,12 @@ def deep(shape: Shape, config: ModelConfig) -> nn.Module:
     return _image_torso(shape, config, 256, *layers, nn.ReLU())
 
 
+def small(shape: Shape, config: ModelConfig) -> nn.Module:
+    """The net of the curiosity paper (Pathak et al. 2017): 288 features from a 42×42 image."""
+    layers = [(orthogonal(nn.Conv2d(before, 32, 3, 2, 1), gain=1), nn.ELU()) for before in (shape[0], 32, 32, 32)]
+    return nn.Sequential(*(layer for pair in layers for layer in pair), _FlattenPixels())
+
+
 def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
     first, second = nn.Linear(math.prod(shape), 64), orthogonal(nn.Linear(64, 64))
     # It keeps its random bias: a constant observation is normalised to zero, and would leave every feature zero.
@@ -41,8 +49,21 @@ TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "shallow": shallow,
     "nature": nature,
     "deep": deep,
+    "small": small,
     "mlp": mlp,
 }
+
+
+def make_torso(name: str, shape: Shape, config: ModelConfig) -> nn.Module:
+    if name in TORSOS:
+        return TORSOS[name](shape, config)
+    make = choose("model.torso", name, TORSOS)
+    try:
+        torso: nn.Module = make(shape)
+        output_size(torso, shape)
+    except Exception as error:
+        raise UsageError(f"model.torso {name!r} fails on inputs of {shape}: {type(error).__name__}: {error}") from error
+    return torso
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -54,7 +75,8 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 
 @torch.no_grad()
 def output_size(module: nn.Module, shape: Shape) -> int:
-    size: int = module.eval()(torch.zeros(1, *shape)).numel()
+    example = torch.zeros(2, *shape[1:], shape[0]).movedim(-1, 1)  # Channels last, as the real inputs will be.
+    size: int = module.eval()(example)[0].numel()
     module.train()
     return size
 

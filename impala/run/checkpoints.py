@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 KEEP_LAST = 3
+AGENT = "algorithm.agent."  # How the names of the agent's tensors begin.
 _NAME = re.compile(r"\d{15}\.safetensors")
 
 
@@ -71,6 +73,32 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return None
 
 
+def find_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint file; or from a run folder, the one whose evaluation ended the run, or else the newest."""
+    if os.path.isfile(passed := RunFolder(path).passed):  # noqa: PTH113 - it never raises
+        path = passed
+    if os.path.isfile(path):  # noqa: PTH113
+        try:
+            return read_checkpoint(path)
+        except Damaged as error:
+            raise UsageError(f"{path} is not a whole checkpoint ({error})") from None
+    if checkpoint := newest_checkpoint(RunFolder(path)):
+        return checkpoint
+    raise UsageError(f"{path} is neither a checkpoint nor a run folder that holds one")
+
+
+def agent_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return {name.removeprefix(AGENT): value for name, value in checkpoint.tensors.items() if name.startswith(AGENT)}
+
+
+def check_fit(saved: dict[str, Tensor], needed: dict[str, Tensor]) -> None:
+    """Refuse saved tensors that are not the needed ones, as after a change to the code of a user's torso."""
+    for name in sorted(saved.keys() | needed.keys()):
+        had, has = (list(side[name].shape) if name in side else "absent" for side in (saved, needed))
+        if had != has:
+            raise UsageError(f"the model's code has changed since the checkpoint: {name} was {had} and is now {has}")
+
+
 def set_aside_later_checkpoints(folder: RunFolder, frames: int) -> None:
     """Those later than the one resumed from are damaged, and must not count among the last few."""
     for path in _paths(folder):
@@ -78,9 +106,12 @@ def set_aside_later_checkpoints(folder: RunFolder, frames: int) -> None:
             path.replace(folder.aside(path.name))
 
 
-def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Write it, and then delete all but the last few and the best."""
-    tensors = {name: value.detach().cpu().contiguous() for name, value in checkpoint.tensors.items()}
+def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
+    # Always copied, for safetensors refuses tensors that share memory, as those of a layer used twice do.
+    tensors = {
+        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in checkpoint.tensors.items()
+    }
     if not all(value.isfinite().all() for value in tensors.values()):
         raise RunError("the weights are not finite, and were not saved; lower --optim.lr and start again")
     metadata = {
@@ -90,9 +121,12 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
         "progress": json.dumps(dataclasses.asdict(checkpoint.progress)),
     }
     metadata["checksum"] = _checksum(metadata, tensors)
-    name = f"{checkpoint.progress.frames:015}.safetensors"
-    folder.replace(folder.checkpoints / name, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
 
+
+def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Write it, and then delete all but the last few and the best."""
+    folder.replace(folder.checkpoints / f"{checkpoint.progress.frames:015}.safetensors", checkpoint_bytes(checkpoint))
     paths = _paths(folder)
     best = max(reversed(paths), key=_score)
     for path in paths[:-KEEP_LAST]:

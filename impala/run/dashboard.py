@@ -44,6 +44,9 @@ class Dashboard:
             if actor in self._charted or len(self._charted) < MAX_CHARTED_ACTORS:
                 self._charted.add(actor)
                 scalars |= {f"actors/{actor}/{name}": value for name, value in figures.items()}
+        self.add_scalars(frames, scalars)
+
+    def add_scalars(self, frames: int, scalars: dict[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(summary=Summary(value=values), step=frames)
 

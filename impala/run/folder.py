@@ -23,6 +23,9 @@ class RunFolder:
         self.status = path / "status.json"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
+        self.evaluations = path / "evaluations.jsonl"
+        self.passed = path / "passed.safetensors"
+        self.videos = path / "videos"
         self._lock: IO[bytes] | None = None
 
     @classmethod

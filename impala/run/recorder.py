@@ -1,6 +1,8 @@
 """Keeps a run's progress, says when it is over, and writes it all down."""
 
 import json
+import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +11,17 @@ from torch import Tensor
 
 from impala.config.layers import to_toml
 from impala.config.schema import Config
+from impala.config.units import format_count
 from impala.layout import Layout
 from impala.report import Contribution, FleetStatus, Outcome, Progress, Status
 from impala.run.checkpoints import Checkpoint, save_checkpoint, set_aside_later_checkpoints
 from impala.run.dashboard import Dashboard
+from impala.run.evaluator import Evaluator, Verdict
 from impala.run.folder import RunFolder
 from impala.run.logs import append_lines, rewind_lines
 from impala.run.tally import Means, Tally
+
+log = logging.getLogger(__name__)
 
 REPORT_EVERY = 2.0  # Seconds.
 MIN_WINDOW = 20  # Episodes.
@@ -28,6 +34,7 @@ class Sources(NamedTuple):
     fleet: Callable[[], FleetStatus]
     is_interrupted: Callable[[], bool]
     show: Callable[[Status, Progress], None]
+    evaluator: Evaluator
 
 
 class Recorder:
@@ -48,6 +55,7 @@ class Recorder:
         self._charted_frames = progress.frames
         self._figures, self._total = Means(), Tally(now)
         self._tallies: dict[str, Tally] = {}
+        self._info_to_check = set(config.log_info)
         self._episodes: list[dict[str, Any]] = []
 
         with folder.writing():
@@ -57,10 +65,11 @@ class Recorder:
             if folder.config.exists() and (earlier := folder.config.read_bytes()) != text:
                 folder.aside(folder.config.name).write_bytes(earlier)
             folder.replace(folder.config, text)
-            if folder.summary.exists():
-                folder.summary.replace(folder.aside(folder.summary.name))
-            rewind_lines(folder, folder.metrics, progress)
-            rewind_lines(folder, folder.episodes, progress)
+            for path in (folder.summary, folder.passed):
+                if path.exists() and not reached_goal(config, progress):
+                    path.replace(folder.aside(path.name))
+            for path in (folder.metrics, folder.episodes, folder.evaluations):
+                rewind_lines(folder, path, progress)
             self._dashboard = Dashboard(folder, progress.frames)
 
     def outcome(self) -> Outcome | None:
@@ -82,18 +91,23 @@ class Recorder:
         progress.updates += 1
         progress.frames += sum(part.frames for part in parts)
         for part in parts:
-            self._total.add(part)
+            infos = [self._named(values) for values in part.infos]
+            self._total.add(part, infos)
             if part.actor not in self._tallies:
                 self._tallies[part.actor] = Tally(self._reported_at)
-            self._tallies[part.actor].add(part)
+            self._tallies[part.actor].add(part, infos)
             stamp = {"frames": progress.frames, "seconds": progress.seconds, "actor": part.actor}
-            self._episodes += [stamp | {"score": score, "length": length} for score, length in part.episodes]
+            for (score, length), info in zip(part.episodes, infos, strict=True):
+                self._episodes.append(stamp | {"score": score, "length": length} | ({"info": info} if info else {}))
             progress.scores += [score for score, _ in part.episodes]
             progress.episodes += len(part.episodes)
         del progress.scores[: -progress.window]
 
     def keep_up(self) -> None:
         """Write whatever is due. Call it between updates."""
+        with self._folder.writing():
+            if verdict := self._sources.evaluator.tend(self.progress.frames, self._checkpoint):
+                self._record_evaluation(verdict)
         if time.monotonic() - self._saved_at >= self._config.checkpoint_every:
             self._report(None)  # First, so that the logs reach as far as the checkpoint.
             self._save()
@@ -116,16 +130,35 @@ class Recorder:
                 self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
 
+    def _named(self, values: list[float]) -> dict[str, float]:
+        named = {key: value for key, value in zip(self._config.log_info, values, strict=True) if math.isfinite(value)}
+        for key in self._info_to_check - named.keys():
+            log.warning("an episode ended with no number under %r in its info; check --log-info", key)
+        self._info_to_check.clear()
+        return named
+
     def _clocked(self) -> Progress:
         self.progress.seconds = round(self._before.seconds + time.monotonic() - self._began, 3)
         return self.progress
 
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._config, self._layout, self.progress, self._sources.tensors())
+
+    def _record_evaluation(self, verdict: Verdict) -> None:
+        frames, result, checkpoint = verdict
+        self.progress.evaluated = result.mean
+        self._saved_updates = -1  # The newest checkpoint lacks this result, even if no batch comes after it.
+        append_lines(self._folder.evaluations, [{"frames": frames, "seconds": self._clocked().seconds, **dict(result)}])
+        self._dashboard.add_scalars(frames, {"eval/mean": result.mean, "eval/stderr": result.stderr})
+        log.info("evaluation at %s frames: %.4g ± %.2g", format_count(frames), result.mean, result.stderr)
+        if self._config.eval.decides and reached_goal(self._config, self.progress) == "solved":
+            self._folder.replace(self._folder.passed, checkpoint)  # Training has moved on from these weights.
+
     def _save(self) -> None:
         self._saved_at = time.monotonic()
         if self.progress.updates > self._saved_updates:
-            checkpoint = Checkpoint(self._config, self._layout, self.progress, self._sources.tensors())
             with self._folder.writing():
-                save_checkpoint(self._folder, checkpoint)
+                save_checkpoint(self._folder, self._checkpoint())
             self._saved_updates = self.progress.updates
 
     def _report_if_due(self) -> None:
@@ -174,6 +207,8 @@ class Recorder:
 
 
 def reached_goal(config: Config, progress: Progress) -> Outcome | None:
-    if progress.has_reached(config.stop_at_score):
+    goal, evaluated = config.stop_at_score, progress.evaluated
+    passed = goal is not None and evaluated is not None and evaluated >= goal
+    if passed if config.eval.decides else progress.has_reached(goal):
         return "solved"
     return "finished" if progress.frames >= config.frames else None

@@ -38,11 +38,13 @@ class Tally:
     def score(self) -> float | None:
         return fmean(self._scores) if self._scores else None
 
-    def add(self, part: Contribution) -> None:
+    def add(self, part: Contribution, infos: list[dict[str, float]]) -> None:
         self._frames += part.frames
-        self._means.add(lag=part.lag, highest_action_probability=part.confidence)
-        for score, length in part.episodes:
-            self._means.add(score=score, episode_length=length)
+        self._means.add(lag=part.lag)
+        if part.confidence is not None:
+            self._means.add(highest_action_probability=part.confidence)
+        for (score, length), info in zip(part.episodes, infos, strict=True):
+            self._means.add(score=score, episode_length=length, **{f"info/{key}": info[key] for key in info})
             self._scores.append(score)
 
     def drain(self, now: float) -> dict[str, float]:

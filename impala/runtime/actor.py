@@ -30,7 +30,7 @@ class Actor:
         self._score, self._length = np.zeros(width), np.zeros(width, np.int32)
 
         # Every buffer, and every view of one, is made here rather than at each step.
-        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size)
+        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size, self._opening.info.shape[1])
         self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
         stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
         self._stacks = {key: torch.zeros(width, *shape, dtype=torch.uint8) for key, shape in stacked.items()}
@@ -67,12 +67,10 @@ class Actor:
 
         self._score += step.reward
         self._length += ~step.first
-        if step.last.any():
-            arrays["score"][t, step.last], arrays["length"][t, step.last] = (
-                self._score[step.last],
-                self._length[step.last],
-            )
-            self._score[step.last] = self._length[step.last] = 0
+        if (last := step.last).any():
+            for name, values in (("score", self._score), ("length", self._length), ("info", step.info)):
+                arrays[name][t, last] = values[last]
+            self._score[last] = self._length[last] = 0
 
     def _act(self, t: int) -> None:
         row = self._rows[t]

@@ -1,8 +1,10 @@
 """Gathers unrolls, in the order of their arrival, into batches of one size."""
 
 from collections import deque
+from statistics import fmean
 from typing import NamedTuple
 
+from impala.layout import Layout
 from impala.report import Contribution
 from impala.trajectory import Unroll
 
@@ -19,9 +21,9 @@ class Batch(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, size: int, frame_skip: int) -> None:
+    def __init__(self, size: int, layout: Layout) -> None:
         self._size = size
-        self._frame_skip = frame_skip
+        self._layout = layout
         self._waiting: deque[Arrival] = deque()
 
     def add(self, arrival: Arrival) -> None:
@@ -51,8 +53,14 @@ class Batcher:
         unroll = arrival.unroll
         return Contribution(
             actor=arrival.actor,
-            frames=int(unroll.valid.sum()) * self._frame_skip,
+            frames=int(unroll.valid.sum()) * self._layout.frame_skip,
             lag=max(0.0, version - arrival.version),
-            confidence=unroll.logits.softmax(-1).amax(-1).mean().item(),
+            confidence=self._confidence(unroll),
             episodes=unroll.episodes(),
+            infos=unroll.episode_infos(),
         )
+
+    def _confidence(self, unroll: Unroll) -> float | None:
+        if (actions := self._layout.actions).kind == "Box":
+            return None
+        return fmean(part.softmax(-1).amax(-1).mean().item() for part in unroll.logits.split(list(actions.sizes), -1))

@@ -5,6 +5,7 @@ An actor starts an unroll on a grant. Unrolls that are granted and not yet train
 """
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -78,18 +79,14 @@ class Fleet:
         self._turns: list[dict[Member, None]] = [{} for _ in range(_GRANTS_AHEAD)]
 
     def join(self, hello: Hello, peer: bytes, now: float) -> Host:
-        """Admit a host. Its actors get the names that they had, or else the first free of name, name-2, name-3…"""
-        if earlier := self.hosts.get(hello.host):
-            self.leave(earlier, now)
+        """Admit a new host. Its actors get the names that they had, or else the first free of name, name-2…"""
         if sum(len(host.actors) for host in self.hosts.values()) + hello.actors > MAX_ACTORS:
             raise BadMessage("full", f"the learner takes at most {MAX_ACTORS} actors")
 
         host = self.hosts[hello.host] = Host(hello.host, peer, now)
         base = safe_name(hello.name)
-        had = [name for name in hello.had_names if name.startswith(f"{base}-") and name[len(base) + 1 :].isdecimal()]
+        had = [name for name in hello.had_names if re.fullmatch(rf"{re.escape(base)}(-[0-9]{{1,5}})?", name)]
         names = itertools.chain(had, [base], (f"{base}-{number}" for number in itertools.count(2)))
-        if base in hello.had_names:
-            names = itertools.chain([base], names)
         free = (name for name in names if name not in self.actors or not self._is_taken(name))
         for index, name in zip(range(hello.actors), free, strict=False):
             before = self.actors.get(name)

@@ -32,7 +32,7 @@ class NetworkFeed:
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the grants.
         self._gateway = Gateway(server, config, layout, codec, self._arrivals.put)
         self._lock = threading.Lock()  # Guards the gateway.
-        self._batcher = Batcher(config.fleet.batch, layout.frame_skip)
+        self._batcher = Batcher(config.fleet.batch, layout)
         self._version = self._taken = self._dropped = 0
         self._waiting, self._waiting_share = Stopwatch(), Share()
         self._thread = threading.Thread(target=self._serve, name="impala-network", daemon=True)

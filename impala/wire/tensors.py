@@ -65,12 +65,13 @@ class UnrollCodec:
         return Unroll.from_tensors(tensors)
 
     def _check(self, tensors: dict[str, Tensor]) -> None:
-        counts = {"action": self._layout.actions, "previous_action": self._layout.actions, "first": 2, "terminal": 2}
-        limits = {name: torch.tensor(count) for name, count in counts.items()}
+        limits = {"first": torch.tensor(2), "terminal": torch.tensor(2)}
+        if self._layout.actions.kind != "Box":
+            limits |= dict.fromkeys(("action", "previous_action"), torch.tensor(self._layout.actions.sizes))
         limits |= {f"observation/{key}": torch.tensor(i.classes) for key, i in self._layout.inputs.items() if i.classes}
         for name, tensor in tensors.items():
             # By a sum of squares, which also overflows for numbers that would overflow in a loss.
-            if tensor.is_floating_point() and not tensor.square().sum().isfinite():
+            if name != "info" and tensor.is_floating_point() and not tensor.square().sum().isfinite():
                 raise BadMessage("values", f"its {name} is NaN, infinite or enormous")
             if name in limits:
                 numbers = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor

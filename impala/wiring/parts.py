@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from impala.algorithms import ALGORITHMS
+from impala.algorithms import find_algorithm
 from impala.algorithms.trainer import Trainer
 from impala.config.schema import Config
 from impala.envs import make_envs
@@ -23,9 +23,14 @@ from impala.wire.tensors import UnrollCodec, WeightsCodec
 
 class ActorParts(NamedTuple):
     actor: Actor
+    agent: Agent
     envs: Envs
     codec: UnrollCodec
     load_weights: Callable[[bytes], None]
+
+
+def make_agent(config: Config, layout: Layout, device: torch.device | None = None) -> Agent:
+    return Agent(layout, config.model, device or torch.device("cpu"), find_algorithm(config.algo).epsilon_greedy)
 
 
 @contextlib.contextmanager
@@ -48,22 +53,22 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
     if envs.layout != layout:
         envs.close()
         raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
-    agent = Agent(layout, config.model, torch.device("cpu"))
+    agent = make_agent(config, layout)
     weights = _weights_codec(config, agent)
     actor = Actor(envs, agent.for_acting(), config.fleet.unroll, seed)
-    return ActorParts(actor, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
+    return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 
 def make_trainer(config: Config, layout: Layout, device: torch.device) -> Trainer:
     with seeded(config.seed):
-        agent = Agent(layout, config.model, device)
-    algorithm = ALGORITHMS[config.algo]
-    return Trainer(algorithm(agent, algorithm.Settings.model_validate(config.loss)), config)
+        algorithm = find_algorithm(config.algo)
+        settings = algorithm.Settings.model_validate(config.loss)
+        return Trainer(algorithm(make_agent(config, layout, device), settings), config, device)
 
 
 def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
-    like = Unroll.zeros(agent.layout, config.fleet.unroll, config.fleet.envs, agent.state_size, device="meta")
-    return UnrollCodec(like, agent.layout)
+    sizes = config.fleet.unroll, config.fleet.envs, agent.state_size, len(config.log_info)
+    return UnrollCodec(Unroll.zeros(agent.layout, *sizes, device="meta"), agent.layout)
 
 
 def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:

@@ -8,16 +8,19 @@ from typing import NamedTuple
 import torch
 
 from impala import envs
-from impala.algorithms import ALGORITHMS
+from impala.algorithms import ALGORITHMS, find_algorithm
+from impala.algorithms.base import Algorithm
 from impala.config.layers import merge, to_toml, validate
-from impala.config.schema import FAMILY_DEFAULTS, Config, Family, Layer
+from impala.config.schema import FAMILY_DEFAULTS, MAX_RECURRENT_UNROLL, Config, Family, Layer
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.nets.torsos import TORSOS
-from impala.text import MAX_FILE_BYTES, suggest
+from impala.plugins import choose
+from impala.text import MAX_FILE_BYTES
 from impala.trajectory import Unroll
 from impala.wire.messages import MAX_PAYLOAD_BYTES
+from impala.wiring.video import check_can_film
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
 
@@ -52,16 +55,15 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
         layout = envs.probe(env_config(merge(env_defaults, asked)))
         family = "atari" if atari else "pixels" if layout.has_images else "vector"
 
-    algo = str(asked.get("algo", Config().algo)).strip().lower()
+    algorithm = None
+    asked = asked | {"algo": usual_choice(asked.get("algo", Config().algo))}
     with noting():
-        _check_choice("algo", algo, list(ALGORITHMS))
-    algorithm = ALGORITHMS.get(algo)
-    merged = merge(
-        FAMILY_DEFAULTS[family], algorithm.defaults.get(family, {}) if algorithm else {}, env_defaults, asked
-    )
-    merged["algo"] = algo
+        algorithm = find_algorithm(asked["algo"])
+        _check_actions(asked["algo"], algorithm, layout)
+    own_defaults = algorithm.defaults.get(family, {}) if algorithm else {}
+    merged = merge(FAMILY_DEFAULTS[family], own_defaults, env_defaults, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
-        merged["model"] = model | {"torso": str(model["torso"]).strip().lower()}
+        merged["model"] = model | {"torso": usual_choice(model["torso"])}
         with noting():
             _check_torso(merged["model"]["torso"], layout)
     if algorithm and isinstance(loss := merged.get("loss", {}), dict):
@@ -69,9 +71,12 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
             merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
     with noting():
         config = validate(Config, merged)
+        _check_evaluation(config)
     if mistakes or layout is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
+    if config.model.core == "lstm" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
+        config = _in_short_unrolls(config)
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     _check_sizes(config, layout)
@@ -80,29 +85,51 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
 
 def env_config(asked: Layer) -> Config:
     """Check only the settings that it takes to build the env."""
-    return validate(Config, {key: asked[key] for key in ("env", "env_args", "atari") if key in asked})
+    return validate(Config, {key: asked[key] for key in ("env", "env_args", "atari", "log_info") if key in asked})
 
 
 def _device(name: str) -> torch.device:
     name = name.lower()
-    _check_choice("device", name, ["auto", "cpu", "cuda"])
+    if name not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"unknown device {name!r}; choose from auto, cpu, cuda")
     if name == "cuda" and not torch.cuda.is_available():
         why = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
         raise UsageError(f"--device cuda was asked for, but {why}; use --device cpu")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _check_choice(setting: str, value: str, choices: list[str]) -> None:
-    if value not in choices:
-        raise UsageError(
-            f"unknown {setting} {value!r}{suggest(value, choices) or '; choose from ' + ', '.join(choices)}"
-        )
+def usual_choice(name: object) -> str:
+    """Spell a built-in choice the one way. A user's module:name stays as it is."""
+    text = str(name).strip()
+    return text if ":" in text else text.lower().replace("_", "-")
+
+
+def _check_actions(name: str, algorithm: type[Algorithm], layout: Layout | None) -> None:
+    if layout and algorithm.epsilon_greedy and layout.actions.kind != "Discrete":
+        able = ", ".join(other for other, found in ALGORITHMS.items() if not found.epsilon_greedy)
+        raise UsageError(f"{name} needs Discrete actions, and the env's are {layout.actions.kind}; use --algo {able}")
 
 
 def _check_torso(torso: str, layout: Layout | None) -> None:
-    _check_choice("model.torso", torso, list(TORSOS))
-    if layout and not layout.has_images and torso != "mlp":
+    choose("model.torso", torso, TORSOS)
+    if layout and not layout.has_images and torso in TORSOS.keys() - {"mlp"}:
         raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {layout}; use --model.torso mlp")
+
+
+def _check_evaluation(config: Config) -> None:
+    if config.eval.decides and config.eval.every is None:
+        raise UsageError("eval.decides needs evaluations; set --eval.every too")
+    evaluated = config.eval.every or config.eval.video_every
+    if evaluated and any(name.startswith("__main__:") for name in (config.env, config.algo, config.model.torso)):
+        raise UsageError("the evaluator cannot import from __main__; move that code to a module")
+    if config.eval.video_every is not None:
+        check_can_film(config)
+
+
+def _in_short_unrolls(config: Config) -> Config:
+    unroll = min(config.fleet.unroll, MAX_RECURRENT_UNROLL)
+    sizes = {"unroll": unroll, "batch": config.fleet.batch * config.fleet.unroll // unroll}
+    return config.model_copy(update={"fleet": config.fleet.model_copy(update=sizes)})
 
 
 def _shared_among(config: Config, actors: int) -> Config:

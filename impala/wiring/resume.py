@@ -6,9 +6,11 @@ from impala import envs
 from impala.config.layers import merge, read_layer
 from impala.config.schema import Config, Layer
 from impala.errors import UsageError
-from impala.run.checkpoints import Checkpoint, newest_checkpoint
+from impala.nets.agent import Agent
+from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint, newest_checkpoint
 from impala.run.folder import RunFolder
-from impala.wiring.resolve import Plan, env_config, resolve
+from impala.text import user_path
+from impala.wiring.resolve import Plan, env_config, resolve, usual_choice
 
 
 def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int) -> tuple[Plan, Checkpoint | None]:
@@ -19,26 +21,52 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
     checkpoint = newest_checkpoint(folder)
     saved = read_layer(folder.config) if folder.config.exists() else {}
     if checkpoint is None:
-        # Nothing was learned yet, so anything may change; but the defaults of one env would not suit another.
-        same_env = _env_name(merge(saved, asked)) == _env_name(saved)
-        return resolve(merge(saved, asked) if same_env else asked, device, actors), None
+        # Nothing was learned yet, so anything may change; but the defaults for one task would not suit another.
+        same_task = _task(merge(saved, asked)) == _task(saved)
+        return resolve(merge(saved, asked) if same_task else asked, device, actors), None
 
     asked = merge(saved or checkpoint.config.model_dump(exclude_none=True), asked)
-    _refuse_changes(folder, {"env": checkpoint.config.env}, {"env": _env_name(asked)})
+    _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
     _refuse_changes(folder, before, _fixed(plan.config) | {"the env's layout": plan.layout})
     return plan, checkpoint
 
 
-def _env_name(layer: Layer) -> str:
-    return envs.usual_name(env_config(layer).env)
+def initialize(agent: Agent, plan: Plan) -> None:
+    """Load the agent of `init_from`, if that is set. Its algorithm and env may differ, but not its shape."""
+    if plan.config.init_from is None:
+        return
+    source = find_checkpoint(user_path(plan.config.init_from))
+    name = f"--init-from {plan.config.init_from}"
+    if (source.layout.inputs, source.layout.actions) != (plan.layout.inputs, plan.layout.actions):
+        raise UsageError(f"{name} is for {source.layout}, as in {source.config.env}; this env has {plan.layout}")
+    theirs, ours = _model(source.config), _model(plan.config)
+    if flags := [f"--{key.replace('_', '-')} {value}" for key, value in theirs.items() if value != ours[key]]:
+        raise UsageError(f"{name} has another model; add {' '.join(flags)}")
+    saved, needed = agent_tensors(source), agent.state_dict()
+    for tensors in (saved, needed):
+        tensors.pop("policy.annealed", None)  # Only a Q agent has it, and a new run explores anew.
+    check_fit(saved, needed)
+    agent.load_state_dict(saved, strict=False)
+
+
+def _model(config: Config) -> dict[str, object]:
+    return {f"model.{name}": value for name, value in config.model if name != "precision"}
+
+
+def _task(layer: Layer) -> dict[str, object]:
+    return {"env": envs.usual_name(env_config(layer).env), "algo": usual_choice(layer.get("algo", Config().algo))}
 
 
 def _fixed(config: Config) -> dict[str, object]:
     """The settings that a checkpoint's tensors and counters depend on."""
-    model = {f"model.{name}": value for name, value in config.model if name != "precision"}
-    return {"algo": config.algo, "optim.name": config.optim.name, "atari.frame_skip": config.atari.frame_skip, **model}
+    return {
+        "curiosity": config.curiosity,
+        "optim.name": config.optim.name,
+        "atari.frame_skip": config.atari.frame_skip,
+        **_model(config),
+    }
 
 
 def _refuse_changes(folder: RunFolder, before: dict[str, object], after: dict[str, object]) -> None:

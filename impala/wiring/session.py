@@ -18,7 +18,9 @@ from impala.config.units import format_count
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import RunError
 from impala.report import Progress
+from impala.run.checkpoints import check_fit
 from impala.run.display import Display
+from impala.run.evaluator import Evaluator, Spawn
 from impala.run.folder import RunFolder
 from impala.run.recorder import Recorder, Sources, reached_goal
 from impala.runtime.batching import Batcher
@@ -28,7 +30,7 @@ from impala.runtime.serial import SerialFeed
 from impala.wire.address import Address
 from impala.wire.server import Server
 from impala.wiring.parts import make_actor, make_trainer, seeded, unroll_codec, weights_encoder
-from impala.wiring.resume import plan_start
+from impala.wiring.resume import initialize, plan_start
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,10 @@ class Session:
         self._trainer = make_trainer(*plan)
         self._progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
+            check_fit(checkpoint.tensors, self._trainer.state())
             self._trainer.restore(checkpoint.tensors)
+        else:
+            initialize(self._trainer.agent, plan)
         self._codec = unroll_codec(self.config, self._trainer.agent)
         self._encode_weights = weights_encoder(self.config, self._trainer.agent)
 
@@ -102,13 +107,14 @@ class Session:
         self._stack.enter_context(seeded(seed))
         parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
-        batcher = Batcher(self.config.fleet.batch, self._layout.frame_skip)
+        batcher = Batcher(self.config.fleet.batch, self._layout)
         return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(self._encode_weights()))
 
-    def train(self, feed: Feed, is_interrupted: Callable[[], bool]) -> Summary:
+    def train(self, feed: Feed, is_interrupted: Callable[[], bool], spawn: Spawn) -> Summary:
         self._announce()
-        with Display(self.config, self._began) as display:
-            sources = Sources(self._trainer.state, feed.status, is_interrupted, display.show)
+        evaluator = Evaluator(self.folder, self.config.eval, spawn)
+        with Display(self.config, self._began) as display, contextlib.closing(evaluator):
+            sources = Sources(self._trainer.state, feed.status, is_interrupted, display.show, evaluator)
             run = Recorder(self.folder, self.config, self._layout, self._progress, sources, self._began)
             try:
                 learn(self._trainer, feed, run)
@@ -127,10 +133,11 @@ class Session:
             log.info("atari  frame skip %d, sticky actions %g, a lost life %s", skip, sticky, life)
         size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
         precision = str(agent.dtype).removeprefix("torch.")
+        extras = [part for part in (config.model.core, config.curiosity) if part != "none"]
         log.info(
-            "agent  %s, %s torso, %s parameters, %s on %s",
+            "agent  %s, %s, %s parameters, %s on %s",
             config.algo,
-            config.model.torso,
+            ", ".join([f"{config.model.torso} torso", *extras]),
             size,
             precision,
             self._device,

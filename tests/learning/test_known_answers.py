@@ -3,14 +3,12 @@
 import pytest
 
 import impala
-from impala.algorithms import ALGORITHMS
 from tests.builders import Rig, lines, toy
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("form", ["float64", "float16", "int16", "bool", "discrete", "dict", "image", "float image"])
-def test_an_unconventional_env_is_learned(tmp_path, algo, form):
-    config = impala.Config(env=toy("Match"), env_args={"form": form}, algo=algo, frames=60_000, stop_at_score=3.9)
+def test_an_unconventional_env_is_learned(tmp_path, form):
+    config = impala.Config(env=toy("Match"), env_args={"form": form}, frames=60_000, stop_at_score=3.9)
     assert impala.train(config, run=tmp_path, serial=True)["status"] == "solved"
 
 

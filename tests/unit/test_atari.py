@@ -108,8 +108,8 @@ def test_both_back_ends_give_the_same_transitions():
         return gymnasium.wrappers.TimeLimit(gymnasium.make("ALE/Freeway-v5", obs_type="grayscale"), 3)
 
     def flags(envs):
-        steps = [[bool(flag[0]) for flag in envs.reset()[2:]]]
-        return steps + [[bool(flag[0]) for flag in envs.step(np.zeros(1, np.int64))[2:]] for _ in range(7)]
+        steps = [[bool(flag[0]) for flag in envs.reset()[2:5]]]
+        return steps + [[bool(flag[0]) for flag in envs.step(np.zeros(1, np.int64))[2:5]] for _ in range(7)]
 
     first, middle, last = [True, False, False], [False, False, False], [False, False, True]
     # Up to 30 frames go to the no-ops at the start, so the limit falls in the third step of 64 frames.

@@ -1,5 +1,4 @@
 import codecs
-import signal
 
 import pytest
 import torch
@@ -7,8 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
-from impala.algorithms import ALGORITHMS
-from impala.cli import main
 from impala.config.layers import (
     from_toml,
     parse_layer,
@@ -21,22 +18,11 @@ from impala.config.layers import (
 )
 from impala.config.units import parse_count, parse_duration
 from impala.errors import UsageError
-from impala.launch.process import STOP_SIGNALS
 from impala.wiring.resolve import resolve
 from tests.builders import toy
 
 TEXT = '# Réglages\nenv = "CartPole-v1"\nframes = 2e6\n\n[optim]\nlr = 0.5\n'
 MEANING = {"env": "CartPole-v1", "frames": 2e6, "optim": {"lr": 0.5}}
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Run the command in this process, and return its exit code and what it wrote."""
-    monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    yield lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +124,7 @@ def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
         (["train", "--env", "CartPole-v1", "--env-arg", "colour=1"], "colour"),
         (["train", "--env", "CartPole-v1", "--model.torso", "deep"], "needs images"),
         (["train", "--env", "CartPole-v1", "--run", "/dev/null/x"], "cannot use"),
-        (["train", "--env", "Pendulum-v1"], "Discrete"),
+        (["train", "--env", "Pendulum-v1", "--algo", "sarsa"], "use --algo impala, a3c, ppo"),
         (["train", "--env", "no_such_module:make"], "cannot import"),
         (["train", "--env", toy("Countr")], "did you mean Counter"),
         (["train", "--env", toy("not_an_env")], "gymnasium.Env"),
@@ -183,10 +169,9 @@ def test_the_atari_rules_are_printed_and_saved(cli, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", presets())
-@pytest.mark.parametrize("algo", ALGORITHMS)
-def test_every_preset_is_listed_and_valid(cli, name, algo):
+def test_every_preset_is_listed_and_valid(cli, name):
     assert name in cli("presets")[1]
-    assert resolve(preset_layer(name) | {"algo": algo}).config != resolve({}).config
+    assert resolve(preset_layer(name) | {"env": "Pong", "log_info": []}).config != resolve({}).config
 
 
 @pytest.mark.parametrize("env", [toy("toys/Registered-v0"), "cartpole", "FrozenLake-v1", "Blackjack-v1"])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from impala.algorithms.impala import Impala, ImpalaSettings
+from impala.algorithms.impala import Impala
 from impala.algorithms.optimizers import Adam, Muon, RMSProp
 from impala.errors import RunError
 from impala.trajectory import Unroll
@@ -32,7 +32,9 @@ def unroll_of(rig, mu, rewards, terminal=True):
 
 
 def figures(rig, unroll, **settings):
-    loss, figures = Impala(rig.agent, ImpalaSettings(**settings)).loss(unroll)
+    algorithm = rig.trainer.algorithm
+    algorithm.settings = algorithm.Settings(**settings)
+    loss, figures = rig.trainer.loss(unroll)
     return {name: value.flatten().tolist() for name, value in (figures | {"loss": loss}).items()}
 
 
@@ -103,7 +105,7 @@ def test_each_pass_trains_on_every_transition_once(monkeypatch):
     fleet, optim = {"unroll": 12}, {"segment": 5, "minibatch": 12, "passes": 2}
     rig = Rig(toy("Counter"), env_args={"lengths": [99]}, fleet=fleet, optim=optim)
     seen, loss = [], Impala.loss
-    monkeypatch.setattr(Impala, "loss", lambda self, unroll: seen.append(unroll) or loss(self, unroll))
+    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
     list(rig.trainer.update(rig.unroll(), frames=0))
     assert [tuple(unroll.valid.shape) for unroll in seen] == [(4, 3)] * 6
     steps = torch.cat([unroll.observation["observation"][:-1, :, 1].flatten() for unroll in seen])

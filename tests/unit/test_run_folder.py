@@ -75,7 +75,9 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     frames, state, lr = starts[5]
     assert frames == stopped["frames"] and lr == pytest.approx(0.01 * (1 - frames / 5000))
     assert all(state[name].equal(value) for name, value in checkpoint.tensors.items())
-    assert state["agent/inputs.0.count"] > 0 and state["optimizer/steps/policy.linear.bias"] > 0
+    assert (
+        state["algorithm.agent.inputs.0.count"] > 0 and state["optimizer.steps.algorithm.agent.policy.linear.bias"] > 0
+    )
     assert finished["seconds"] > stopped["seconds"]
 
     assert train(tmp_path, frames=10_000)["frames"] >= 10_000
@@ -160,7 +162,7 @@ def test_the_last_three_and_the_best_are_kept(run):
 
 def test_weights_that_are_not_finite_are_not_saved(run):
     before, checkpoint = contents(run), read_checkpoint(saved(run)[-1])
-    checkpoint.tensors["agent/value.linear.bias"][0] = torch.nan
+    checkpoint.tensors["algorithm.agent.value.linear.bias"][0] = torch.nan
     with pytest.raises(RunError, match="not saved"):
         save_checkpoint(RunFolder(run), checkpoint)
     assert contents(run) == before

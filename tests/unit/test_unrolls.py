@@ -94,7 +94,10 @@ def test_segments_are_slices_with_the_action_before_them():
 
 def test_batches_split_deliveries_and_lose_nothing():
     rig = Rig("CartPole-v1")
-    unrolls, batcher = [rig.unroll() for _ in range(4)], Batcher(size=4, frame_skip=4)
+    unrolls, batcher = (
+        [rig.unroll() for _ in range(4)],
+        Batcher(size=4, layout=rig.layout.model_copy(update={"frame_skip": 4})),
+    )
     for version, unroll in enumerate(unrolls):
         batcher.add(Arrival(f"a{version}", unroll, version))
     batches = [batcher.pop(version=5) for _ in range(3)]

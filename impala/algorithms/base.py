@@ -1,0 +1,48 @@
+"""What every algorithm has. Subclass these two to write your own."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from impala.config.schema import Family, Layer, Section
+from impala.nets.agent import Agent
+from impala.returns import RewardClip
+from impala.trajectory import Transitions, Unroll
+
+Loss = tuple[Tensor, dict[str, Tensor]]
+
+
+class LossSettings(Section):
+    discount: float = Field(0.99, ge=0, le=1)
+    """γ."""
+    reward_clip: RewardClip = "sign"
+    """How rewards are clipped for learning. Scores stay raw."""
+    reward_ends_return: bool = False
+    """End the return at every non-zero reward, as is often done in Pong."""
+
+
+class Algorithm(nn.Module):
+    """A loss. Its buffers and submodules are saved in checkpoints, and any parameters of its own are trained."""
+
+    Settings: ClassVar[type[LossSettings]] = LossSettings
+    """The [loss] table."""
+    defaults: ClassVar[dict[Family, Layer]] = {}
+    """Where this algorithm departs from the defaults of a family of envs."""
+    epsilon_greedy: ClassVar[bool] = False
+    """Whether actors take the action with the highest logit, rather than draw from the logits."""
+
+    def __init__(self, agent: Agent, settings: Any) -> None:
+        super().__init__()
+        self.agent = agent
+        self.settings = settings
+
+    def begin_batch(self, frames: int) -> None:
+        """Called before each batch, with the frames trained on so far."""
+
+    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+        """Return the loss and the figures to log, all [T, B]. The trainer leaves out the invalid transitions.
+
+        `moves` is the same unroll, with its rewards and discounts ready to learn from.
+        """
+        raise NotImplementedError

@@ -1,0 +1,12 @@
+"""One-step Q-learning: a reward, and then the value of the best next action."""
+
+from torch import Tensor
+
+from impala.algorithms.q_learning import QLearning
+from impala.returns import lambda_return
+from impala.trajectory import Transitions
+
+
+class OneStepQ(QLearning):
+    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+        return lambda_return(best, moves.reward, moves.discount, moves.valid, lam=0.0)

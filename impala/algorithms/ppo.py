@@ -1,0 +1,40 @@
+"""PPO: a clipped surrogate against the behaviour policy, with GAE (Schulman et al. 2017, arXiv:1707.06347).
+
+Advantages are recomputed in each minibatch, from the newest values.
+"""
+
+import torch
+from pydantic import Field
+
+from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
+from impala.algorithms.base import Algorithm, Loss
+from impala.returns import lambda_return
+from impala.trajectory import Transitions, Unroll
+
+_MAX_RATIO = 3.0
+
+
+class Settings(ActorCriticSettings):
+    lam: float = Field(0.9, ge=0, le=1)
+    """λ: below 1, returns lean more on the value."""
+    clip: float = Field(0.2, gt=0)
+    """The policy gains nothing by taking an importance ratio further than this from 1."""
+
+
+class PPO(Algorithm):
+    Settings = Settings
+    defaults = {"vector": {"loss": {"lam": 0.95, "entropy_weight": 2e-4}, "optim": {"passes": 4}}}
+
+    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+        policy, settings = self.agent.policy, self.settings
+        output = self.agent(unroll)
+        target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, settings.lam)
+        advantage = target - output.value[:-1].detach()
+
+        log_ratio = policy.log_prob(output.logits[:-1], moves.action) - policy.log_prob(moves.logits, moves.action)
+        # Capped on the side that PPO leaves open, where a stale unroll can have any ratio (Ye et al. 2020).
+        ratio = log_ratio.clamp(max=20).exp().clamp(max=max(_MAX_RATIO, 1 + settings.clip))
+        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+        surrogate = torch.minimum(ratio * advantage, clipped * advantage)
+        figures = {"ratio": ratio, "ratio_clipped": ratio != clipped}
+        return actor_critic_loss(self.agent, settings, output, -surrogate, target, **figures)

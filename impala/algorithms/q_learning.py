@@ -1,0 +1,77 @@
+"""What the Q agents share (Mnih et al. 2016, arXiv:1602.01783). Each only says what its target is.
+
+The paper's workers shipped gradients; these ship unrolls. Q is in the duelling form (Wang et al. 2016): the agent's
+value plus its logits, so an actor needs the logits alone.
+"""
+
+import copy
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from impala.algorithms.base import Algorithm, Loss, LossSettings
+from impala.config.units import Count
+from impala.nets.agent import Agent
+from impala.nets.heads import EpsilonGreedy
+from impala.trajectory import Transitions, Unroll
+
+
+class QSettings(LossSettings):
+    target_every: Count = 16_000
+    """Frames between copies of the agent to the target network."""
+    anneal_frames: Count = 500_000
+    """Frames over which each env's ε falls from 1 to its own final value: 0.1, 0.01 or 0.5."""
+    double: bool = True
+    """Let the agent choose the best next action, and the target network only value it."""
+
+
+class QLearning(Algorithm):
+    Settings = QSettings
+    epsilon_greedy = True
+    defaults = {
+        "atari": {"optim": {"passes": 1, "minibatch": 128, "segment": 8}, "fleet": {"unroll": 32}},
+        "pixels": {
+            "loss": {"target_every": 1000, "anneal_frames": 30_000},
+            "optim": {"passes": 1, "minibatch": 128, "segment": 4},
+            "fleet": {"unroll": 16},
+        },
+        "vector": {"loss": {"target_every": 1000, "anneal_frames": 100_000}, "optim": {"segment": 8}},
+    }
+
+    copied_at: Tensor
+
+    def __init__(self, agent: Agent, settings: QSettings) -> None:
+        super().__init__(agent, settings)
+        self.target = copy.deepcopy(agent).requires_grad_(False).eval()
+        self.register_buffer("copied_at", torch.tensor(-(10**15)))  # So that the first batch makes a copy.
+
+    def begin_batch(self, frames: int) -> None:
+        cast(EpsilonGreedy, self.agent.policy).annealed.fill_(min(1.0, frames / self.settings.anneal_frames))
+        if frames - self.copied_at >= self.settings.target_every:
+            self.target.load_state_dict(self.agent.state_dict())
+            self.copied_at.fill_(frames)
+
+    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+        q = action_values(self.agent, unroll)
+        with torch.no_grad():
+            frozen = action_values(self.target, unroll)
+            best = pick(frozen, (q if self.settings.double else frozen).argmax(-1))
+            target = self.td_target(moves, best, taken=pick(frozen, unroll.action))
+        self.agent.value.rescale(target)
+        loss = 0.5 * ((target - pick(q[:-1], moves.action)) / self.agent.value.scale).square()
+        return loss, {"value_loss": loss, "value_target": target}
+
+    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+        """Return [T, B] targets, from the target network's [T+1, B] values of the best action and of the one taken."""
+        raise NotImplementedError
+
+
+def action_values(agent: Agent, unroll: Unroll) -> Tensor:  # [T+1, B, A]
+    logits, value, _ = agent(unroll)
+    q: Tensor = value.unsqueeze(-1) + agent.value.scale * (logits - logits.mean(-1, keepdim=True))
+    return q
+
+
+def pick(q: Tensor, action: Tensor) -> Tensor:
+    return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)

@@ -1,0 +1,12 @@
+"""One-step Sarsa: a reward, and then the value of the action really taken next, which row T holds too."""
+
+from torch import Tensor
+
+from impala.algorithms.q_learning import QLearning
+from impala.returns import lambda_return
+from impala.trajectory import Transitions
+
+
+class Sarsa(QLearning):
+    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+        return lambda_return(taken, moves.reward, moves.discount, moves.valid, lam=0.0)

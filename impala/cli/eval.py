@@ -1,0 +1,53 @@
+"""`impala eval`."""
+
+import argparse
+import contextlib
+import sys
+
+import torch
+
+from impala.cli.arguments import add_checkpoint_argument, whole_number
+from impala.config.schema import EvalConfig
+from impala.launch.process import raising_on_signals
+from impala.plugins import require
+from impala.text import user_path
+from impala.wiring.evaluate import evaluate
+from impala.wiring.policy import load_policy
+from impala.wiring.video import check_can_film, frames_a_second, video_file, window
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    usual = EvalConfig()
+    add_checkpoint_argument(parser)
+    episodes = f"Default: {usual.episodes}, or 1 with --video or --render."
+    parser.add_argument("--episodes", type=whole_number(1), metavar="N", help=episodes)
+    parser.add_argument("--greedy", action="store_true", help="Take the best action rather than draw one.")
+    cap = "Cut an episode short here. Default: %(default)s."
+    parser.add_argument("--max-steps", type=whole_number(1), default=usual.max_steps, metavar="N", help=cap)
+    parser.add_argument("--video", type=user_path, metavar="FILE.mp4", help="Record the episodes.")
+    parser.add_argument("--render", action="store_true", help="Show the episodes in a window.")
+    parser.add_argument("--seed", type=whole_number(0), default=0, metavar="N", help="Default: 0.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def run(options: argparse.Namespace) -> None:
+    watched = options.video or options.render
+    episodes = options.episodes or (1 if watched else EvalConfig().episodes)
+    torch.set_num_threads(1)
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        if watched:
+            require("video", "av", "pygame")
+        policy = load_policy(options.run)
+        if watched:
+            check_can_film(policy._config)
+        stack.enter_context(raising_on_signals())
+        env = stack.enter_context(contextlib.closing(policy.make_env("rgb_array" if watched else None)))
+        viewers = [stack.enter_context(video_file(options.video, frames_a_second(env)))] if options.video else []
+        viewers += [stack.enter_context(window("impala", frames_a_second(env)))] if options.render else []
+        result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
+
+    if options.json:
+        print(result.model_dump_json())
+    else:
+        capped = f"; {result.capped} cut short at {options.max_steps} steps" if result.capped else ""
+        print(f"score {result.mean:.5g} ± {result.stderr:.3g} over {episodes} episode{'s' * (episodes > 1)}{capped}")

@@ -1,0 +1,22 @@
+"""`impala export`."""
+
+import argparse
+
+from impala.cli.arguments import add_checkpoint_argument
+from impala.plugins import require
+from impala.text import printable, user_path
+from impala.wiring.export import export_onnx
+from impala.wiring.policy import load_policy
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_checkpoint_argument(parser)
+    parser.add_argument("--onnx", type=user_path, required=True, metavar="FILE", help="The model to write.")
+
+
+def run(options: argparse.Namespace) -> None:
+    require("onnx", "onnx", "onnxscript")
+    inputs = export_onnx(load_policy(options.run), options.onnx)
+    print(
+        printable(f"wrote {options.onnx}, which takes " + "; ".join(f"{key}: {form}" for key, form in inputs.items()))
+    )

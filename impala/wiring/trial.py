@@ -1,0 +1,93 @@
+"""Tries an env and a model for a few seconds, with the parts that a run would use."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from impala import machine
+from impala.config.units import format_count
+from impala.errors import RunError
+from impala.nets.agent import Agent
+from impala.nets.heads import EpsilonGreedy
+from impala.trajectory import Unroll
+from impala.wire.messages import BadMessage
+from impala.wiring.parts import ActorParts, make_actor, make_trainer, weights_encoder
+from impala.wiring.resolve import Plan
+from impala.wiring.resume import initialize
+
+T = TypeVar("T")
+
+# The gap in logits above which actor and learner disagree, by whether both are exact. Rounding stays well below it.
+_TOLERANCE = {True: 1e-4, False: 0.02}
+
+
+def trial(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yield findings as they come. Raises RunError if the actor and the learner disagree."""
+    config, layout, _ = plan
+    yield "env", config.env
+    yield "layout", str(layout)
+    torch.set_num_threads(1)
+    trainer = make_trainer(*plan)
+    agent, encode_weights = trainer.agent, weights_encoder(config, trainer.agent)
+    initialize(agent, plan)
+    size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
+    net = f"{config.algo}, {config.model.torso} torso, core {config.model.core}"
+    yield "net", f"{net}: {size} parameters, {format_count(len(encode_weights()))}B on the wire"
+
+    parts = make_actor(config, layout, config.seed)
+    try:
+        parts.load_weights(encode_weights())
+        _play(parts)
+        played, (unroll, payload) = _timed(lambda: _play(parts))
+        frames = int(unroll.valid.sum()) * layout.frame_skip or 1
+        row = unroll.restacked(layout).segments(*_first_rows(unroll), steps=0)
+        thought, _ = _timed(lambda: [parts.agent.think(row) for _ in range(config.fleet.unroll)])
+        yield "actor", f"{frames / played:,.0f} frames/s on one core, {min(1, thought / played):.0%} of it in the net"
+        yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
+
+        torch.set_num_threads(machine.learner_threads() if layout.has_images else 1)
+        batch = Unroll.join([unroll] * max(1, config.fleet.batch // unroll.width))
+        list(trainer.update(batch, 0))
+        trained, _ = _timed(lambda: list(trainer.update(batch, 0)))
+        rate = frames * batch.width / unroll.width / trained
+        yield "learner", f"{rate:,.0f} frames/s on {plan.device}, as much as {rate * played / frames:.1f} actors make"
+
+        # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
+        parts.load_weights(encode_weights())
+        _play(parts)
+        gap = _disagreement(agent, parts, _play(parts)[0].restacked(layout), plan.device)
+    finally:
+        parts.envs.close()
+    exact = config.fleet.weights == "fp32" and agent.dtype == torch.float32 and plan.device.type == "cpu"
+    yield "agreement", f"the learner's logits are within {gap:.2g} of the actor's"
+    if gap > _TOLERANCE[exact]:
+        cause = "Dropout and BatchNorm do that, for they behave differently in training; use LayerNorm"
+        raise RunError(f"the actor and the learner disagree, so importance ratios will be wrong. {cause}")
+
+
+def _play(parts: ActorParts) -> tuple[Unroll, bytes]:
+    list(parts.actor.play())
+    payload = parts.codec.encode(parts.actor.buffer)
+    try:
+        return parts.codec.decode(parts.codec.signature, payload), payload
+    except BadMessage as bad:
+        raise RunError(f"the learner would refuse this env's unrolls: {bad}") from None
+
+
+def _first_rows(unroll: Unroll) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.zeros(unroll.width, dtype=torch.int64), torch.arange(unroll.width)
+
+
+@torch.no_grad()
+def _disagreement(learner: Agent, parts: ActorParts, unroll: Unroll, device: torch.device) -> float:
+    # A Q agent ships its ε-greedy probabilities, so its own logits are worked out again.
+    acted = parts.agent.think(unroll)[0] if isinstance(learner.policy, EpsilonGreedy) else unroll.logits
+    return float((learner(unroll.to(device)).logits.cpu() - acted).abs().max())
+
+
+def _timed(work: Callable[[], T]) -> tuple[float, T]:
+    began = time.perf_counter()
+    result = work()
+    return time.perf_counter() - began, result

@@ -1,0 +1,61 @@
+"""Short, seeded runs in which each part of the family must show what it is for."""
+
+import pytest
+
+import impala
+from impala.algorithms import ALGORITHMS
+from impala.wiring.evaluate import evaluate
+from tests.builders import toy
+
+
+@pytest.fixture
+def score(tmp_path):
+    """Train, and return the greedy policy's mean score."""
+
+    def train_and_play(env, frames, episodes=100, **settings):
+        impala.train(impala.Config(env=env, frames=frames, **settings), run=tmp_path, serial=True)
+        policy = impala.load_policy(tmp_path)
+        return evaluate(policy, policy.make_env(), episodes, greedy=True, max_steps=500, seed=0).mean
+
+    return train_and_play
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_agent_learns_to_match_a_cue(score, algo):
+    assert score(toy("Match"), 8000, episodes=20, algo=algo) == 4
+
+
+@pytest.mark.parametrize("algo", ["impala", "a3c", "ppo"])
+@pytest.mark.parametrize("kind", ["box", "multi"])
+def test_box_and_multi_discrete_actions_are_learned(score, algo, kind):
+    assert score(toy("Target"), 25_000, env_args={"kind": kind}, algo=algo) > -0.3
+
+
+@pytest.mark.parametrize(
+    ("algo", "core", "expected"), [("impala", "lstm", 1), ("nstep-q", "lstm", 1), ("impala", "none", 0.5)]
+)
+def test_recall_needs_the_lstm(score, algo, core, expected):
+    assert score("impala/Recall-v0", 40_000, algo=algo, model={"core": core}) == pytest.approx(expected, abs=0.12)
+
+
+@pytest.mark.parametrize(("curiosity", "expected"), [("icm", 1), ("none", 0)])
+def test_rooms_needs_curiosity(score, curiosity, expected):
+    assert score("impala/Rooms-v0", 100_000, episodes=1, curiosity=curiosity) == expected
+
+
+@pytest.mark.parametrize(("algo", "frames"), [("a3c", 90_000), ("nstep-q", 50_000)])
+def test_waypoints_is_learned_from_pixels(score, algo, frames):
+    # The best is 5/6, and one episode in the hundred that goes round in circles costs 0.11.
+    assert score("impala/Waypoints-v0", frames, algo=algo) > 0.7
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"model": {"torso": "examples.my_torso:wide"}},
+        {"algo": "examples.my_algorithm:Optimist", "loss": {"regret": 0.8}},
+    ],
+)
+def test_the_examples_learn(score, settings):
+    assert score("examples.my_env:Corridor", 10_000, episodes=1, env_args={"length": 4}, **settings) == -4
