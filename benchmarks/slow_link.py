@@ -59,6 +59,7 @@ def measure(port: int, address: str, prefix: list[str], flags: list[str]) -> dic
     return {
         "frames/s": rate,
         "lag": statistics.fmean(line["lag"] for line in lines),
+        "of its time idle": statistics.fmean(line["actor_wait"] for line in lines),
         "Mbit/s down": summary["bytes_sent"] * mbits_a_frame * rate,
         "Mbit/s up": summary["bytes_received"] * mbits_a_frame * rate,
     }
