@@ -23,4 +23,6 @@ class Optimist(impala.Algorithm):
         scale = self.agent.value.scale  # The running size of returns, which makes the loss suit any rewards.
         weight = torch.where(advantage < 0, self.settings.regret, 1.0)
         value_loss = 0.5 * ((target - value[:-1]) / scale).square()
-        return value_loss - weight * log_prob * advantage / scale, {"value_loss": value_loss}
+        entropy = policy.entropy(logits[:-1])
+        loss = value_loss - weight * log_prob * advantage / scale - 0.001 * entropy
+        return loss, {"value_loss": value_loss, "entropy": entropy}

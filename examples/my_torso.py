@@ -7,4 +7,4 @@ from torch import nn
 
 def wide(shape: tuple[int, ...]) -> nn.Module:
     """Map [N, *shape] to [N, features]. An image's shape is (channels, height, width)."""
-    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 256), nn.LayerNorm(256), nn.ReLU())
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 128), nn.Tanh())

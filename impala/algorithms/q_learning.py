@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from impala.algorithms.base import Algorithm, Loss, LossSettings
+from impala.config.schema import Family, Layer
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
@@ -26,18 +27,26 @@ class QSettings(LossSettings):
     """Let the agent choose the best next action, and the target network only value it."""
 
 
+def q_defaults(segment: int) -> dict[Family, Layer]:
+    optim = {"minibatch": 128, "segment": segment}
+    return {
+        "atari": {"optim": optim | {"passes": 1}, "fleet": {"unroll": 32}},
+        "pixels": {
+            "loss": {"target_every": 1000, "anneal_frames": 30_000},
+            "optim": optim | {"passes": 1, "segment": min(segment, 4)},
+            "fleet": {"unroll": 16},
+        },
+        "vector": {
+            "loss": {"target_every": 2000, "anneal_frames": 150_000},
+            "optim": optim | {"lr": 1e-3, "eps": 1e-6},
+        },
+    }
+
+
 class QLearning(Algorithm):
     Settings = QSettings
     epsilon_greedy = True
-    defaults = {
-        "atari": {"optim": {"passes": 1, "minibatch": 128, "segment": 8}, "fleet": {"unroll": 32}},
-        "pixels": {
-            "loss": {"target_every": 1000, "anneal_frames": 30_000},
-            "optim": {"passes": 1, "minibatch": 128, "segment": 4},
-            "fleet": {"unroll": 16},
-        },
-        "vector": {"loss": {"target_every": 1000, "anneal_frames": 100_000}, "optim": {"segment": 8}},
-    }
+    defaults = q_defaults(segment=2)  # A one-step target gains nothing from long runs of similar steps.
 
     copied_at: Tensor
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 
 import torch
@@ -33,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     watched = options.video or options.render
     episodes = options.episodes or (1 if watched else EvalConfig().episodes)
+    if not options.render:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Envs that draw with pygame would look for a display.
     torch.set_num_threads(1)
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         if watched:

@@ -13,8 +13,9 @@ def score(tmp_path):
     """Train, and return the greedy policy's mean score."""
 
     def train_and_play(env, frames, episodes=100, **settings):
-        impala.train(impala.Config(env=env, frames=frames, **settings), run=tmp_path, serial=True)
-        policy = impala.load_policy(tmp_path)
+        run = tmp_path / str(settings.get("seed"))
+        impala.train(impala.Config(env=env, frames=frames, **settings), run=run, serial=True)
+        policy = impala.load_policy(run)
         return evaluate(policy, policy.make_env(), episodes, greedy=True, max_steps=500, seed=0).mean
 
     return train_and_play
@@ -38,9 +39,13 @@ def test_recall_needs_the_lstm(score, algo, core, expected):
     assert score("impala/Recall-v0", 40_000, algo=algo, model={"core": core}) == pytest.approx(expected, abs=0.12)
 
 
-@pytest.mark.parametrize(("curiosity", "expected"), [("icm", 1), ("none", 0)])
-def test_rooms_needs_curiosity(score, curiosity, expected):
-    assert score("impala/Rooms-v0", 100_000, episodes=1, curiosity=curiosity) == expected
+def test_rooms_is_solved_with_curiosity(score):
+    assert score("impala/Rooms-v0", 100_000, episodes=1, curiosity="icm") == 1
+
+
+def test_rooms_is_seldom_solved_without(score):
+    """One run in five stumbles on the goal within these frames, and once can be enough to learn from."""
+    assert sum(score("impala/Rooms-v0", 100_000, episodes=1, seed=seed) for seed in (1, 2, 3)) <= 1
 
 
 @pytest.mark.parametrize(("algo", "frames"), [("a3c", 90_000), ("nstep-q", 50_000)])

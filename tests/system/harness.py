@@ -13,10 +13,11 @@ import psutil
 from impala.wire import messages
 from impala.wire.address import Address
 from impala.wire.client import Link
-from tests.builders import lines
+from tests.builders import lines, toy
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
+LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]  # It sleeps, which leaves the cores to other tests.
 
 
 def until(condition, seconds=90):

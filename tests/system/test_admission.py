@@ -16,9 +16,8 @@ from impala.wire import messages
 from impala.wire.client import LinkLost
 from impala.wire.keys import derive_keys
 from tests.builders import Rig, charts, played, toy
-from tests.system.harness import TOKEN, Puppet, free_port, until
+from tests.system.harness import LIGHT, TOKEN, Puppet, free_port, until
 
-LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]
 HELLO = messages.Hello(host="raw", name="raw", actors=1)
 
 

@@ -10,9 +10,7 @@ import pytest
 from benchmarks.relay import Relay
 from impala.run.checkpoints import read_checkpoint
 from tests.builders import charts, toy
-from tests.system.harness import ROOT, living, until
-
-LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]
+from tests.system.harness import LIGHT, ROOT, living, until
 
 
 def status(python, run):

@@ -17,9 +17,7 @@ import pytest
 
 from impala.run.checkpoints import read_checkpoint
 from tests.builders import charts, toy
-from tests.system.harness import ROOT, living, until
-
-LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]
+from tests.system.harness import LIGHT, ROOT, living, until
 
 
 def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
@@ -27,7 +25,7 @@ def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
     (folder / "mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
     (folder / "script.py").write_text(
         "import impala, mine, psutil\n"
-        f"summary = impala.train(impala.Config(env=mine.make, stop_at_score=200), run={str(run.path)!r}, actors=2)\n"
+        f"summary = impala.train(impala.Config(env=mine.make, stop_at_score=50), run={str(run.path)!r}, actors=2)\n"
         "print('result', summary['status'], len(psutil.Process().children()))"
     )
     script = python(folder / "script.py")

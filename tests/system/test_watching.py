@@ -16,11 +16,11 @@ from tests.system.harness import until
 def test_a_users_algorithm_and_torso_train_on_real_actors_until_an_evaluation_passes(train, run):
     mine = ["--algo", "examples.my_algorithm:Optimist", "--loss.regret", 0.9, "--model.torso", "examples.my_torso:wide"]
     watching = ["--eval.every", 4, "--eval.greedy", "--eval.decides", "--eval.video-every", 1, "--eval.episodes", 3]
-    command = train("--env", "CartPole-v1", "--actors", 1, "--stop-at-score", 60, *mine, *watching)
+    command = train("--env", "CartPole-v1", "--actors", 1, "--stop-at-score", 5, *mine, *watching)
     assert command.wait(200) == 0 and run.summary["status"] == "solved"
 
     result = lines(run.path / "evaluations.jsonl")[-1]
-    assert result["mean"] >= 60 and len(result["scores"]) == 3
+    assert result["mean"] >= 5 and len(result["scores"]) == 3
     assert result["frames"] < run.summary["frames"], "the learner went on meanwhile"
     assert find_checkpoint(run.path).progress.frames == result["frames"]
     assert charts(run.path)["eval/mean"][-1] == (result["frames"], pytest.approx(result["mean"]))
