@@ -28,6 +28,8 @@ def parse_layer(text: str, source: str) -> Layer:
         raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels") from None
     except ValueError as error:
         hint = 'text needs straight quotes, as in frames = "20k"'
+        if "\N{NO-BREAK SPACE}" in text:
+            hint = "it has no-break spaces, as text copied from a web page does; retype them"
         raise UsageError(f"{source} is not valid TOML: {error}; {hint}") from None
     if _is_deeper(layer, MAX_DEPTH):
         raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels")

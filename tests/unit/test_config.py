@@ -49,6 +49,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (b"frames = 20k", "line 1"),
         (b"a = " + b"[" * 5000, "nests deeper"),
         (b"a" + b".a" * 50 + b" = 1", "nests deeper"),
+        ("seed =\xa01".encode(), "no-break"),
         (b"#" * 70_000, "64 KiB"),
         (b"seed = 1\nSEED = 2", "twice"),
         (b"\x81\x8d\xff", "not text"),
