@@ -25,6 +25,12 @@ def cell(value: object) -> str:
     return "none" if value is None else f"`{json.dumps(value)}`"
 
 
+def flat(layer: Layer) -> Layer:
+    tables = {name: value for name, value in layer.items() if isinstance(value, dict)}
+    nested = {f"{name}.{key}": value for name, table in tables.items() for key, value in table.items()}
+    return {name: value for name, value in layer.items() if name not in tables} | nested
+
+
 def table(section: type[Section], name: str, layers: list[Layer]) -> list[str]:
     """Tabulate a section, given the defaults that each family lays over it."""
     lines = ["| Key | Atari | Images | Vectors | Meaning |", "|---|---|---|---|---|"]
@@ -51,7 +57,7 @@ def page() -> str:
         own = {family: algorithm.defaults.get(family, {}) for family in FAMILY_DEFAULTS}
         text = table(algorithm.Settings, "loss", [merge(FAMILY_DEFAULTS[family], own[family]) for family in own])
         for family, layer in own.items():
-            changes = [f"`{t}.{key}` {value}" for t in layer if t != "loss" for key, value in layer[t].items()]
+            changes = [f"`{key}` {value}" for key, value in flat(layer).items() if not key.startswith("loss.")]
             text += ["", f"For {FAMILIES[family]}, it also sets {', '.join(changes)}."] if changes else []
         alike.setdefault("\n".join(text), []).append(f"`{algo}`")
     for text, algos in alike.items():
