@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from processes import memory
 
 Run = dict[str, Any]
 
@@ -26,12 +27,7 @@ def train(folder: Path, flags: list[str]) -> None:
     samples = []
     while command.poll() is None:
         time.sleep(5)
-        try:
-            usage = [process.memory_full_info() for process in (command, *command.children(recursive=True))]
-        except psutil.Error:
-            continue
-        # The proportional size counts a library that several processes share once.
-        samples.append(sum(getattr(item, "pss", item.rss) for item in usage))
+        samples.append(memory(command))
     if command.returncode:
         raise subprocess.CalledProcessError(command.returncode, command.args)
     (folder / "memory.json").write_text(json.dumps(samples))
@@ -49,11 +45,11 @@ def print_table(runs: list[Run]) -> None:
     print("|---|---|---|---|---|---|---|---|")
     for run in runs:
         first = statistics.fmean(episode["score"] for episode in run["episodes"][:20])
-        memory = run["memory"][len(run["memory"]) // 4], run["memory"][-2]
+        early, late = run["memory"][len(run["memory"]) // 4], run["memory"][-2]
         print(
             f"| {run['name']} | {first:.1f} | {run['score']:.1f} | {run['frames'] / 1e6:.2f}M | {run['seconds']:.0f} "
             f"| {run['frames'] / run['seconds']:,.0f} | {run['bytes_received'] / run['frames'] * 4:.0f} "
-            f"| {memory[0] / 1e9:.2f}, {memory[1] / 1e9:.2f} |"
+            f"| {early / 1e9:.2f}, {late / 1e9:.2f} |"
         )
     frames, seconds = (statistics.median(run[key] for run in runs) for key in ("frames", "seconds"))
     print(f"\nMedian: {frames / 1e6:.2f}M frames, {seconds:.0f} s, on {runs[0]['hardware']}")

@@ -1,5 +1,6 @@
 """What this machine offers a process."""
 
+import ctypes
 import math
 import os
 import platform
@@ -23,6 +24,14 @@ def cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc
 def learner_threads() -> int:
     """A learner on the CPU does about a third of a run's work, and small minibatches gain nothing past 8 threads."""
     return min(8, max(1, cores() // 3))
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep large freed blocks, or each minibatch faults in, page by page, what the last freed."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # The most that it takes.
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
 
 
 def has_native_bf16() -> bool:

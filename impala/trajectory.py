@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -142,7 +143,8 @@ class Unroll:
         return self.info[1:][self.length[1:] > 0].tolist()
 
     def to(self, device: torch.device) -> Self:
-        return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})
+        eager = device.type != "cpu"  # Work on a GPU queues behind the copy, so only the way back need be waited for.
+        return self.from_tensors({name: value.to(device, non_blocking=eager) for name, value in self.tensors().items()})
 
     def columns(self, start: int, stop: int) -> Self:
         tensors = self.tensors().items()
@@ -171,21 +173,33 @@ class Unroll:
         return replace(self, observation=self.observation | stacks)
 
 
-def push_frame(stack: Tensor, frame: Tensor, first: Tensor, out: Tensor) -> None:
+def push_frame(stack: NDArray[Any], frame: NDArray[Any], first: NDArray[Any], out: NDArray[Any]) -> None:
     """Write `stack` [B, H, W, 4] to `out` with `frame` [B, H, W] in front, emptied beforehand where `first` [B].
 
-    A pixel's four bytes are one little-endian int32, so multiplying by 256 ages every frame and drops the oldest.
+    A pixel's four bytes are one little-endian integer, so a shift ages every frame and drops the oldest.
     """
-    age = (~first).to(torch.int32).mul_(256).view(-1, 1, 1, 1)
-    torch.mul(stack.view(torch.int32), age, out=out.view(torch.int32)).add_(frame.unsqueeze(-1))
+    pixels = np.left_shift(stack.view(np.uint32), 8, out=out.view(np.uint32))
+    pixels[first] = 0
+    pixels[..., 0] |= frame
 
 
 def _restack(frames: Tensor, first: Tensor) -> Tensor:
+    if not frames.is_cpu:
+        return _restack_at_once(frames, first)
+    # Row by row, which stays in the cache.
     stacks = frames.new_empty(*first.shape, *frames.shape[2:], STACK)
     stacks[0] = frames[:STACK].flip(0).movedim(0, -1)
-    for t in range(1, len(first)):
-        push_frame(stacks[t - 1], frames[t + STACK - 1], first[t], out=stacks[t])
+    rows = stacks.numpy()
+    for t, (frame, starts) in enumerate(zip(frames[STACK:].numpy(), first[1:].numpy(), strict=True)):
+        push_frame(rows[t], frame, starts, out=rows[t + 1])
     return stacks
+
+
+def _restack_at_once(frames: Tensor, first: Tensor) -> Tensor:
+    """In a few large operations, as suits a GPU. A frame belongs in a stack if the two are of one episode."""
+    episode = torch.cat([first.new_zeros(STACK, first.shape[1]), first[1:]]).cumsum(0)
+    ages = [slice(STACK - 1 - age, len(frames) - age) for age in range(STACK)]
+    return torch.stack([frames[rows] * (episode[rows] == episode[ages[0]])[..., None, None] for rows in ages], -1)
 
 
 def _env_axis(name: str) -> int:

@@ -22,9 +22,9 @@ def played(actor):
 class Rig:
     """A trainer and an actor that holds its weights."""
 
-    def __init__(self, env, **settings):
+    def __init__(self, env, device="cpu", **settings):
         exact = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
-        self.config, self.layout, device = resolve(merge(exact, {"env": env, **settings}), "cpu")
+        self.config, self.layout, device = resolve(merge(exact, {"env": env, **settings}), device)
         self.trainer = make_trainer(self.config, self.layout, device)
         self.agent = self.trainer.agent
         self.actor, self.acting_agent, self.envs, self.codec, self.load_weights = make_actor(

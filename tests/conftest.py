@@ -14,6 +14,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU here, so the GPU path is not checked")
+
+
 @pytest.fixture(autouse=True)
 def no_settings_from_outside(monkeypatch, caplog):
     for name in [name for name in os.environ if name.startswith("IMPALA_") and not name.startswith("IMPALA_TEST")]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+_NEWTON_SCHULZ_STEPS = 5
+
 
 class Adam:
     def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
@@ -86,14 +88,28 @@ class Muon:
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bring all but the faintest singular values near 1, by five Newton–Schulz steps."""
+    """Bring all but the faintest singular values near 1, by Newton–Schulz steps."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, dtype).T
     x: Tensor = (matrix / (matrix.norm() + 1e-12)).to(dtype)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+    if dtype != torch.float32 or x.shape[1] < 2 * x.shape[0]:
+        for _ in range(_NEWTON_SCHULZ_STEPS):
+            x = _factor(x @ x.T) @ x
+        return x
+    # Each step multiplies by a polynomial of x xᵀ, so a wide matrix need only be touched at the start and the end.
+    # That squares the range of the numbers, which is more than bfloat16 can hold.
+    gram = x @ x.T
+    product = factor = _factor(gram)
+    for _ in range(_NEWTON_SCHULZ_STEPS - 1):
+        gram = factor @ gram @ factor
+        product = (factor := _factor(gram)) @ product
+    return product @ x
+
+
+def _factor(gram: Tensor) -> Tensor:
+    factor = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal().add_(3.4445)
+    return factor
 
 
 def _zeros_like(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

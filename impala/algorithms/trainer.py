@@ -19,6 +19,8 @@ class Trainer:
         self.agent = algorithm.agent
         self.algorithm = algorithm.to(device)
         self._curiosity = Curiosity(self.agent, config.icm).to(device) if config.curiosity == "icm" else None
+        if config.model.compile:
+            self.agent.compile_torsos()
         self._device = device
         self._optim = config.optim
         self._total_frames = config.frames
@@ -30,15 +32,21 @@ class Trainer:
         self._shuffler = torch.Generator().manual_seed(config.seed)
 
     def update(self, batch: Unroll, frames: int) -> Iterator[dict[str, float]]:
-        """Train on a batch, given the frames trained on before it. Yields the figures of each gradient step."""
+        """Train on a batch, given the frames trained on before it. Yields the figures of each gradient step.
+
+        A GPU is given the whole update first, for reading a number from it means waiting until it has caught up.
+        """
         batch = batch.to(self._device).restacked(self.agent.layout)
         self.agent.observe(batch)
         self.algorithm.begin_batch(frames)
         remaining = max(0.0, 1 - frames / self._total_frames)
         lr = self._optim.lr * (remaining if self._optim.schedule == "linear" else 1)
-        for _ in range(self._optim.passes):
-            for minibatch in self._minibatches(batch):
-                yield self._step(minibatch, lr)
+        steps = (self._step(part, lr) for _ in range(self._optim.passes) for part in self._minibatches(batch))
+        for names, values in steps if self._device.type == "cpu" else list(steps):
+            *figures, is_finite = values.tolist()
+            if not is_finite:
+                raise RunError("the gradient is not finite; lower --optim.lr, or clip rewards with --loss.reward-clip")
+            yield dict(zip(names, figures, strict=True)) | {"lr": lr}
 
     def loss(self, unroll: Unroll) -> Loss:
         settings = self.algorithm.settings
@@ -69,12 +77,14 @@ class Trainer:
         steps = len(batch.valid)
         longest = steps if self.agent.state_size else self._optim.segment  # The state is known only at row 0.
         segment = next(length for length in range(min(steps, longest), 0, -1) if steps % length == 0)
-        order = torch.randperm(steps // segment * batch.width, generator=self._shuffler).to(self._device)
+        order = torch.randperm(steps // segment * batch.width, generator=self._shuffler)
+        order = order.to(self._device, non_blocking=True)
         count = max(1, round(steps * batch.width / self._optim.minibatch))
         for chosen in order.tensor_split(min(count, len(order))):
             yield batch.segments(chosen // batch.width * segment, chosen % batch.width, segment)
 
-    def _step(self, minibatch: Unroll, lr: float) -> dict[str, float]:
+    def _step(self, minibatch: Unroll, lr: float) -> tuple[list[str], Tensor]:
+        """Return the names of the figures, and their values followed by whether the gradient was finite."""
         losses, figures = self.loss(minibatch)
         valid = minibatch.valid
         figures = {"loss": losses} | figures
@@ -86,11 +96,10 @@ class Trainer:
         self._nets.zero_grad()
         loss.backward()
         norms = [nn.utils.clip_grad_norm_(group, self._optim.max_grad_norm, foreach=True) for group in self._groups]
-        # Checked before the step, so that the weights are never anything but finite.
-        if not all(norm.isfinite() for norm in norms):
-            raise RunError("the gradient is not finite; lower --optim.lr, or clip rewards with --loss.reward-clip")
+        for gradient in (p.grad for group in self._groups for p in group if p.grad is not None):
+            gradient.nan_to_num_()  # So that the weights stay finite until the error is noticed.
         self._optimizer.step(lr)
 
         with torch.no_grad():
             means = torch.where(valid, torch.stack(list(figures.values())), 0).sum((1, 2)) / count
-        return dict(zip(figures, means.tolist(), strict=True)) | {"grad_norm": norms[0].item(), "lr": lr}
+        return [*figures, "grad_norm"], torch.cat([means, norms[0][None], torch.stack(norms).sum().isfinite()[None]])

@@ -64,6 +64,10 @@ class ModelConfig(Section):
     """Learn the value in units of the returns' running size, for rewards of any scale."""
     precision: Literal["auto", "fp32"] = "auto"
     """With auto, torsos compute in bfloat16 on hardware that has it natively."""
+    skip_unchanged: bool = True
+    """On a CPU, let shallow and nature convolve only what changed since the step before. The result is the same."""
+    compile: bool = False
+    """Run the learner's torsos through torch.compile, which needs a C++ compiler and takes a minute to start."""
 
 
 class OptimConfig(Section):
@@ -100,6 +104,8 @@ class FleetConfig(Section):
     """Drop unrolls whose weights are more batches old than this."""
     weights: Literal["bf16", "fp32"] = "bf16"
     """The precision in which parameters travel to actors."""
+    overlap_copies: bool = False
+    """On a GPU, copy unrolls and weights while it computes, with pinned memory and a second stream."""
     timeout: Duration = Field(10.0, ge=0.5)
     """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
     stall_timeout: Duration = Field(120.0, ge=0.5)

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import torch
 
+from impala import machine
 from impala.config.layers import from_toml
 from impala.errors import UsageError
 from impala.launch.channel import Noticeboard, Pipe
@@ -38,6 +39,7 @@ def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:
 
 def main(index: int, pipe_descriptor: int, board_descriptor: int) -> int:
     torch.set_num_threads(1)
+    machine.reuse_freed_memory()
     pipe = Pipe(socket.socket(fileno=pipe_descriptor))
     job, _ = next(pipe.receive(), (None, b""))
     try:

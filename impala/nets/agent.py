@@ -1,6 +1,6 @@
 """The agent: inputs, torsos, a core and heads. Actors and the learner build the same one."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from impala import machine
 from impala.config.schema import ModelConfig
 from impala.layout import Layout
+from impala.nets.changes import OverTime, StepByStep
 from impala.nets.heads import Value, make_policy
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.lstm import LSTM
-from impala.nets.torsos import make_torso, output_size
+from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, output_size
 from impala.trajectory import Unroll
+
+Shortcut = TypeVar("Shortcut", OverTime, StepByStep)
 
 
 class Output(NamedTuple):
@@ -44,17 +47,21 @@ class Agent(nn.Module):
         self.dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+        self._skips = config.skip_unchanged and config.torso in PLAIN_TORSOS
+        self._plainly = _plainly
+        self._over_time = self._shortcuts(OverTime)
+        self._step_by_step: dict[nn.Module, StepByStep] = {}
+
     def forward(self, unroll: Unroll) -> Output:
         """Evaluate every row of a restacked unroll, starting from its recurrent state."""
-        inputs = self.prepare(unroll)
-        features = self.encode(self.torsos, inputs, unroll)
-        value_features = features if self.value_torsos is None else self.encode(self.value_torsos, inputs, unroll)
+        features = self.encode(self.torsos, unroll)
+        value_features = features if self.value_torsos is None else self.encode(self.value_torsos, unroll)
         memory, state = self._remember(features, unroll)
         return Output(self.policy(_join([features, *memory])), self.value(_join([value_features, *memory])), state)
 
     def think(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
         """Return the logits and the state after them, with no value computed."""
-        features = self.encode(self.torsos, self.prepare(unroll), unroll)
+        features = self.encode(self.torsos, unroll)
         memory, state = self._remember(features, unroll)
         return self.policy(_join([features, *memory])), state
 
@@ -71,20 +78,49 @@ class Agent(nn.Module):
 
     def for_acting(self) -> Self:
         """Give up training, and keep weights as they are computed with, rather than cast them at every step."""
-        for module in self.torsos.modules():
+        self._step_by_step = self._shortcuts(StepByStep)
+        self.register_load_state_dict_post_hook(Agent._forget)  # type: ignore[no-untyped-call]
+        for module in (
+            module for torso in self.torsos if torso not in self._step_by_step for module in torso.modules()
+        ):
             if isinstance(module, nn.Conv2d | nn.Linear):
                 module.to(self.dtype)
         return self.requires_grad_(False).eval()
 
-    def prepare(self, unroll: Unroll) -> list[Tensor]:
-        """Return what each torso takes, with rows and envs on one axis."""
-        pairs = zip(self.layout.inputs, self._inputs, strict=True)
-        return [item(unroll.observation[key].flatten(0, 1), self.dtype) for key, item in pairs]
+    def compile_torsos(self) -> None:
+        """Have torch.compile fuse each torso with its normaliser, on their first use."""
+        self._plainly = torch.compile(_plainly)
 
-    def encode(self, torsos: nn.ModuleList, inputs: list[Tensor], unroll: Unroll) -> Tensor:  # [T+1, B, features]
-        with torch.autocast(unroll.first.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            features = [torso(x).flatten(1) for torso, x in zip(torsos, inputs, strict=True)]
-        return torch.unflatten(_join(features).float(), 0, unroll.first.shape)
+    def encode(self, torsos: nn.ModuleList, unroll: Unroll) -> Tensor:  # [T+1, B, features]
+        """Give each input to its torso."""
+        inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.layout.inputs), strict=True)
+        features = [self._encode_one(*parts) for parts in inputs]
+        return _join(features).view(*unroll.first.shape, -1)
+
+    def _encode_one(self, torso: nn.Module, prepare: nn.Module, x: Tensor) -> Tensor:  # [T+1, B, ...]
+        may_skip, features = x.is_cpu and not torch.compiler.is_compiling(), None
+        if may_skip and len(x) == 1 and torso in self._step_by_step:
+            features = self._step_by_step[torso](x)
+        if features is not None:
+            return features
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            if may_skip and len(x) > 1 and torso in self._over_time:
+                features = self._over_time[torso](x)
+            if features is None:
+                features = self._plainly(torso, prepare, x.flatten(0, 1), self.dtype)
+        return features.flatten(1).float()
+
+    def _shortcuts(self, kind: type[Shortcut]) -> dict[nn.Module, Shortcut]:
+        return {
+            torso: kind(prepare, torso)
+            for torsos in (self.torsos, self.value_torsos or [])
+            for torso, prepare, item in zip(torsos, self._inputs, self.layout.inputs.values(), strict=False)
+            if self._skips and item.stacked and isinstance(torso, ImageTorso) and isinstance(prepare, Normalizer)
+        }
+
+    def _forget(self, _: object) -> None:
+        for shortcut in self._step_by_step.values():
+            shortcut.forget()
 
     def _remember(self, features: Tensor, unroll: Unroll) -> tuple[list[Tensor], Tensor]:
         if self.core is None:
@@ -101,6 +137,11 @@ class Agent(nn.Module):
             for item in self.layout.inputs.values()
         ]
         return nn.ModuleList(make_torso(n, shape, config) for n, shape in zip(names, self.input_shapes, strict=True))
+
+
+def _plainly(torso: nn.Module, prepare: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
+    features: Tensor = torso(prepare(x, dtype))
+    return features
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from impala.layout import Input
 
-_CLAMP = 5.0
 _CACHED_NUMBERS = 2**18
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
 
 
 class Normalizer(nn.Module):
     """Standardises each element by its mean and variance over the run. Never updated, it scales images to 0–1."""
+
+    LIMIT = 5.0
 
     count: Tensor
     mean: Tensor
@@ -53,7 +54,7 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
         # In fp32, for bf16 arithmetic is slower on a CPU, and there in pieces that stay in the cache.
         piece = max(1, _CACHED_NUMBERS // self.mean.numel())
-        if not x.is_cpu or torch.compiler.is_exporting() or len(x) <= piece:
+        if not x.is_cpu or torch.compiler.is_compiling() or len(x) <= piece:
             out = self._standardize(x).to(dtype)
         else:
             out = torch.empty_like(x, dtype=dtype)
@@ -61,9 +62,15 @@ class Normalizer(nn.Module):
                 target.copy_(self._standardize(source))
         return out.permute(0, 3, 1, 2) if self._is_image else out
 
+    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
+        """An image's output is (x − mean) × scale, clamped to ±LIMIT."""
+        return self.mean, self.scale if self._adaptive else torch.full_like(self.mean, 1 / self._span)
+
     def _standardize(self, x: Tensor) -> Tensor:
         x = x.to(torch.float32, copy=True)
-        return x.sub_(self.mean).mul_(self.scale).clamp_(-_CLAMP, _CLAMP) if self._adaptive else x.div_(self._span)
+        if not self._adaptive:
+            return x.div_(self._span)
+        return x.sub_(self.mean).mul_(self.scale).clamp_(-self.LIMIT, self.LIMIT)
 
     def _derive_scale(self) -> None:
         self.scale = (self.variance + self._floor).rsqrt()

@@ -52,6 +52,8 @@ TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "small": small,
     "mlp": mlp,
 }
+PLAIN_TORSOS = ("shallow", "nature")
+"""Those whose convolutions are unpadded, each followed by a ReLU, the first with a stride of 4."""
 
 
 def make_torso(name: str, shape: Shape, config: ModelConfig) -> nn.Module:
@@ -89,7 +91,18 @@ def _image_torso(shape: Shape, config: ModelConfig, features: int, *layers: nn.M
     convolutions = nn.Sequential(*layers, _FlattenPixels())
     linear = orthogonal(nn.Linear(output_size(convolutions, shape), features))
     norm = nn.LayerNorm(features) if config.layer_norm else nn.Identity()
-    return nn.Sequential(convolutions, linear, norm, nn.ReLU())
+    return ImageTorso(convolutions, nn.Sequential(linear, norm, nn.ReLU()))
+
+
+class ImageTorso(nn.Module):
+    def __init__(self, convolutions: nn.Sequential, dense: nn.Sequential) -> None:
+        super().__init__()
+        self.convolutions = convolutions
+        self.dense = dense
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.dense(self.convolutions(x))
+        return features
 
 
 class _FlattenPixels(nn.Module):

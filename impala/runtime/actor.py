@@ -33,7 +33,7 @@ class Actor:
         self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size, self._opening.info.shape[1])
         self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
         stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
-        self._stacks = {key: torch.zeros(width, *shape, dtype=torch.uint8) for key, shape in stacked.items()}
+        self._stacks = {key: np.zeros((width, *shape), np.uint8) for key, shape in stacked.items()}
         self._state = torch.zeros_like(self.buffer.state)
         self._closing_state = torch.zeros_like(self.buffer.state)  # From before the last row.
         self._rows = [self._row(t) for t in range(steps + 1)]
@@ -63,7 +63,7 @@ class Actor:
                 arrays[f"observation/{key}"][t] = value
             else:
                 arrays[f"observation/{key}"][t + STACK - 1] = value
-                push_frame(stack, self.buffer.observation[key][t + STACK - 1], self._rows[t].first[0], out=stack)
+                push_frame(stack, value, arrays["first"][t], out=stack)
 
         self._score += step.reward
         self._length += ~step.first
@@ -88,7 +88,7 @@ class Actor:
             rows[0] = rows[-1]
         for key, rows in buffer.observation.items():
             if key in self._stacks:
-                rows[:STACK] = self._stacks[key].movedim(-1, 0).flip(0)
+                rows[:STACK] = torch.from_numpy(self._stacks[key]).movedim(-1, 0).flip(0)
             else:
                 rows[0] = rows[-1]
         buffer.score.zero_()
@@ -97,9 +97,10 @@ class Actor:
     def _row(self, t: int) -> Unroll:
         """View row t of the buffer as an unroll of its own, with the live frame stacks and recurrent state."""
         row = Unroll.from_tensors({name: tensor[t : t + 1] for name, tensor in self.buffer.tensors().items()})
+        stacks = {key: torch.from_numpy(stack[None]) for key, stack in self._stacks.items()}
         return replace(
             row,
-            observation=row.observation | {key: stack[None] for key, stack in self._stacks.items()},
+            observation=row.observation | stacks,
             previous_action=self.buffer.action[t - 1] if t else self.buffer.previous_action,
             state=self._state,
         )

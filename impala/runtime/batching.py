@@ -25,20 +25,24 @@ class Batcher:
         self._size = size
         self._layout = layout
         self._waiting: deque[Arrival] = deque()
+        self._width = 0  # Of all that is waiting.
 
     def add(self, arrival: Arrival) -> None:
         self._waiting.append(arrival)
+        self._width += arrival.unroll.width
 
     def drop_older_than(self, version: float) -> int:
         """Return how many unrolls were dropped."""
         dropped = sum(arrival.unroll.width for arrival in self._waiting if arrival.version < version)
         self._waiting = deque(arrival for arrival in self._waiting if arrival.version >= version)
+        self._width -= dropped
         return dropped
 
     def pop(self, version: int) -> Batch | None:
         """Return a batch if there is enough for one, with its lag measured against `version`."""
-        if sum(arrival.unroll.width for arrival in self._waiting) < self._size:
+        if self._width < self._size:
             return None
+        self._width -= self._size
         parts, room = [], self._size
         while room:
             arrival = self._waiting.popleft()

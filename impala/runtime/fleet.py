@@ -151,7 +151,7 @@ class Fleet:
 
     def redeem(self, actor: Member, ticket: int, now: float) -> None:
         if ticket not in actor.tickets | actor.reclaimed:
-            raise BadMessage("ungranted", "the unroll was not asked for")
+            raise BadMessage("ungranted", f"an unroll of {actor.name}: it was not asked for")
         self._granted -= ticket in actor.tickets
         actor.tickets.discard(ticket)
         actor.reclaimed.discard(ticket)
@@ -161,9 +161,11 @@ class Fleet:
     def count_untrained(self, change: int) -> None:
         self._untrained += change
 
-    def _is_taken(self, name: str) -> bool:
-        host = self.actors[name].host
+    def is_present(self, host: Host) -> bool:
         return self.hosts.get(host.id) is host
+
+    def _is_taken(self, name: str) -> bool:
+        return self.is_present(self.actors[name].host)
 
     def _queue(self, actor: Member, now: float) -> None:
         held = len(actor.tickets) + len(actor.reclaimed)

@@ -14,13 +14,13 @@ from impala.config.schema import Config
 from impala.errors import RunError
 from impala.layout import Layout
 from impala.runtime.batching import Arrival
+from impala.runtime.decoding import Decode, Decoder
 from impala.runtime.fleet import Fleet, Host, Member
 from impala.runtime.throttle import ThrottledLog
 from impala.text import printable, safe_name
 from impala.wire import messages as wire
 from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server
-from impala.wire.tensors import UnrollCodec
 
 _BAD_UNROLLS_A_RESTART = 5  # In a row; fresh envs may cure it.
 _MAX_BAD_UNROLLS = 20
@@ -28,14 +28,14 @@ _MAX_BAD_UNROLLS = 20
 
 class Gateway:
     def __init__(
-        self, server: Server, config: Config, layout: Layout, codec: UnrollCodec, deliver: Callable[[Arrival], None]
+        self, server: Server, config: Config, layout: Layout, decode: Decode, deliver: Callable[[Arrival], None]
     ) -> None:
         self.fleet = Fleet(config.fleet)
         self.refused: Counter[str] = Counter()
         self._server = server
         self._config = config
         self._layout = layout
-        self._codec = codec
+        self._decoder: Decoder[tuple[Member, float]] = Decoder(decode, server.wake)
         self._deliver = deliver
         self._id = secrets.token_hex(8)
         self._log = ThrottledLog()
@@ -77,6 +77,7 @@ class Gateway:
 
     def serve(self, now: float) -> None:
         """Send the grants that the window has room for, and the newest weights to those who will use them."""
+        self._collect(now)
         for actor, ticket in self.fleet.grants(now):
             host = actor.host
             # A busy host gets weights as fast as its link allows and plays on meanwhile. One that sat idle may be
@@ -96,6 +97,9 @@ class Gateway:
     def expire(self, now: float) -> None:
         for host in self.fleet.silent_hosts(now):
             self._drop(host, f"went silent for {self._config.fleet.timeout:g} s", now)
+
+    def close(self) -> None:
+        self._decoder.close()
 
     def say_goodbye(self) -> None:
         for peer in self._hosts:
@@ -130,16 +134,21 @@ class Gateway:
         self._send(host, wire.Ack(), now)
 
     def _accept(self, actor: Member, delivery: wire.Delivery, payload: memoryview, now: float) -> None:
-        try:
-            self.fleet.redeem(actor, delivery.ticket, now)
-            unroll = self._codec.decode(delivery.signature, payload)
-        except BadMessage as bad:
-            if bad.cause != "ungranted":
-                self._count_bad_unroll(actor, bad, now)
-            raise BadMessage(bad.cause, f"an unroll of {actor.name}: {bad}") from None
-        actor.bad_unrolls = 0
-        self.fleet.count_untrained(unroll.width)
-        self._deliver(Arrival(actor.name, unroll, delivery.version))
+        self.fleet.redeem(actor, delivery.ticket, now)
+        self.fleet.count_untrained(self._config.fleet.envs)
+        self._decoder.start((actor, delivery.version), delivery.signature, payload)
+
+    def _collect(self, now: float) -> None:
+        for (actor, version), decoded in self._decoder.finished():
+            try:
+                self._deliver(Arrival(actor.name, decoded.result(), version))
+                actor.bad_unrolls = 0
+            except BadMessage as bad:
+                self.fleet.count_untrained(-self._config.fleet.envs)
+                if self.fleet.is_present(actor.host):
+                    self._count_bad_unroll(actor, bad, now)
+                peer = actor.host.peer if self.fleet.is_present(actor.host) else None
+                self._refuse(peer, BadMessage(bad.cause, f"an unroll of {actor.name}: {bad}"))
 
     def _count_bad_unroll(self, actor: Member, bad: BadMessage, now: float) -> None:
         actor.bad_unrolls += 1

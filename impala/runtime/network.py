@@ -6,31 +6,37 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from impala.config.schema import Config
 from impala.layout import Layout
 from impala.report import ActorStatus, FleetStatus
 from impala.runtime.batching import Arrival, Batch, Batcher
 from impala.runtime.bottleneck import Waits, diagnose
+from impala.runtime.decoding import Decode
 from impala.runtime.gateway import Gateway
 from impala.runtime.stopwatch import Share, Stopwatch
 from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
-from impala.wire.tensors import UnrollCodec
 
 _TICK = 0.2  # Seconds for which either thread waits before it looks up.
 _TURN_AWAY_SECONDS = 2.0  # Longer than a waiting actor's pause between calls.
 
 
+class Codecs(NamedTuple):
+    decode: Decode
+    snapshot: Callable[[], Callable[[], bytes]]  # Of the weights; what it returns does the slow part of encoding them.
+
+
 class NetworkFeed:
-    def __init__(
-        self, server: Server, config: Config, layout: Layout, codec: UnrollCodec, encode_weights: Callable[[], bytes]
-    ) -> None:
+    def __init__(self, server: Server, config: Config, layout: Layout, codecs: Codecs) -> None:
         self._server = server
         self._config = config.fleet
-        self._encode_weights = encode_weights
+        self._snapshot = codecs.snapshot
+        self._publisher = ThreadPoolExecutor(1, "impala-publisher")  # Bounded: no new grant goes out until it is done.
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the grants.
-        self._gateway = Gateway(server, config, layout, codec, self._arrivals.put)
+        self._gateway = Gateway(server, config, layout, codecs.decode, self._arrivals.put)
         self._lock = threading.Lock()  # Guards the gateway.
         self._batcher = Batcher(config.fleet.batch, layout)
         self._version = self._taken = self._dropped = 0
@@ -40,12 +46,10 @@ class NetworkFeed:
         self._error: BaseException | None = None
 
     def publish(self, version: int) -> None:
-        weights = self._encode_weights()
-        with self._lock:
-            self._gateway.publish(version, weights)
-        self._release(self._taken)
+        offered = self._publisher.submit(self._offer, version, self._snapshot(), self._taken)
         self._version, self._taken = version, 0
         if self._thread.ident is None:  # Nobody is welcomed before there are weights to play with.
+            offered.result()
             self._thread.start()
 
     def take(self) -> Batch | None:
@@ -96,9 +100,21 @@ class NetworkFeed:
         self._server.wake()
         if self._thread.ident is not None:
             self._thread.join()
+        self._publisher.shutdown()
+        self._gateway.close()
         if run_is_over:
             self._gateway.say_goodbye()
             turn_away(self._server)
+
+    def _offer(self, version: int, encode: Callable[[], bytes], trained: int) -> None:
+        try:
+            weights = encode()
+        except BaseException as error:
+            self.fail(error)
+            raise
+        with self._lock:
+            self._gateway.publish(version, weights)
+        self._release(trained)
 
     def _pop(self) -> Batch | None:
         while not self._arrivals.empty():

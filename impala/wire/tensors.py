@@ -1,11 +1,16 @@
 """Unrolls and weights as bytes. Both sides know the shapes, so only the raw contents travel."""
 
 import hashlib
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 import zstandard
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from impala.errors import RunError
 from impala.layout import Layout
 from impala.trajectory import Unroll
 from impala.wire.messages import BadMessage
@@ -30,16 +35,19 @@ class _Packing:
 
 
 class UnrollCodec:
-    """For unrolls of the same shapes as `like`."""
+    """For unrolls of the same shapes as `like`. Several threads may decode at once."""
 
     def __init__(self, like: Unroll, layout: Layout) -> None:
         self._packing = _Packing(like.tensors())
-        self._layout = layout
+        # What each whole number must stay below.
+        self._limits: dict[str, Any] = {"first": 2, "terminal": 2}
+        if layout.actions.kind != "Box":
+            self._limits |= dict.fromkeys(("action", "previous_action"), np.array(layout.actions.sizes))
+        self._limits |= {f"observation/{key}": np.array(i.classes) for key, i in layout.inputs.items() if i.classes}
         self.width = like.width
         self.signature = self._packing.signature
         self.max_payload = self._packing.size + self._packing.size // 128 + 1024  # What zstd makes of pure noise.
         self._compressor = zstandard.ZstdCompressor(level=1)
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW)
         self._buffer: Tensor | None = None
 
     def encode(self, unroll: Unroll) -> bytes:
@@ -49,34 +57,31 @@ class UnrollCodec:
             view.copy_(tensor)
         return self._compressor.compress(self._buffer.numpy().data)
 
-    def decode(self, signature: str, payload: bytes | memoryview) -> Unroll:
+    def decode(self, signature: str, payload: bytes | memoryview, pinned: bool = False) -> Unroll:
         size = self._packing.size
         try:
             # The frame's own claim is checked first, and a reader with a fixed buffer could not exceed it anyway.
             if signature != self.signature or zstandard.frame_content_size(payload) != size:
                 raise BadMessage("shapes", "the unroll's shapes are not this run's")
-            buffer = torch.empty(size, dtype=torch.uint8)
-            if self._decompressor.stream_reader(payload).readinto(buffer.numpy().data) != size:
+            buffer = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+            reader = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW).stream_reader(payload)
+            if reader.readinto(buffer.numpy().data) != size:
                 raise BadMessage("malformed", "the unroll is cut short")
         except zstandard.ZstdError as error:
             raise BadMessage("malformed", f"the unroll does not decompress: {error}") from None
         tensors = self._packing.views(buffer)
-        self._check(tensors)
+        for name, tensor in tensors.items():
+            self._check(name, tensor.numpy())
         return Unroll.from_tensors(tensors)
 
-    def _check(self, tensors: dict[str, Tensor]) -> None:
-        limits = {"first": torch.tensor(2), "terminal": torch.tensor(2)}
-        if self._layout.actions.kind != "Box":
-            limits |= dict.fromkeys(("action", "previous_action"), torch.tensor(self._layout.actions.sizes))
-        limits |= {f"observation/{key}": torch.tensor(i.classes) for key, i in self._layout.inputs.items() if i.classes}
-        for name, tensor in tensors.items():
-            # By a sum of squares, which also overflows for numbers that would overflow in a loss.
-            if name != "info" and tensor.is_floating_point() and not tensor.square().sum().isfinite():
-                raise BadMessage("values", f"its {name} is NaN, infinite or enormous")
-            if name in limits:
-                numbers = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-                if ((numbers < 0) | (numbers >= limits[name])).any():
-                    raise BadMessage("values", f"its {name} is out of range")
+    def _check(self, name: str, values: NDArray[Any]) -> None:
+        # By a sum of squares, which also overflows for numbers that would overflow in a loss.
+        if name != "info" and values.dtype.kind == "f" and not np.isfinite(np.einsum("i,i", *[values.ravel()] * 2)):
+            raise BadMessage("values", f"its {name} is NaN, infinite or enormous")
+        if name in self._limits:
+            numbers = values.view(np.uint8) if values.dtype == bool else values
+            if ((numbers < 0) | (numbers >= self._limits[name])).any():
+                raise BadMessage("values", f"its {name} is out of range")
 
 
 class WeightsCodec:
@@ -86,21 +91,32 @@ class WeightsCodec:
         state = like.state_dict()
         dtype = torch.bfloat16 if halved else torch.float32
         state |= {name: torch.empty(value.shape, dtype=dtype, device="meta") for name, value in like.named_parameters()}
-        packing = _Packing(state)
-        self._signature = packing.signature.encode()
-        self._buffer = torch.zeros(packing.size, dtype=torch.uint8)
-        self._views = packing.views(self._buffer)
+        self._packing = _Packing(state)
+        self._signature = self._packing.signature.encode()
 
-    def encode(self, net: nn.Module) -> bytes:
-        for name, tensor in net.state_dict().items():
-            self._views[name].copy_(tensor)
-        if not all(view.sum().isfinite() for view in self._views.values()):
-            raise BadMessage("values", "the weights are not finite")
-        return self._signature + self._buffer.numpy().data
+    def snapshot(self, net: nn.Module, overlap: bool = False) -> Callable[[], bytes]:
+        """Copy the weights as they are now. The function returned, which any thread may call, gives their bytes."""
+        state = net.state_dict()
+        device = next(iter(state.values())).device
+        buffer = torch.zeros(self._packing.size, dtype=torch.uint8, device=device)
+        for name, view in self._packing.views(buffer).items():
+            view.copy_(state[name])
+        buffer = buffer.to("cpu", non_blocking=overlap)
+        copied = torch.cuda.current_stream().record_event() if overlap else None
+
+        def finish() -> bytes:
+            if copied:
+                copied.synchronize()
+            if not all(view.sum().isfinite() for view in self._packing.views(buffer).values()):
+                raise RunError("the weights are not finite, and were not sent; lower --optim.lr and start again")
+            return self._signature + buffer.numpy().data
+
+        return finish
 
     def load(self, payload: bytes, net: nn.Module) -> None:
         start = len(self._signature)
-        if payload[:start] != self._signature or len(payload) - start != len(self._buffer):
+        if payload[:start] != self._signature or len(payload) - start != self._packing.size:
             raise BadMessage("shapes", "the learner's net is not the one built here; install the same version on both")
-        self._buffer.numpy().data[:] = memoryview(payload)[start:]
-        net.load_state_dict(self._views)
+        buffer = torch.empty(self._packing.size, dtype=torch.uint8)
+        buffer.numpy().data[:] = memoryview(payload)[start:]
+        net.load_state_dict(self._packing.views(buffer))

@@ -12,12 +12,13 @@ from impala.algorithms import find_algorithm
 from impala.algorithms.trainer import Trainer
 from impala.config.schema import Config
 from impala.envs import make_envs
-from impala.errors import RunError, UsageError
+from impala.errors import UsageError
 from impala.layout import Layout
 from impala.nets.agent import Agent
 from impala.runtime.actor import Actor
+from impala.runtime.decoding import uploading
+from impala.runtime.network import Codecs
 from impala.trajectory import Envs, Unroll
-from impala.wire.messages import BadMessage
 from impala.wire.tensors import UnrollCodec, WeightsCodec
 
 
@@ -73,14 +74,15 @@ def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
 
 def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
     codec = _weights_codec(config, agent)
+    return lambda: codec.snapshot(agent)()
 
-    def encode() -> bytes:
-        try:
-            return codec.encode(agent)
-        except BadMessage as bad:
-            raise RunError(f"{bad}, and were not sent; lower --optim.lr and start again") from None
 
-    return encode
+def codecs(config: Config, agent: Agent, device: torch.device) -> Codecs:
+    """Make what a learner on `device` needs to trade with actors."""
+    unrolls, weights = unroll_codec(config, agent), _weights_codec(config, agent)
+    overlap = config.fleet.overlap_copies and device.type == "cuda"
+    decode = uploading(unrolls, device) if overlap else unrolls.decode
+    return Codecs(decode, lambda: weights.snapshot(agent, overlap))
 
 
 def _weights_codec(config: Config, agent: Agent) -> WeightsCodec:

@@ -52,7 +52,8 @@ def initialize(agent: Agent, plan: Plan) -> None:
 
 
 def _model(config: Config) -> dict[str, object]:
-    return {f"model.{name}": value for name, value in config.model if name != "precision"}
+    how_it_computes = ("precision", "skip_unchanged", "compile")
+    return {f"model.{name}": value for name, value in config.model if name not in how_it_computes}
 
 
 def _task(layer: Layer) -> dict[str, object]:

@@ -29,7 +29,7 @@ from impala.runtime.network import NetworkFeed, turn_away
 from impala.runtime.serial import SerialFeed
 from impala.wire.address import Address
 from impala.wire.server import Server
-from impala.wiring.parts import make_actor, make_trainer, seeded, unroll_codec, weights_encoder
+from impala.wiring.parts import codecs, make_actor, make_trainer, seeded, unroll_codec, weights_encoder
 from impala.wiring.resume import initialize, plan_start
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,7 @@ class Session:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         small = self._device.type == "cuda" or not self._layout.has_images
         torch.set_num_threads(1 if small else machine.learner_threads())
+        machine.reuse_freed_memory()
         self._trainer = make_trainer(*plan)
         self._progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
@@ -68,8 +69,6 @@ class Session:
             self._trainer.restore(checkpoint.tensors)
         else:
             initialize(self._trainer.agent, plan)
-        self._codec = unroll_codec(self.config, self._trainer.agent)
-        self._encode_weights = weights_encoder(self.config, self._trainer.agent)
 
     @property
     def folder(self) -> RunFolder:
@@ -96,10 +95,11 @@ class Session:
         return None  # It was killed before its summary, which the start that follows writes at once.
 
     def listen(self, address: Address, token: str | None) -> Server:
-        return self._stack.enter_context(contextlib.closing(Server(address, token, self._codec.max_payload)))
+        max_payload = unroll_codec(self.config, self._trainer.agent).max_payload
+        return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
     def network_feed(self, server: Server) -> NetworkFeed:
-        return NetworkFeed(server, self.config, self._layout, self._codec, self._encode_weights)
+        return NetworkFeed(server, self.config, self._layout, codecs(self.config, self._trainer.agent, self._device))
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -108,7 +108,8 @@ class Session:
         parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
         batcher = Batcher(self.config.fleet.batch, self._layout)
-        return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(self._encode_weights()))
+        encode_weights = weights_encoder(self.config, self._trainer.agent)
+        return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(encode_weights()))
 
     def train(self, feed: Feed, is_interrupted: Callable[[], bool], spawn: Spawn) -> Summary:
         self._announce()

@@ -1,0 +1,34 @@
+"""The limit: ale-py's vector env with random actions, in a process for each core. `--workers` is the screen's side."""
+
+import multiprocessing
+import time
+from multiprocessing.sharedctypes import Synchronized
+
+import numpy as np
+from common import SKIP, read_options, report
+
+from impala import machine
+from impala.config.schema import AtariConfig
+from impala.envs.atari import emulators
+
+ENVS = 16
+
+
+def play(side: int, seed: int, frames: Synchronized) -> None:
+    games = emulators("pong", AtariConfig(screen_size=side), ENVS, stack_num=1)
+    games.reset(seed=seed)
+    generator = np.random.default_rng(seed)
+    while True:
+        for actions in generator.integers(games.single_action_space.n, size=(8, ENVS)):
+            games.step(actions)
+        with frames.get_lock():
+            frames.value += 8 * ENVS * SKIP
+
+
+if __name__ == "__main__":
+    options, frames = read_options(), multiprocessing.Value("q")
+    for core in range(machine.cores()):
+        multiprocessing.Process(target=play, args=(int(options.workers), core * ENVS, frames), daemon=True).start()
+    while True:
+        time.sleep(1)
+        report(options, frames.value)

@@ -1,0 +1,54 @@
+"""RLlib's IMPALA. The recommended settings are those of its tuned example for Pong."""
+
+import ale_py
+import gymnasium
+import ray
+from common import SKIP, WINDOW, read_options, report
+from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
+from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
+from ray.tune.registry import register_env
+
+NATURE = {
+    "conv_filters": [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"], [512, 7, 1, "valid"]],
+    "head_fcnet_hiddens": [],
+}
+TUNED = {"conv_filters": [[channels, 4, 2] for channels in (16, 32, 64, 128)], "head_fcnet_hiddens": [256]}
+
+
+def make_pong(settings: dict) -> gymnasium.Env:
+    gymnasium.register_envs(ale_py)
+    return wrap_atari_for_new_api_stack(gymnasium.make("PongNoFrameskip-v4"), dim=settings["side"], framestack=None)
+
+
+if __name__ == "__main__":
+    options = read_options()
+    runners, envs, learners = map(int, options.workers.split(","))
+    # More CPUs are declared than there may be, or Ray would refuse to let its processes share them.
+    ray.init(address="local", num_cpus=runners + learners + 1, include_dashboard=False, _node_ip_address="127.0.0.1")
+    register_env("pong", make_pong)
+    config = IMPALAConfig().environment(
+        "pong", env_config={"side": 64 if options.recommended else 84}, clip_rewards=True
+    )
+    config.debugging(seed=options.seed).learners(num_learners=learners)
+    config.reporting(min_time_s_per_iteration=2, metrics_num_episodes_for_smoothing=WINDOW)
+    config.env_runners(
+        num_env_runners=runners, env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4)
+    )
+    config.training(learner_connector=lambda *_: FrameStackingLearner(num_frames=4))
+    shared = {"vf_share_layers": True, "conv_activation": "relu"}
+    if options.recommended:
+        config.env_runners(num_envs_per_env_runner=5).rl_module(model_config=shared | TUNED)
+        entropy = [[0, 0.02], [3_000_000, 0.0]]
+        config.training(train_batch_size_per_learner=500, lr=9e-4, grad_clip=30, vf_loss_coeff=1, entropy_coeff=entropy)
+    else:
+        config.env_runners(num_envs_per_env_runner=envs, rollout_fragment_length=128)
+        config.training(train_batch_size_per_learner=128 * envs).rl_module(model_config=shared | NATURE)
+
+    algorithm = config.build_algo()
+    while True:
+        result = algorithm.train()
+        trained = result.get("learners", {}).get("__all_modules__", {}).get("num_module_steps_trained_lifetime", 0)
+        score = result.get("env_runners", {}).get("episode_return_mean")
+        report(options, trained * SKIP, [] if score is None or score != score else [score])

@@ -1,0 +1,36 @@
+"""Sample Factory's APPO. The recommended settings are those of its own Atari example."""
+
+import ale_py  # noqa: F401 - it registers the games, in the workers too
+from common import read_options, report
+from sample_factory.algo.runners.runner import Runner
+from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
+from sample_factory.train import make_runner
+from sf_examples.atari.train_atari import parse_atari_args, register_atari_components
+
+
+def on_trained(runner: Runner, message: dict, policy: int) -> None:
+    report(options, message[LEARNER_ENV_STEPS], runner.policy_avg_stats.get("reward", [[]])[policy])
+
+
+if __name__ == "__main__":
+    options = read_options()
+    mode, workers, envs = options.workers.split(",")
+    settings = {
+        "env": "atari_pong",
+        "device": "cpu",
+        "seed": options.seed,
+        "train_dir": options.run,
+        "serial_mode": mode == "serial",
+        "async_rl": mode == "async" and not options.recommended,
+        "num_workers": workers,
+        "num_envs_per_worker": 8 // int(workers) if options.recommended else envs,
+        "set_workers_cpu_affinity": False,
+    }
+    if not options.recommended:
+        batches = int(workers) * int(envs) * 128 // 256
+        settings |= {"num_epochs": 1, "num_batches_per_epoch": batches, "normalize_input": False}
+    register_atari_components()
+    _, runner = make_runner(parse_atari_args([f"--{name}={value}" for name, value in settings.items()]))
+    runner.policy_msg_handlers[LEARNER_ENV_STEPS].append(on_trained)
+    runner.init()
+    runner.run()

@@ -1,0 +1,208 @@
+"""Runs impala-rl, three peers and the bare emulator on Pong in turns, and prints the tables of docs/performance.md.
+
+    python benchmarks/peers.py
+
+The peers are installed from the package index into environments of their own, about 6 GB each. It takes about an hour
+on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from processes import kill_tree, memory
+
+from impala import machine
+
+WARM_UP = 4.0  # Seconds after the first trained frame that do not count.
+GOAL = 18
+PATIENCE = 3  # Times impala-rl's time to the goal.
+CORES = machine.cores()
+
+
+class System(NamedTuple):
+    name: str
+    script: str = ""  # In contestants/; none for impala-rl.
+    choices: tuple[str, ...] = ("",)  # Its worker settings, or impala-rl's flags. The fastest is used.
+    packages: tuple[str, ...] = ()
+
+
+class Run(NamedTuple):
+    lines: list[dict]
+    memory: int  # The peak, in bytes.
+
+    @property
+    def steady(self) -> list[dict]:
+        """The first line at each count of frames, once the warm-up is over."""
+        firsts = list({line["frames"]: line for line in reversed(self.lines) if line["frames"]}.values())[::-1]
+        return [line for line in firsts if line["seconds"] >= firsts[0]["seconds"] + WARM_UP]
+
+    def span(self, key: str) -> float:
+        return self.steady[-1][key] - self.steady[0][key] if self.steady else 0
+
+    @property
+    def rate(self) -> float:
+        return self.span("frames") / self.span("seconds")
+
+    @property
+    def is_solved(self) -> bool:
+        return bool(self.lines) and (self.lines[-1]["score"] or 0) >= GOAL
+
+
+PEERS = (
+    System(
+        "Stable-Baselines3 2.9.2 PPO",
+        "sb3_ppo.py",
+        (f"one-process,16,{CORES}", f"subprocesses,8,{CORES}", f"subprocesses,16,{CORES}"),  # Kind, envs, threads.
+        ("stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless"),
+    ),
+    System(
+        "Sample Factory 2.1.1 APPO",
+        "sf_appo.py",
+        ("serial,1,16", f"sync,{CORES},8", "async,1,16", f"async,{CORES},8"),  # Mode, workers, envs for each.
+        ("sample-factory==2.1.1", "ale-py==0.12.1", "numpy<2"),
+    ),
+    System(
+        "RLlib 2.61 IMPALA",
+        "rllib_impala.py",
+        ("1,4,0", f"{CORES},4,0", f"{CORES},2,1"),  # Env runners, envs for each, remote learners.
+        ("ray[rllib]==2.61.0", "torch", "ale-py==0.12.1", "opencv-python-headless"),
+    ),
+)
+LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
+LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --fleet.batch 16 --fleet.envs 16"
+EVERY_PIXEL = LIKE_THE_PEERS + " --model.skip-unchanged false"
+OURS = (
+    System("impala-rl", choices=(LIKE_THE_PEERS,)),
+    System("impala-rl, convolving every pixel", choices=(EVERY_PIXEL,)),
+    System("impala-rl, convolving every pixel in fp32", choices=(EVERY_PIXEL + " --model.precision fp32",)),
+)[: 3 if machine.has_native_bf16() else 2]
+THROUGHPUT = System("impala-rl, preset throughput", choices=("--preset throughput",))
+EMULATOR = System("The bare emulator", "emulator.py", ("84", "44"))
+
+
+class Arena:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def run(self, system: System, choice: str, label: str, is_over: Callable[[Run, float], bool], *flags: str) -> Run:
+        """Start a system, and end it once `is_over` holds for its run so far and its seconds."""
+        folder = self._folder / "runs" / f"{system.name}, {label}"
+        if (result := folder / "result.json").exists():
+            return Run(*json.loads(result.read_text()))
+        python = self._python(system)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        began, peak = time.time(), 0
+        if system.script:
+            script = Path(__file__).absolute().parent / "contestants" / system.script
+            arguments = [str(script), "--workers", choice, "--began", str(began)]
+        else:
+            arguments = ["-m", "impala", "train", "--device", "cpu", *choice.split()]
+        with (folder / "log").open("w") as log:
+            command = [python, *arguments, "--run", str(folder), *flags]
+            process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"})
+        try:
+            while not is_over(run := Run(_lines(folder), peak), time.time() - began):
+                if process.poll() is not None:
+                    sys.exit(f"{system.name} ended early; see {folder / 'log'}")
+                peak = max(peak, memory(process))
+                with contextlib.suppress(psutil.TimeoutExpired):
+                    process.wait(4)
+        finally:
+            kill_tree(process)
+        result.write_text(json.dumps(run))
+        print(f"{folder.name}: {run.rate:,.0f} frames/s", file=sys.stderr)
+        return run
+
+    def timed(self, system: System, choice: str, label: str, seconds: float) -> Run:
+        return self.run(system, choice, label, lambda run, _: run.span("seconds") >= seconds)
+
+    def best_choice(self, system: System) -> str:
+        if len(system.choices) == 1:
+            return system.choices[0]
+        return max(system.choices, key=lambda choice: self.timed(system, choice, f"trial of {choice}", 10).rate)
+
+    def _python(self, system: System) -> str:
+        if not system.packages:
+            return sys.executable
+        home = self._folder / "environments" / Path(system.script).stem
+        if not (home / "installed").exists():
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            subprocess.run([home / "bin/pip", "install", "--quiet", *system.packages], check=True)
+            (home / "installed").touch()
+        return str(home / "bin/python")
+
+
+def _lines(folder: Path) -> list[dict]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def speed(arena: Arena, seconds: float) -> None:
+    choices = {system: arena.best_choice(system) for system in (*PEERS, *OURS, THROUGHPUT, EMULATOR)}
+    runs: dict[System, list[Run]] = {system: [] for system in choices}
+    for turn in (1, 2, 3):
+        for system, choice in choices.items():
+            runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds))
+    rates = {system: statistics.median(run.rate for run in runs[system]) for system in runs}
+    fastest = max(rates[peer] for peer in PEERS)
+    print(
+        "| System | Workers | Frames/s | Range | × the fastest peer | Of the emulator | Peak GB |\n" + "|---" * 7 + "|"
+    )
+    for system, rate in rates.items():
+        low, *_, high = sorted(run.rate for run in runs[system])
+        print(
+            f"| {system.name} | {choices[system] if system.script else ''} | {rate:,.0f} | {low:,.0f}–{high:,.0f} "
+            f"| {rate / fastest:.2f} | {rate / rates[EMULATOR]:.0%} | {max(r.memory for r in runs[system]) / 1e9:.2f} |"
+        )
+
+
+def score(arena: Arena) -> None:
+    def row(name: str, run: Run) -> None:
+        last = run.lines[-1]
+        ending = f"{last['score']:+.1f}" + ("" if run.is_solved else ", cut off")
+        print(f"| {name} | {last['seconds']:.0f} | {last['frames'] / 1e6:.2f}M | {ending} |", flush=True)
+
+    print("| System | Seconds | Frames | Score |\n" + "|---" * 4 + "|")
+    times = []
+    for seed in ("1", "2", "3"):
+        flags = "--seed", seed, "--stop-at-score", str(GOAL)
+        run = arena.run(System("impala-rl"), "", f"seed {seed}", lambda run, _: run.is_solved, *flags)
+        times.append(run.lines[-1]["seconds"])
+        row(f"impala-rl, seed {seed}", run)
+    limit = PATIENCE * statistics.median(times)
+    for peer in PEERS:
+        choice = arena.best_choice(peer)
+        row(
+            peer.name,
+            arena.run(peer, choice, "score", lambda run, took: run.is_solved or took > limit, "--recommended"),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=["speed", "score"])
+    parser.add_argument("--seconds", type=float, default=20, help="how long each turn's speed is measured")
+    parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
+    options = parser.parse_args()
+    print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
+    if options.only != "score":
+        speed(Arena(options.folder), options.seconds)
+        print()
+    if options.only != "speed":
+        score(Arena(options.folder))
+
+
+if __name__ == "__main__":
+    main()
