@@ -116,7 +116,11 @@ def main() -> None:
     options = parser.parse_args(namespace=argparse.Namespace(began=0.0))
     request = read_request(options)
     device = resolve(request.settings, request.device).device
-    print(torch.cuda.get_device_name() if device.type == "cuda" else f"{machine.cores()} cores of {machine.cpu_name()}")
+    print(
+        torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else f"{machine.cpu_name()}, with {machine.learner_threads()} of {machine.cores()} cores for updates"
+    )
     print("\n| Torso | Frames/s | The learner waits |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         record(request, recording := Path(folder, "unrolls"))

@@ -3,7 +3,8 @@
     python benchmarks/peers.py
 
 The peers are installed from the package index into environments of their own, about 6 GB each. It takes about an hour
-on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read.
+on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read, so remove
+runs/peers/runs after a change to the code.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +30,8 @@ WARM_UP = 4.0  # Seconds after the first trained frame that do not count.
 GOAL = 18
 PATIENCE = 3  # Times impala-rl's time to the goal.
 CORES = machine.cores()
+WORKERS = max(count for count in (1, 2, 4, 8) if count <= CORES)  # Sample Factory's must divide its batch.
+LONGEST_TURN = 300  # Seconds.
 
 
 class System(NamedTuple):
@@ -63,24 +67,24 @@ PEERS = (
     System(
         "Stable-Baselines3 2.9.2 PPO",
         "sb3_ppo.py",
-        (f"one-process,16,{CORES}", f"subprocesses,8,{CORES}", f"subprocesses,16,{CORES}"),  # Kind, envs, threads.
+        (f"one-process,16,{CORES}", f"subprocesses,8,{CORES}"),  # Kind, envs, threads.
         ("stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless"),
     ),
     System(
         "Sample Factory 2.1.1 APPO",
         "sf_appo.py",
-        ("serial,1,16", f"sync,{CORES},8", "async,1,16", f"async,{CORES},8"),  # Mode, workers, envs for each.
-        ("sample-factory==2.1.1", "ale-py==0.12.1", "numpy<2"),
+        ("serial,1,16", "async,1,16", f"async,{WORKERS},8"),  # Mode, workers, envs for each.
+        ("sample-factory==2.1.1", "ale-py==0.12.1", "numpy<2", "torch<2.16"),  # It needs torch.jit.script.
     ),
     System(
         "RLlib 2.61 IMPALA",
         "rllib_impala.py",
-        ("1,4,0", f"{CORES},4,0", f"{CORES},2,1"),  # Env runners, envs for each, remote learners.
+        ("0,4,0", "1,4,0", f"{CORES},4,0"),  # Env runners, envs for each, remote learners.
         ("ray[rllib]==2.61.0", "torch", "ale-py==0.12.1", "opencv-python-headless"),
     ),
 )
 LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
-LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --fleet.batch 16 --fleet.envs 16"
+LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 32 --fleet.batch 16 --fleet.envs 16"
 EVERY_PIXEL = LIKE_THE_PEERS + " --model.skip-unchanged false"
 OURS = (
     System("impala-rl", choices=(LIKE_THE_PEERS,)),
@@ -88,7 +92,8 @@ OURS = (
     System("impala-rl, convolving every pixel in fp32", choices=(EVERY_PIXEL + " --model.precision fp32",)),
 )[: 3 if machine.has_native_bf16() else 2]
 THROUGHPUT = System("impala-rl, preset throughput", choices=("--preset throughput",))
-EMULATOR = System("The bare emulator", "emulator.py", ("84", "44"))
+EMULATOR = System("The bare emulator", "emulator.py", ("84",))
+SMALL_EMULATOR = System("The bare emulator, with that preset's screen", "emulator.py", ("44",))
 
 
 class Arena:
@@ -97,7 +102,7 @@ class Arena:
 
     def run(self, system: System, choice: str, label: str, is_over: Callable[[Run, float], bool], *flags: str) -> Run:
         """Start a system, and end it once `is_over` holds for its run so far and its seconds."""
-        folder = self._folder / "runs" / f"{system.name}, {label}"
+        folder = self._folder / "runs" / f"{system.name}, {label}, {zlib.crc32(repr((choice, flags)).encode()):x}"
         if (result := folder / "result.json").exists():
             return Run(*json.loads(result.read_text()))
         python = self._python(system)
@@ -118,20 +123,25 @@ class Arena:
                     sys.exit(f"{system.name} ended early; see {folder / 'log'}")
                 peak = max(peak, memory(process))
                 with contextlib.suppress(psutil.TimeoutExpired):
-                    process.wait(4)
+                    process.wait(2)
         finally:
             kill_tree(process)
         result.write_text(json.dumps(run))
-        print(f"{folder.name}: {run.rate:,.0f} frames/s", file=sys.stderr)
+        print(f"{folder.name}: done", file=sys.stderr)
         return run
 
-    def timed(self, system: System, choice: str, label: str, seconds: float) -> Run:
-        return self.run(system, choice, label, lambda run, _: run.span("seconds") >= seconds)
+    def timed(self, system: System, choice: str, label: str, seconds: float, *flags: str) -> Run:
+        def is_over(run: Run, took: float) -> bool:
+            if took > LONGEST_TURN + seconds:
+                sys.exit(f"{system.name} trains on nothing with {choice!r}; see its log in {self._folder}")
+            return run.span("seconds") >= seconds
 
-    def best_choice(self, system: System) -> str:
+        return self.run(system, choice, f"{label} of {seconds:g} s", is_over, *flags)
+
+    def best_choice(self, system: System, *flags: str) -> str:
         if len(system.choices) == 1:
             return system.choices[0]
-        return max(system.choices, key=lambda choice: self.timed(system, choice, f"trial of {choice}", 10).rate)
+        return max(system.choices, key=lambda choice: self.timed(system, choice, f"{choice}, trial", 6, *flags).rate)
 
     def _python(self, system: System) -> str:
         if not system.packages:
@@ -150,7 +160,7 @@ def _lines(folder: Path) -> list[dict]:
 
 
 def speed(arena: Arena, seconds: float) -> None:
-    choices = {system: arena.best_choice(system) for system in (*PEERS, *OURS, THROUGHPUT, EMULATOR)}
+    choices = {system: arena.best_choice(system) for system in (*PEERS, *OURS, EMULATOR, THROUGHPUT, SMALL_EMULATOR)}
     runs: dict[System, list[Run]] = {system: [] for system in choices}
     for turn in (1, 2, 3):
         for system, choice in choices.items():
@@ -162,16 +172,23 @@ def speed(arena: Arena, seconds: float) -> None:
     )
     for system, rate in rates.items():
         low, *_, high = sorted(run.rate for run in runs[system])
-        print(
-            f"| {system.name} | {choices[system] if system.script else ''} | {rate:,.0f} | {low:,.0f}–{high:,.0f} "
-            f"| {rate / fastest:.2f} | {rate / rates[EMULATOR]:.0%} | {max(r.memory for r in runs[system]) / 1e9:.2f} |"
+        is_small = system in (THROUGHPUT, SMALL_EMULATOR)
+        cells = (
+            system.name,
+            choices[system] if system in PEERS else "",
+            f"{rate:,.0f}",
+            f"{low:,.0f}–{high:,.0f}",
+            f"{rate / fastest:.2f}" if system in PEERS + OURS else "",
+            f"{rate / rates[SMALL_EMULATOR if is_small else EMULATOR]:.0%}",
+            f"{max(run.memory for run in runs[system]) / 1e9:.2f}",
         )
+        print(f"| {' | '.join(cells)} |")
 
 
 def score(arena: Arena) -> None:
     def row(name: str, run: Run) -> None:
         last = run.lines[-1]
-        ending = f"{last['score']:+.1f}" + ("" if run.is_solved else ", cut off")
+        ending = ("no game" if last["score"] is None else f"{last['score']:+.1f}") + ", cut off" * (not run.is_solved)
         print(f"| {name} | {last['seconds']:.0f} | {last['frames'] / 1e6:.2f}M | {ending} |", flush=True)
 
     print("| System | Seconds | Frames | Score |\n" + "|---" * 4 + "|")
@@ -183,7 +200,7 @@ def score(arena: Arena) -> None:
         row(f"impala-rl, seed {seed}", run)
     limit = PATIENCE * statistics.median(times)
     for peer in PEERS:
-        choice = arena.best_choice(peer)
+        choice = arena.best_choice(peer, "--recommended")
         row(
             peer.name,
             arena.run(peer, choice, "score", lambda run, took: run.is_solved or took > limit, "--recommended"),
@@ -193,7 +210,7 @@ def score(arena: Arena) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["speed", "score"])
-    parser.add_argument("--seconds", type=float, default=20, help="how long each turn's speed is measured")
+    parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")

@@ -12,10 +12,15 @@ from impala.launch.process import STOP_SIGNALS
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+HAS_GPU = torch.cuda.is_available()  # Now, for CUDA reads its variables once.
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+@pytest.fixture(autouse=True)
+def a_gpu_only_where_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not HAS_GPU:
         pytest.skip("there is no CUDA GPU here, so the GPU path is not checked")
 
 

@@ -1,10 +1,13 @@
 """RLlib's IMPALA. The recommended settings are those of its tuned example for Pong."""
 
+import math
+
 import ale_py
 import gymnasium
 import ray
 from common import SKIP, WINDOW, read_options, report
 from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.env.wrappers.atari_wrappers import wrap_atari_for_new_api_stack
@@ -15,6 +18,18 @@ NATURE = {
     "head_fcnet_hiddens": [],
 }
 TUNED = {"conv_filters": [[channels, 4, 2] for channels in (16, 32, 64, 128)], "head_fcnet_hiddens": [256]}
+
+
+class CountingLearner(IMPALATorchLearner):
+    """Reports as it trains, for RLlib's own counts come ten batches late."""
+
+    steps = 0
+
+    def compute_loss_for_module(self, *, batch: dict, **others: object) -> object:
+        score = options.run / "score"
+        report(options, self.steps * SKIP, score.read_text().split() if score.exists() else [])
+        self.steps += int(batch["loss_mask"].sum())
+        return super().compute_loss_for_module(batch=batch, **others)
 
 
 def make_pong(settings: dict) -> gymnasium.Env:
@@ -31,12 +46,13 @@ if __name__ == "__main__":
     config = IMPALAConfig().environment(
         "pong", env_config={"side": 64 if options.recommended else 84}, clip_rewards=True
     )
-    config.debugging(seed=options.seed).learners(num_learners=learners)
+    config.debugging(seed=options.seed).learners(num_learners=learners, learner_class=CountingLearner)
     config.reporting(min_time_s_per_iteration=2, metrics_num_episodes_for_smoothing=WINDOW)
     config.env_runners(
         num_env_runners=runners, env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4)
     )
-    config.training(learner_connector=lambda *_: FrameStackingLearner(num_frames=4))
+    config.training(timeout_s_sampler_manager=0.05)  # At its default of 0, the driver spins on a core as it waits.
+    config.learners(learner_connector=lambda *_: FrameStackingLearner(num_frames=4))
     shared = {"vf_share_layers": True, "conv_activation": "relu"}
     if options.recommended:
         config.env_runners(num_envs_per_env_runner=5).rl_module(model_config=shared | TUNED)
@@ -48,7 +64,7 @@ if __name__ == "__main__":
 
     algorithm = config.build_algo()
     while True:
-        result = algorithm.train()
-        trained = result.get("learners", {}).get("__all_modules__", {}).get("num_module_steps_trained_lifetime", 0)
-        score = result.get("env_runners", {}).get("episode_return_mean")
-        report(options, trained * SKIP, [] if score is None or score != score else [score])
+        mean = algorithm.train().get("env_runners", {}).get("episode_return_mean", math.nan)
+        if not math.isnan(mean):
+            (options.run / "partial").write_text(str(mean))
+            (options.run / "partial").replace(options.run / "score")

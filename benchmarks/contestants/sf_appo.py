@@ -1,11 +1,13 @@
 """Sample Factory's APPO. The recommended settings are those of its own Atari example."""
 
-import ale_py  # noqa: F401 - it registers the games, in the workers too
+from ale_py.registration import register_v0_v4_envs
 from common import read_options, report
 from sample_factory.algo.runners.runner import Runner
 from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
 from sample_factory.train import make_runner
 from sf_examples.atari.train_atari import parse_atari_args, register_atari_components
+
+register_v0_v4_envs()  # Under Sample Factory's older Gymnasium, importing ale-py does not.
 
 
 def on_trained(runner: Runner, message: dict, policy: int) -> None:
@@ -21,7 +23,7 @@ if __name__ == "__main__":
         "seed": options.seed,
         "train_dir": options.run,
         "serial_mode": mode == "serial",
-        "async_rl": mode == "async" and not options.recommended,
+        "async_rl": mode == "async",
         "num_workers": workers,
         "num_envs_per_worker": 8 // int(workers) if options.recommended else envs,
         "set_workers_cpu_affinity": False,

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from impala import machine
 from impala.config.schema import ModelConfig
 from impala.layout import Layout
-from impala.nets.changes import OverTime, StepByStep
+from impala.nets.changes.over_time import OverTime
+from impala.nets.changes.step_by_step import StepByStep
 from impala.nets.heads import Value, make_policy
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.lstm import LSTM
@@ -80,9 +81,7 @@ class Agent(nn.Module):
         """Give up training, and keep weights as they are computed with, rather than cast them at every step."""
         self._step_by_step = self._shortcuts(StepByStep)
         self.register_load_state_dict_post_hook(Agent._forget)  # type: ignore[no-untyped-call]
-        for module in (
-            module for torso in self.torsos if torso not in self._step_by_step for module in torso.modules()
-        ):
+        for module in self.torsos.modules():
             if isinstance(module, nn.Conv2d | nn.Linear):
                 module.to(self.dtype)
         return self.requires_grad_(False).eval()
@@ -113,7 +112,7 @@ class Agent(nn.Module):
     def _shortcuts(self, kind: type[Shortcut]) -> dict[nn.Module, Shortcut]:
         return {
             torso: kind(prepare, torso)
-            for torsos in (self.torsos, self.value_torsos or [])
+            for torsos in (self.torsos, self.value_torsos or nn.ModuleList())
             for torso, prepare, item in zip(torsos, self._inputs, self.layout.inputs.values(), strict=False)
             if self._skips and item.stacked and isinstance(torso, ImageTorso) and isinstance(prepare, Normalizer)
         }

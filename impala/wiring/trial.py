@@ -42,8 +42,9 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
         _play(parts)
         played, (unroll, payload) = _timed(lambda: _play(parts))
         frames = int(unroll.valid.sum()) * layout.frame_skip or 1
-        row = unroll.restacked(layout).segments(*_first_rows(unroll), steps=0)
-        thought, _ = _timed(lambda: [parts.agent.think(row) for _ in range(config.fleet.unroll)])
+        stacks, columns = unroll.restacked(layout), torch.arange(unroll.width)
+        rows = [stacks.segments(torch.full_like(columns, t), columns, steps=0) for t in range(config.fleet.unroll)]
+        thought, _ = _timed(lambda: [parts.agent.think(row) for row in rows])
         yield "actor", f"{frames / played:,.0f} frames/s on one core, {min(1, thought / played):.0%} of it in the net"
         yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
 
@@ -74,10 +75,6 @@ def _play(parts: ActorParts) -> tuple[Unroll, bytes]:
         return parts.codec.decode(parts.codec.signature, payload), payload
     except BadMessage as bad:
         raise RunError(f"the learner would refuse this env's unrolls: {bad}") from None
-
-
-def _first_rows(unroll: Unroll) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.zeros(unroll.width, dtype=torch.int64), torch.arange(unroll.width)
 
 
 @torch.no_grad()

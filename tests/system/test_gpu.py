@@ -42,18 +42,22 @@ def test_an_update_matches_the_cpus(settings):
     assert (moved[1] - moved[0]).norm() < 0.1 * moved[0].norm()
 
 
-def test_nothing_waits_for_the_gpu_until_an_update_is_queued(monkeypatch):
-    rig = Rig("Pong", "cuda", **SMALL)
+@pytest.mark.parametrize("settings", [{}, {"algo": "ppo"}, {"model": {"core": "lstm"}}], ids=str)
+def test_nothing_waits_for_the_gpu_until_an_update_is_queued(monkeypatch, settings):
+    rig = Rig("Pong", "cuda", **SMALL, **settings)
     unroll, step, steps = rig.unroll(), rig.trainer._step, []
+    count = len(list(rig.trainer.update(unroll, frames=0)))  # The first also loads kernels.
 
     def counted(*arguments):
         steps.append(step(*arguments))
-        torch.cuda.set_sync_debug_mode("default" if len(steps) == 4 else "error")
+        if len(steps) == count:
+            torch.cuda.set_sync_debug_mode("default")
         return steps[-1]
 
     monkeypatch.setattr(rig.trainer, "_step", counted)
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        assert len(list(rig.trainer.update(unroll, frames=0))) == 4
+        assert len(list(rig.trainer.update(unroll, frames=0))) == count
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -93,11 +93,11 @@ def test_an_actor_forgets_what_it_computed_with_older_weights():
 def test_busy_screens_are_left_to_the_plain_layers():
     skipping, plain = (agent.for_acting() for agent in twins())
     unroll, calls = film(plain.layout, noisy=[2, 3]), plain_calls(skipping)
-    for row in rows(unroll):
+    for row in rows(unroll) + rows(unroll)[-1:] * 40:
         torch.testing.assert_close(skipping.think(row)[0], plain.think(row)[0], atol=1e-5, rtol=0)
-    assert len(calls) == 3  # Into the noise, within it, and out of it.
+    assert len(calls) == 32  # For a while after the first busy step, and no longer.
     torch.testing.assert_close(skipping(unroll).logits, plain(unroll).logits)
-    assert len(calls) == 4
+    assert len(calls) == 33
 
 
 def test_skipping_works_beside_bfloat16(monkeypatch):
@@ -108,5 +108,6 @@ def test_skipping_works_beside_bfloat16(monkeypatch):
     logits.square().sum().backward()
     assert skipping.torsos[0].convolutions[0].weight.grad.any()
     torch.testing.assert_close(logits, plain(unroll).logits, atol=0.03, rtol=0)
-    acted = [skipping.for_acting().think(row)[0] for row in rows(film(plain.layout, noisy=[3]))]
-    assert torch.cat(acted).dtype == torch.float32
+    unroll, actor = film(plain.layout, noisy=[3]), skipping.for_acting()
+    acted = torch.cat([actor.think(row)[0] for row in rows(unroll)])
+    torch.testing.assert_close(acted, plain(unroll).logits, atol=0.03, rtol=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from impala.algorithms.impala import Impala
-from impala.algorithms.optimizers import Adam, Muon, RMSProp
+from impala.algorithms.optimizers import Adam, Muon, RMSProp, orthogonalize
 from impala.errors import RunError
 from impala.trajectory import Unroll
 from impala.wiring.parts import weights_encoder
@@ -142,3 +142,14 @@ def test_muon_moves_a_hidden_layer_about_equally_in_every_direction(shape):
     along_each = (left.T @ -hidden.flatten(1) @ right.T).diag() / (0.2 * math.sqrt(40))
     assert along_each.min() > 0.6 and along_each.max() < 1.25
     torch.testing.assert_close(head, -torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("shape", [(8, 100), (100, 8), (20, 30)])
+def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
+    left, _, right = torch.linalg.svd(
+        torch.randn(shape, generator=torch.Generator().manual_seed(0)), full_matrices=False
+    )
+    result = orthogonalize(left @ torch.logspace(0, -2, min(shape)).diag() @ right, torch.float32)
+    sizes = left.T @ result @ right.T
+    assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
+    torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)

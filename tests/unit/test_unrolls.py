@@ -7,6 +7,7 @@ import torch
 
 from impala.nets.torsos import TORSOS
 from impala.runtime.batching import Arrival, Batcher
+from impala.trajectory import _restack, _restack_at_once
 from tests.builders import Rig, toy
 
 
@@ -90,6 +91,14 @@ def test_segments_are_slices_with_the_action_before_them():
     segments = unroll.segments(start=torch.tensor([0, 8]), column=torch.tensor([2, 1]), steps=4)
     assert segments.logits[:, 0].equal(unroll.logits[0:5, 2]) and segments.logits[:, 1].equal(unroll.logits[8:13, 1])
     assert segments.previous_action.tolist() == [unroll.previous_action[2], unroll.action[7, 1]]
+
+
+def test_a_gpus_way_to_restack_gives_the_cpus_stacks():
+    frames, first = torch.randint(1, 256, (13, 3, 2, 5), dtype=torch.uint8), torch.zeros(10, 3, dtype=torch.bool)
+    first[[0, 1, 4, 5, 9], [0, 1, 1, 1, 2]] = True
+    stacks = _restack_at_once(frames, first)
+    assert stacks.equal(_restack(frames, first))
+    assert stacks[6, 1, 0, 0].tolist() == [frames[9, 1, 0, 0], frames[8, 1, 0, 0], 0, 0]
 
 
 def test_batches_split_deliveries_and_lose_nothing():
