@@ -1,13 +1,13 @@
-"""The settings of a run. The defaults here are the recipe for Atari."""
+"""The settings of a run. The defaults here are for Atari, and an algorithm may depart from them."""
 
 import os
 import tomllib
 from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from impala.config.units import Count, Duration
+from impala.config.units import Count, Duration, parse_count
 
 Family = Literal["atari", "pixels", "vector"]
 Layer = dict[str, Any]
@@ -77,6 +77,8 @@ class OptimConfig(Section):
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"
     """With linear, the rate falls to zero at the run's last frame."""
+    decay_frames: Annotated[int, BeforeValidator(parse_count)] = Field(0, ge=0, le=10**15)
+    """Also divide the rate by √(1 + frames ÷ this), so that early steps are bold and later ones steady; 0 does not."""
     eps: float = Field(1e-6, gt=0)
     """The optimiser's epsilon."""
     max_grad_norm: float = Field(0.5, gt=0)
