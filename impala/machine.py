@@ -29,9 +29,9 @@ def learner_threads() -> int:
 def reuse_freed_memory() -> None:
     """Have glibc keep large freed blocks, or each minibatch faults in, page by page, what the last freed."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # The most that it takes.
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 def has_native_bf16() -> bool:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from impala.nets.changes.layers import Layers, as_linear
 
-_PIECE = 256  # Patches that stay in one core's cache.
+_PIECE = 1024  # Patches for each thread at a time: they stay in the cache, and are worth a call.
 
 
 class OverTime(Layers):
