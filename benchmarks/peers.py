@@ -1,6 +1,6 @@
 """Runs impala-rl, three peers and the bare emulator on Pong in turns, and prints the tables of docs/performance.md.
 
-    python benchmarks/peers.py
+    python benchmarks/peers.py --chart docs/pong.png
 
 The peers are installed from the package index into environments of their own, about 6 GB each. It takes about an hour
 on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read, so remove
@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from curves import draw
 from processes import kill_tree, memory
 
 from impala import machine
@@ -39,6 +40,7 @@ class System(NamedTuple):
     script: str = ""  # In contestants/; none for impala-rl.
     choices: tuple[str, ...] = ("",)  # Its worker settings, or impala-rl's flags. The fastest is used.
     packages: tuple[str, ...] = ()
+    own_choices: tuple[str, ...] = ()  # Those that suit its recommended settings, which fix its number of envs.
 
 
 class Run(NamedTuple):
@@ -69,18 +71,21 @@ PEERS = (
         "sb3_ppo.py",
         (f"one-process,16,{CORES}", f"subprocesses,8,{CORES}"),  # Kind, envs, threads.
         ("stable-baselines3==2.9.2", "ale-py==0.12.1", "opencv-python-headless"),
+        (f"one-process,8,{CORES}",),
     ),
     System(
         "Sample Factory 2.1.1 APPO",
         "sf_appo.py",
         ("serial,1,16", "async,1,16", f"async,{WORKERS},8"),  # Mode, workers, envs for each.
         ("sample-factory==2.1.1", "ale-py==0.12.1", "numpy<2", "torch<2.16"),  # It needs torch.jit.script.
+        ("serial,1,8", f"async,{WORKERS},{8 // WORKERS}"),
     ),
     System(
         "RLlib 2.61 IMPALA",
         "rllib_impala.py",
         ("0,4,0", "1,4,0", f"{CORES},4,0"),  # Env runners, envs for each, remote learners.
         ("ray[rllib]==2.61.0", "torch", "ale-py==0.12.1", "opencv-python-headless"),
+        (f"{CORES},5,0",),
     ),
 )
 LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
@@ -185,8 +190,11 @@ def speed(arena: Arena, seconds: float) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def score(arena: Arena) -> None:
+def score(arena: Arena, chart: Path | None) -> None:
+    curves = []
+
     def row(name: str, run: Run) -> None:
+        curves.append({"name": name, "metrics": run.lines})
         last = run.lines[-1]
         ending = ("no game" if last["score"] is None else f"{last['score']:+.1f}") + ", cut off" * (not run.is_solved)
         print(f"| {name} | {last['seconds']:.0f} | {last['frames'] / 1e6:.2f}M | {ending} |", flush=True)
@@ -200,11 +208,13 @@ def score(arena: Arena) -> None:
         row(f"impala-rl, seed {seed}", run)
     limit = PATIENCE * statistics.median(times)
     for peer in PEERS:
-        choice = arena.best_choice(peer, "--recommended")
+        choice = arena.best_choice(peer._replace(choices=peer.own_choices), "--recommended")
         row(
             peer.name,
             arena.run(peer, choice, "score", lambda run, took: run.is_solved or took > limit, "--recommended"),
         )
+    if chart:
+        draw(curves, chart)
 
 
 def main() -> None:
@@ -212,13 +222,14 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "score"])
     parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
+    parser.add_argument("--chart", type=Path, help="where to draw the scores")
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
     if options.only != "score":
         speed(Arena(options.folder), options.seconds)
         print()
     if options.only != "speed":
-        score(Arena(options.folder))
+        score(Arena(options.folder), options.chart)
 
 
 if __name__ == "__main__":

@@ -53,13 +53,14 @@ if __name__ == "__main__":
     )
     config.training(timeout_s_sampler_manager=0.05)  # At its default of 0, the driver spins on a core as it waits.
     config.learners(learner_connector=lambda *_: FrameStackingLearner(num_frames=4))
+    config.env_runners(num_envs_per_env_runner=envs)
     shared = {"vf_share_layers": True, "conv_activation": "relu"}
     if options.recommended:
-        config.env_runners(num_envs_per_env_runner=5).rl_module(model_config=shared | TUNED)
+        config.rl_module(model_config=shared | TUNED)
         entropy = [[0, 0.02], [3_000_000, 0.0]]
         config.training(train_batch_size_per_learner=500, lr=9e-4, grad_clip=30, vf_loss_coeff=1, entropy_coeff=entropy)
     else:
-        config.env_runners(num_envs_per_env_runner=envs, rollout_fragment_length=128)
+        config.env_runners(rollout_fragment_length=128)
         config.training(train_batch_size_per_learner=128 * envs).rl_module(model_config=shared | NATURE)
 
     algorithm = config.build_algo()

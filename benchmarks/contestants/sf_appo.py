@@ -25,7 +25,7 @@ if __name__ == "__main__":
         "serial_mode": mode == "serial",
         "async_rl": mode == "async",
         "num_workers": workers,
-        "num_envs_per_worker": 8 // int(workers) if options.recommended else envs,
+        "num_envs_per_worker": envs,
         "set_workers_cpu_affinity": False,
     }
     if not options.recommended:

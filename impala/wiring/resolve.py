@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -71,6 +73,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
             merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
     with noting():
         config = validate(Config, merged)
+        _check_compiler(config)
         _check_evaluation(config)
     if mistakes or layout is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
@@ -114,6 +117,11 @@ def _check_torso(torso: str, layout: Layout | None) -> None:
     choose("model.torso", torso, TORSOS)
     if layout and not layout.has_images and torso in TORSOS.keys() - {"mlp"}:
         raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {layout}; use --model.torso mlp")
+
+
+def _check_compiler(config: Config) -> None:
+    if config.model.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise UsageError(f"model.compile needs a C++ compiler, and {compiler!r} is not there; install it, or set CXX")
 
 
 def _check_evaluation(config: Config) -> None:

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import tempfile
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -54,9 +55,11 @@ def base_image():
         files = [str(file) for distribution in closure("torch").values() for file in distribution.files]
         loaded = subprocess.check_output([sys.executable, "-c", LIST_LOADED_FILES], text=True)
         files = [file for file in files if not file.startswith("..") and (file in loaded or not is_for_gpus(file))]
-        listing.write_text("\n".join(files))
+        site = Path(sysconfig.get_path("purelib"))
+        # Not every installer lists the bytecode, without which each container would compile torch again.
+        compiled = {cache_from_source(file) for file in files if file.endswith(".py")} - set(files)
+        listing.write_text("\n".join([*files, *(file for file in compiled if (site / file).exists())]))
         place = f"--transform=s,^[^.],usr/local/lib/python{PYTHON}/dist-packages/&,S"
-        site = sysconfig.get_path("purelib")
         with subprocess.Popen(
             ["tar", "-c", place, "-C", root, ".", "-C", site, "-T", listing], stdout=subprocess.PIPE
         ) as tar:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -23,6 +25,23 @@ def test_every_torso_trains_on_the_smallest_image(torso):
     before = [parameter.clone() for parameter in rig.agent.parameters()]
     list(rig.trainer.update(rig.unroll(), frames=0))
     assert not any(old.equal(new) for old, new in zip(before, rig.agent.parameters(), strict=True))
+
+
+def test_a_compiled_torso_is_one_graph_and_trains_as_the_plain_one_does(monkeypatch):
+    graphs = []
+    traced = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", traced)  # Without generating code, which would take a minute.
+    monkeypatch.setenv("CXX", "sh")
+    rigs = [Rig(toy("Match"), env_args={"form": "image"}, model={"compile": on}) for on in (False, True)]
+    unroll = rigs[0].unroll()
+    plain, compiled = (list(rig.trainer.update(unroll, frames=0))[-1] for rig in rigs)
+    assert len(graphs) == 1 and compiled == pytest.approx(plain, rel=1e-3)
+
+
+def test_compiling_without_a_compiler_is_refused_at_once(cli, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    code, _, error = cli("check", "--env", "CartPole-v1", "--model.compile")
+    assert code == 2 and "no-such-compiler" in error
 
 
 def test_running_statistics_equal_those_of_all_the_data():
