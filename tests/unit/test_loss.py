@@ -155,18 +155,26 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("mu", "reward", "pushes"), [(0.4, 1, False), (0.4, -1, True), (0.7, -1, False), (0.7, 1, True), (0.45, 1, True)]
-)
-def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, reward, pushes):
-    rig = rig_with_policy(0.5)
-    unroll = unroll_of(rig, mu, [float(reward)])
-    held, free = (figures(rig, unroll, trust_region=size) for size in (0.2, 0))
-    assert held["policy_loss"] == (free["policy_loss"] if pushes else [0]) and free["policy_loss"] != [0]
-    assert held["value_target"] == free["value_target"]
+@pytest.mark.parametrize(("after", "rates"), [(100, [0.008, 0.007, 0.002]), (0, [0.008, 0.007, 0.004])])
+def test_the_rate_follows_its_schedule_and_later_the_root_of_the_frames_too(after, rates):
+    rig = rig_with_policy(0.5, frames=800, optim={"lr": 0.008, "decay_after": after})
+    steps = [next(rig.trainer.update(unroll_of(rig, 0.5, [1.0]), frames)) for frames in (0, 100, 400)]
+    assert [step["lr"] for step in steps] == pytest.approx(rates)
 
 
-def test_the_rate_falls_with_the_root_of_the_frames_and_with_the_schedule():
-    rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "decay_frames": 100})
-    rates = [next(rig.trainer.update(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 300)]
-    assert rates == pytest.approx([0.008, 0.002])
+def test_replay_mixes_each_fresh_step_once_with_as_many_of_the_last_batches(monkeypatch):
+    fleet, optim = {"unroll": 12}, {"segment": 4, "minibatch": 24, "passes": 2, "replay": 70}  # Two batches of 36.
+    rig = Rig(toy("Counter"), env_args={"lengths": [999]}, fleet=fleet, optim=optim)
+    seen, loss, ages = [], Impala.loss, set()
+    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
+    for number in range(8):
+        seen.clear()
+        list(rig.trainer.update(rig.unroll(), frames=0))
+        parts = [unroll.observation["observation"][:-1, :, 1].flatten() - 12 * number for unroll in seen]
+        steps = torch.cat(parts)
+        assert len(steps) == 72
+        if number:
+            assert sorted(steps[steps >= 0].tolist()) == sorted(list(range(12)) * 3)
+            assert all(part.min() < 0 <= part.max() for part in parts)
+        ages |= set((steps // 12).tolist())
+    assert ages == {0, -1, -2}
