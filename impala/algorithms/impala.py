@@ -25,10 +25,7 @@ class Settings(ActorCriticSettings):
 class Impala(Algorithm):
     Settings = Settings
     defaults = {
-        "atari": {
-            "loss": {"value_weight": 1.0, "entropy_weight": 0.002},
-            "optim": {"lr": 8e-4, "decay_after": 1_000_000, "replay": 8192, "segment": 32},
-        },
+        "atari": {"optim": {"lr": 8e-4, "decay_after": 1_000_000, "segment": 32}},
         "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
     }
 

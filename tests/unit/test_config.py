@@ -189,5 +189,5 @@ def test_more_actors_get_fewer_envs_each(actors, envs):
 def test_the_paper_preset_has_none_of_the_recipes_additions():
     config = resolve(preset_layer("paper")).config
     assert (config.optim.decay_after, config.optim.passes) == (0, 1)
-    assert Impala.defaults["atari"]["loss"].keys() <= preset_layer("paper")["loss"].keys()
-    assert Impala.defaults["atari"]["optim"].keys() <= preset_layer("paper")["optim"].keys()
+    for table, changes in Impala.defaults["atari"].items():
+        assert changes.keys() <= preset_layer("paper")[table].keys()
