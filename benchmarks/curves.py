@@ -1,6 +1,6 @@
 """Trains with the defaults, one run after another, then prints a table and draws the curves.
 
-    python benchmarks/curves.py --seeds 1 2 3 --stop-at-score 18 --chart pong.png
+    python benchmarks/curves.py --seeds 1 2 3 --stop-at-score 18 --chart docs/pong.png
     python benchmarks/curves.py --envs Breakout Boxing Qbert --frames 3M
 
 Flags that it does not know go to `impala train`. Runs that are already complete are only read.

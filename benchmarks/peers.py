@@ -1,8 +1,8 @@
 """Runs impala-rl, three peers and the bare emulator on Pong in turns, and prints the tables of docs/performance.md.
 
-    python benchmarks/peers.py --chart docs/pong.png
+    python benchmarks/peers.py --chart peers.png
 
-The peers are installed from the package index into environments of their own, about 6 GB each. It takes about an hour
+The peers are installed from the package index into environments of their own, about 6 GB each. It takes about 90 minutes
 on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read, so remove
 runs/peers/runs after a change to the code.
 """

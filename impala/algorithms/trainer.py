@@ -1,6 +1,5 @@
 """Turns an algorithm's loss into gradient steps."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor, nn
 
 from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
-from impala.algorithms.minibatches import Dealer
 from impala.algorithms.optimizers import OPTIMIZERS
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
@@ -31,7 +29,7 @@ class Trainer:
         self._optimizer = OPTIMIZERS[config.optim.name](dict(trained), config.optim.eps, self.agent.dtype)
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
         self._groups = [[p for p in net.parameters() if p.requires_grad] for net in self._nets.values()]
-        self._dealer = Dealer(config.optim, bool(self.agent.state_size), config.seed)
+        self._shuffler = torch.Generator().manual_seed(config.seed)
 
     def update(self, batch: Unroll, frames: int) -> Iterator[dict[str, float]]:
         """Train on a batch, given the frames trained on before it. Yields the figures of each gradient step.
@@ -41,8 +39,9 @@ class Trainer:
         batch = batch.to(self._device).restacked(self.agent.layout)
         self.agent.observe(batch)
         self.algorithm.begin_batch(frames)
-        lr = self._rate(frames)
-        steps = (self._step(part, lr) for part in self._dealer.deal(batch))
+        remaining = max(0.0, 1 - frames / self._total_frames)
+        lr = self._optim.lr * (remaining if self._optim.schedule == "linear" else 1)
+        steps = (self._step(part, lr) for _ in range(self._optim.passes) for part in self._minibatches(batch))
         for names, values in steps if self._device.type == "cpu" else list(steps):
             *figures, is_finite = values.tolist()
             if not is_finite:
@@ -73,11 +72,16 @@ class Trainer:
             value.copy_(saved[name])
         self._nets.load_state_dict(self._nets.state_dict())  # So that modules derive what they do not save.
 
-    def _rate(self, frames: int) -> float:
-        optim = self._optim
-        remaining = max(0.0, 1 - frames / self._total_frames) if optim.schedule == "linear" else 1
-        settling = math.sqrt(optim.decay_after / frames) if 0 < optim.decay_after < frames else 1
-        return optim.lr * remaining * settling
+    def _minibatches(self, batch: Unroll) -> Iterator[Unroll]:
+        """Deal the batch out in short runs of steps: they mix more envs and moments than whole unrolls do."""
+        steps = len(batch.valid)
+        longest = steps if self.agent.state_size else self._optim.segment  # The state is known only at row 0.
+        segment = next(length for length in range(min(steps, longest), 0, -1) if steps % length == 0)
+        order = torch.randperm(steps // segment * batch.width, generator=self._shuffler)
+        order = order.to(self._device, non_blocking=True)
+        count = max(1, round(steps * batch.width / self._optim.minibatch))
+        for chosen in order.tensor_split(min(count, len(order))):
+            yield batch.segments(chosen // batch.width * segment, chosen % batch.width, segment)
 
     def _step(self, minibatch: Unroll, lr: float) -> tuple[list[str], Tensor]:
         """Return the names of the figures, and their values followed by whether the gradient was finite."""

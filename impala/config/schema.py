@@ -1,4 +1,4 @@
-"""The settings of a run. The defaults here are for Atari, and an algorithm may depart from them."""
+"""The settings of a run. The defaults here are the recipe for Atari."""
 
 import os
 import tomllib
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_origin
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from impala.config.units import Count, CountOrZero, Duration
+from impala.config.units import Count, Duration
 
 Family = Literal["atari", "pixels", "vector"]
 Layer = dict[str, Any]
@@ -77,8 +77,6 @@ class OptimConfig(Section):
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"
     """With linear, the rate falls to zero at the run's last frame."""
-    decay_after: CountOrZero = 0
-    """After this many frames the rate also falls as 1 ÷ √frames, so that play can settle; with 0 it never does."""
     eps: float = Field(1e-6, gt=0)
     """The optimiser's epsilon."""
     max_grad_norm: float = Field(0.5, gt=0)
@@ -87,8 +85,6 @@ class OptimConfig(Section):
     """How the losses of a minibatch's steps combine."""
     passes: int = Field(2, ge=1, le=100)
     """Passes over each batch."""
-    replay: CountOrZero = Field(0, le=10**6)
-    """Keep this many earlier steps, in whole batches, and draw all passes but one from them. An Atari step is 28 kB."""
     minibatch: Count = 256
     """Steps for each gradient step."""
     segment: int = Field(16, ge=1)

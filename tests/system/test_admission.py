@@ -178,5 +178,6 @@ def test_256_actors_restarting_five_times_leave_the_learner_bounded(learner, run
             puppet.link.close()
         until(lambda: teacher.num_fds() <= descriptors + 4)
 
-    assert len(run.next_report()["actors"]) == 256 and teacher.num_threads() <= threads + 1
+    assert len(run.next_report()["actors"]) == 256
+    assert teacher.num_threads() <= threads + 5  # Up to four decoders start when they are first needed.
     assert sum(tag.endswith("/score") and tag.startswith("actors/") for tag in charts(run.path)) == MAX_CHARTED_ACTORS

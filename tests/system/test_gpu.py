@@ -86,6 +86,6 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(cli, run):
 @pytest.mark.parametrize("overlap", ["false", "true"])
 def test_a_cuda_learner_with_cpu_actors_learns(train, run, overlap):
     flags = "--device", "cuda", "--fleet.overlap-copies", overlap, "--actors", 2
-    assert train("--env", "impala/Waypoints-v0", "--frames", "300k", "--stop-at-score", 0.6, *flags).wait(200) == 0
+    assert train("--env", "CartPole-v1", "--frames", "500k", "--stop-at-score", 200, *flags).wait(200) == 0
     assert run.summary["status"] == "solved"
     assert run.summary["hardware"]["device"] != "cpu"

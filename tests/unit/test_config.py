@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
-from impala.algorithms.impala import Impala
 from impala.config.layers import (
     from_toml,
     parse_layer,
@@ -184,10 +183,3 @@ def test_envs_without_images_get_an_mlp(env):
 @pytest.mark.parametrize(("actors", "envs"), [(1, 8), (2, 8), (4, 4), (50, 2)])
 def test_more_actors_get_fewer_envs_each(actors, envs):
     assert resolve({}, actors=actors).config.fleet.envs == envs
-
-
-def test_the_paper_preset_has_none_of_the_recipes_additions():
-    config = resolve(preset_layer("paper")).config
-    assert (config.optim.decay_after, config.optim.passes) == (0, 1)
-    for table, changes in Impala.defaults["atari"].items():
-        assert changes.keys() <= preset_layer("paper")[table].keys()

@@ -153,28 +153,3 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
     sizes = left.T @ result @ right.T
     assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)
-
-
-@pytest.mark.parametrize(("after", "rates"), [(100, [0.008, 0.007, 0.002]), (0, [0.008, 0.007, 0.004])])
-def test_the_rate_follows_its_schedule_and_later_the_root_of_the_frames_too(after, rates):
-    rig = rig_with_policy(0.5, frames=800, optim={"lr": 0.008, "decay_after": after})
-    steps = [next(rig.trainer.update(unroll_of(rig, 0.5, [1.0]), frames)) for frames in (0, 100, 400)]
-    assert [step["lr"] for step in steps] == pytest.approx(rates)
-
-
-def test_replay_mixes_each_fresh_step_once_with_as_many_of_the_last_batches(monkeypatch):
-    fleet, optim = {"unroll": 12}, {"segment": 4, "minibatch": 24, "passes": 2, "replay": 70}  # Two batches of 36.
-    rig = Rig(toy("Counter"), env_args={"lengths": [999]}, fleet=fleet, optim=optim)
-    seen, loss, ages = [], Impala.loss, set()
-    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
-    for number in range(8):
-        seen.clear()
-        list(rig.trainer.update(rig.unroll(), frames=0))
-        parts = [unroll.observation["observation"][:-1, :, 1].flatten() - 12 * number for unroll in seen]
-        steps = torch.cat(parts)
-        assert len(steps) == 72
-        if number:
-            assert sorted(steps[steps >= 0].tolist()) == sorted(list(range(12)) * 3)
-            assert all(part.min() < 0 <= part.max() for part in parts)
-        ages |= set((steps // 12).tolist())
-    assert ages == {0, -1, -2}
