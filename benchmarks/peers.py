@@ -2,9 +2,9 @@
 
     python benchmarks/peers.py --chart peers.png
 
-The peers are installed from the package index into environments of their own, about 6 GB each. It takes about 90 minutes
-on two cores, and nothing else should run meanwhile. Runs that are already in the folder are only read, so remove
-runs/peers/runs after a change to the code.
+The peers are installed from the package index into environments of their own, about 6 GB each. On two cores each table
+takes 25 to 60 minutes, and nothing else should run meanwhile. Runs that are already in the folder are only read, so
+remove runs/peers/runs after a change to the code.
 """
 
 import argparse
