@@ -33,7 +33,8 @@ class Rig:
         self.send_weights()
 
     def send_weights(self):
-        self.load_weights(weights_encoder(self.config, self.agent)())
+        self.trainer.average.start_from({})
+        self.load_weights(weights_encoder(self.config, self.trainer)())
 
     def unroll(self):
         """Play an unroll, and return it as the learner would receive it."""
