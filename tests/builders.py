@@ -33,8 +33,7 @@ class Rig:
         self.send_weights()
 
     def send_weights(self):
-        self.trainer.average.start_from({})
-        self.load_weights(weights_encoder(self.config, self.trainer)())
+        self.load_weights(weights_encoder(self.config, self.agent)())
 
     def unroll(self):
         """Play an unroll, and return it as the learner would receive it."""

@@ -24,10 +24,7 @@ class Settings(ActorCriticSettings):
 
 class Impala(Algorithm):
     Settings = Settings
-    defaults = {
-        "atari": {"optim": {"average_steps": 32}},
-        "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
-    }
+    defaults = {"vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}}}
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings

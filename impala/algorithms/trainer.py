@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from impala.algorithms.average import Average
 from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
 from impala.algorithms.optimizers import OPTIMIZERS
@@ -19,7 +18,6 @@ class Trainer:
     def __init__(self, algorithm: Algorithm, config: Config, device: torch.device) -> None:
         self.agent = algorithm.agent
         self.algorithm = algorithm.to(device)
-        self.average = Average(self.agent, config.optim.average_steps)
         self._curiosity = Curiosity(self.agent, config.icm).to(device) if config.curiosity == "icm" else None
         if config.model.compile:
             self.agent.compile_torsos()
@@ -64,8 +62,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """Name every tensor that training changes. They are the live ones, not copies."""
-        state = self._nets.state_dict() | {f"average.{name}": value for name, value in self.average.state().items()}
-        state["steps"] = self.average.steps
+        state = dict(self._nets.state_dict())
         for kind, values in self._optimizer.state.items():
             state |= {f"optimizer.{kind}.{name}": value for name, value in values.items()}
         return state
@@ -102,7 +99,6 @@ class Trainer:
         for gradient in (p.grad for group in self._groups for p in group if p.grad is not None):
             gradient.nan_to_num_()  # So that the weights stay finite until the error is noticed.
         self._optimizer.step(lr)
-        self.average.follow()
 
         with torch.no_grad():
             means = torch.where(valid, torch.stack(list(figures.values())), 0).sum((1, 2)) / count

@@ -89,8 +89,6 @@ class OptimConfig(Section):
     """Steps for each gradient step."""
     segment: int = Field(16, ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
-    average_steps: int = Field(1, ge=1, le=100_000)
-    """Actors and saved policies play a running average of the weights, over up to this many gradient steps."""
 
 
 class FleetConfig(Section):

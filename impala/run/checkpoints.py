@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 KEEP_LAST = 3
-AGENT = "average."  # How the names begin of the agent's tensors as actors play them.
+AGENT = "algorithm.agent."  # How the names of the agent's tensors begin.
 _NAME = re.compile(r"\d{15}\.safetensors")
 
 

@@ -94,8 +94,9 @@ class WeightsCodec:
         self._packing = _Packing(state)
         self._signature = self._packing.signature.encode()
 
-    def snapshot(self, state: dict[str, Tensor], overlap: bool = False) -> Callable[[], bytes]:
+    def snapshot(self, net: nn.Module, overlap: bool = False) -> Callable[[], bytes]:
         """Copy the weights as they are now. The function returned, which any thread may call, gives their bytes."""
+        state = net.state_dict()
         device = next(iter(state.values())).device
         buffer = torch.zeros(self._packing.size, dtype=torch.uint8, device=device)
         for name, view in self._packing.views(buffer).items():

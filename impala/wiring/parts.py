@@ -72,17 +72,17 @@ def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
     return UnrollCodec(Unroll.zeros(agent.layout, *sizes, device="meta"), agent.layout)
 
 
-def weights_encoder(config: Config, trainer: Trainer) -> Callable[[], bytes]:
-    codec = _weights_codec(config, trainer.agent)
-    return lambda: codec.snapshot(trainer.average.state())()
+def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
+    codec = _weights_codec(config, agent)
+    return lambda: codec.snapshot(agent)()
 
 
-def codecs(config: Config, trainer: Trainer, device: torch.device) -> Codecs:
+def codecs(config: Config, agent: Agent, device: torch.device) -> Codecs:
     """Make what a learner on `device` needs to trade with actors."""
-    unrolls, weights = unroll_codec(config, trainer.agent), _weights_codec(config, trainer.agent)
+    unrolls, weights = unroll_codec(config, agent), _weights_codec(config, agent)
     overlap = config.fleet.overlap_copies and device.type == "cuda"
     decode = uploading(unrolls, device) if overlap else unrolls.decode
-    return Codecs(decode, lambda: weights.snapshot(trainer.average.state(), overlap))
+    return Codecs(decode, lambda: weights.snapshot(agent, overlap))
 
 
 def _weights_codec(config: Config, agent: Agent) -> WeightsCodec:

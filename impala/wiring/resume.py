@@ -3,10 +3,10 @@
 import os
 
 from impala import envs
-from impala.algorithms.trainer import Trainer
 from impala.config.layers import merge, read_layer
 from impala.config.schema import Config, Layer
 from impala.errors import UsageError
+from impala.nets.agent import Agent
 from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint, newest_checkpoint
 from impala.run.folder import RunFolder
 from impala.text import user_path
@@ -33,7 +33,7 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
     return plan, checkpoint
 
 
-def initialize(trainer: Trainer, plan: Plan) -> None:
+def initialize(agent: Agent, plan: Plan) -> None:
     """Load the agent of `init_from`, if that is set. Its algorithm and env may differ, but not its shape."""
     if plan.config.init_from is None:
         return
@@ -44,11 +44,11 @@ def initialize(trainer: Trainer, plan: Plan) -> None:
     theirs, ours = _model(source.config), _model(plan.config)
     if flags := [f"--{key.replace('_', '-')} {value}" for key, value in theirs.items() if value != ours[key]]:
         raise UsageError(f"{name} has another model; add {' '.join(flags)}")
-    saved, needed = agent_tensors(source), trainer.agent.state_dict()
+    saved, needed = agent_tensors(source), agent.state_dict()
     for tensors in (saved, needed):
         tensors.pop("policy.annealed", None)  # Only a Q agent has it, and a new run explores anew.
     check_fit(saved, needed)
-    trainer.average.start_from(saved)
+    agent.load_state_dict(saved, strict=False)
 
 
 def _model(config: Config) -> dict[str, object]:

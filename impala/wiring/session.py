@@ -68,7 +68,7 @@ class Session:
             check_fit(checkpoint.tensors, self._trainer.state())
             self._trainer.restore(checkpoint.tensors)
         else:
-            initialize(self._trainer, plan)
+            initialize(self._trainer.agent, plan)
 
     @property
     def folder(self) -> RunFolder:
@@ -99,7 +99,7 @@ class Session:
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
     def network_feed(self, server: Server) -> NetworkFeed:
-        return NetworkFeed(server, self.config, self._layout, codecs(self.config, self._trainer, self._device))
+        return NetworkFeed(server, self.config, self._layout, codecs(self.config, self._trainer.agent, self._device))
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -108,7 +108,7 @@ class Session:
         parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
         batcher = Batcher(self.config.fleet.batch, self._layout)
-        encode_weights = weights_encoder(self.config, self._trainer)
+        encode_weights = weights_encoder(self.config, self._trainer.agent)
         return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(encode_weights()))
 
     def train(self, feed: Feed, is_interrupted: Callable[[], bool], spawn: Spawn) -> Summary:

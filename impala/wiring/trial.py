@@ -30,8 +30,8 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "layout", str(layout)
     torch.set_num_threads(1)
     trainer = make_trainer(*plan)
-    agent, encode_weights = trainer.agent, weights_encoder(config, trainer)
-    initialize(trainer, plan)
+    agent, encode_weights = trainer.agent, weights_encoder(config, trainer.agent)
+    initialize(agent, plan)
     size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
     net = f"{config.algo}, {config.model.torso} torso, core {config.model.core}"
     yield "net", f"{net}: {size} parameters, {format_count(len(encode_weights()))}B on the wire"
@@ -56,7 +56,6 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "learner", f"{rate:,.0f} frames/s on {plan.device}, as much as {rate * played / frames:.1f} actors make"
 
         # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
-        agent.load_state_dict(trainer.average.state())
         parts.load_weights(encode_weights())
         _play(parts)
         gap = _disagreement(agent, parts, _play(parts)[0].restacked(layout), plan.device)

@@ -68,7 +68,7 @@ def test_overlapped_copies_carry_the_same_bytes():
     received = uploading(rig.codec, cuda)(rig.codec.signature, rig.codec.encode(sent))
     assert received.observation["observation"].is_cuda
     torch.testing.assert_close(received.tensors(), sent.tensors(), atol=0, rtol=0, check_device=False)
-    assert codecs(rig.config, rig.trainer, cuda).snapshot()() == weights_encoder(rig.config, rig.trainer)()
+    assert codecs(rig.config, rig.agent, cuda).snapshot()() == weights_encoder(rig.config, rig.agent)()
 
 
 def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(cli, run):

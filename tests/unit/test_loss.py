@@ -9,6 +9,7 @@ from impala.algorithms.impala import Impala
 from impala.algorithms.optimizers import Adam, Muon, RMSProp, orthogonalize
 from impala.errors import RunError
 from impala.trajectory import Unroll
+from impala.wiring.parts import weights_encoder
 from tests.builders import Rig, toy
 
 
@@ -97,7 +98,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
 def test_weights_that_are_not_finite_are_not_sent():
     rig = rig_with_policy(0.5, value=math.inf)
     with pytest.raises(RunError, match="not sent"):
-        rig.send_weights()
+        weights_encoder(rig.config, rig.agent)()
 
 
 def test_each_pass_trains_on_every_transition_once(monkeypatch):

@@ -83,7 +83,7 @@ def test_a_payload_of_another_size_is_refused_before_it_is_expanded(rig):
 def test_parameters_are_halved_and_buffers_are_not():
     source, target = torch.nn.BatchNorm1d(4096), torch.nn.BatchNorm1d(4096)
     source.weight.data[:] = source.running_mean[:] = 1 + 2**-10
-    payload = WeightsCodec(source, halved=True).snapshot(source.state_dict())()
+    payload = WeightsCodec(source, halved=True).snapshot(source)()
     WeightsCodec(target, halved=True).load(payload, target)
     assert len(payload) == pytest.approx(4096 * (2 + 2 + 4 + 4), abs=100)
     assert (target.weight[0], target.running_mean[0]) == (1, 1 + 2**-10)
