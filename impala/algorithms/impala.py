@@ -18,18 +18,13 @@ class Settings(ActorCriticSettings):
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = Field(1.0, gt=0, le=1000)
     """The clip on the importance ratio in the trace."""
-    trust_region: float = Field(0.0, ge=0)
-    """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
-    """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
+    """V-trace, or one of the paper's ablations (section 5.2)."""
 
 
 class Impala(Algorithm):
     Settings = Settings
-    defaults = {
-        "atari": {"loss": {"trust_region": 0.2}, "optim": {"lr": 1e-3, "segment": 32}},
-        "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
-    }
+    defaults = {"vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}}}
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
@@ -52,9 +47,6 @@ class Impala(Algorithm):
             advantage = advantage * ratio.clamp(max=settings.rho_max)
         elif settings.correction == "epsilon":
             log_prob = torch.log(log_prob.exp() + 1e-6)
-        elif settings.correction == "vtrace" and settings.trust_region:
-            # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
-            advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.trust_region)
 
         figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": ratio > settings.rho_max}
         return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, **figures)
