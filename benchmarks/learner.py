@@ -11,12 +11,14 @@ of `impala train`.
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -30,8 +32,9 @@ from impala import machine
 from impala.algorithms.trainer import Trainer
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge
-from impala.launch.local import serve
+from impala.launch.learner import serve
 from impala.report import Status
+from impala.trajectory import Unroll
 from impala.wire.address import Address
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 from impala.wiring.parts import make_actor
@@ -47,9 +50,18 @@ class Swarm(NamedTuple):
     seconds: float = 0.0  # For an unroll.
 
 
+class Usage(NamedTuple):
+    """The learner's, after the warm-up."""
+
+    cores: float
+    memory: int  # The peak.
+    descriptors: int
+
+
 class Measured(NamedTuple):
     lines: list[dict]  # Of metrics.jsonl, after the warm-up.
     status: Status
+    usage: Usage
 
     @property
     def rate(self) -> float:
@@ -72,9 +84,24 @@ def record(request: Request, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def without_updates() -> Iterator[None]:
-    with mock.patch.object(Trainer, "update", lambda *_: iter(())):
+def without_updates(pace: float = math.inf) -> Iterator[None]:
+    """Instead of training, sleep for as long as a device of `pace` frames/s would take."""
+
+    def update(trainer: Trainer, batch: Unroll, _: int) -> Iterator[dict]:
+        time.sleep(batch.valid.numel() * trainer.agent.layout.frame_skip / pace)
+        return iter(())
+
+    with mock.patch.object(Trainer, "update", update):
         yield
+
+
+def watch_usage(warm_up: float, seconds: float) -> Usage:
+    time.sleep(warm_up)
+    this, began, used, memory, descriptors = psutil.Process(), time.monotonic(), time.process_time(), 0, 0
+    while time.monotonic() < began + seconds - 1:
+        memory, descriptors = max(memory, this.memory_info().rss), max(descriptors, this.num_fds())
+        time.sleep(0.5)
+    return Usage((time.process_time() - used) / (time.monotonic() - began), memory, descriptors)
 
 
 def measure(request: Request, recording: Path, swarm: Swarm, seconds: float, warm_up: float) -> Measured:
@@ -84,7 +111,8 @@ def measure(request: Request, recording: Path, swarm: Swarm, seconds: float, war
         command = [sys.executable, Path(__file__).with_name("replay.py"), address, recording, *swarm]
         started.append(psutil.Popen(list(map(str, command)), env=os.environ | {TOKEN_VARIABLE: token}))
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as watcher:
+        folder, usage = request.run or scratch, watcher.submit(watch_usage, warm_up, seconds)
         # A tiny rate, for the same few unrolls would soon be overfitted.
         settings = merge(request.settings, {"frames": "1000B", "max_time": warm_up + seconds, "optim": {"lr": 1e-7}})
         try:
@@ -103,8 +131,8 @@ def measure(request: Request, recording: Path, swarm: Swarm, seconds: float, war
     firsts = list({line["frames"]: line for line in reversed(lines)}.values())[::-1]
     steady = [line for line in firsts if line["frames"] and line["seconds"] >= warm_up]
     if len(steady) < 2:
-        sys.exit("too few updates to measure; raise --seconds, or --warm-up if the torso is compiled")
-    return Measured(steady, status)
+        raise RuntimeError("too few updates to measure; raise --seconds, or --warm-up if the torso is compiled")
+    return Measured(steady, status, usage.result())
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ services:
         BASE_IMAGE: ${IMPALA_BASE_IMAGE:-python:3.11-slim}
     init: true
     # One container with several processes, so that the machine downloads each version of the weights once.
-    command: impala actor --procs ${IMPALA_ACTORS:-auto} --name "${IMPALA_NAME:-remote}"
+    command: impala actor --procs ${IMPALA_PROCS:-auto} --name "${IMPALA_NAME:-remote}"
     environment:
       IMPALA_CONNECT: ${IMPALA_CONNECT:?set it to the learner's HOST:PORT}
       IMPALA_TOKEN: ${IMPALA_TOKEN:?set it to the learner's token}

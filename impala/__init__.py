@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from impala.algorithms.base import Algorithm
     from impala.config.schema import Config
-    from impala.launch.local import train
+    from impala.launch.learner import train
     from impala.returns import vtrace
     from impala.wiring.policy import load_policy
 
@@ -17,7 +17,7 @@ _HOMES = {
     "Algorithm": "impala.algorithms.base",
     "load_policy": "impala.wiring.policy",
     "Config": "impala.config.schema",
-    "train": "impala.launch.local",
+    "train": "impala.launch.learner",
     "vtrace": "impala.returns",
 }
 

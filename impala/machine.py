@@ -1,9 +1,11 @@
 """What this machine offers a process."""
 
+import contextlib
 import ctypes
 import math
 import os
 import platform
+import resource
 from pathlib import Path
 
 
@@ -32,6 +34,14 @@ def reuse_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+
+
+def allow_descriptors(wanted: int) -> None:
+    """Raise this process's limit on open files, as far as it may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def has_native_bf16() -> bool:

@@ -34,10 +34,11 @@ def choose(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
     return choices[attribute]
 
 
-def require(extra: str, *modules: str) -> None:
-    """Import an extra's modules, or say how to install it."""
+def require(extra: str, *modules: str, load: bool = True) -> None:
+    """Find an extra's modules and, with `load`, import them; or say how to install it."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             python = ", on Python 3.13 or later" if extra == "mario" else ""
             raise UsageError(f"this needs {module}; run pip install 'impala-rl[{extra}]'{python}")
-        importlib.import_module(module)
+        if load:
+            importlib.import_module(module)

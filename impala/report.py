@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+MIN_WINDOW = 20  # Episodes in a score.
+
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
 Outcome = Literal["finished", "solved", "interrupted", "failed"]
@@ -32,8 +34,8 @@ class Progress:
     bytes_received: int = 0
     bytes_sent: int = 0
     scores: list[float] = field(default_factory=list)  # Of the latest episodes, at most `window`.
-    window: int = 20
-    evaluated: float | None = None  # The mean score of the latest evaluation.
+    window: int = MIN_WINDOW
+    eval_score: float | None = None  # The mean score of the latest evaluation.
 
     @property
     def score(self) -> float | None:

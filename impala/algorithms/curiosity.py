@@ -40,7 +40,7 @@ class Curiosity(nn.Module):
         known = features.detach()
         surprise = 0.5 * (self.ahead(torch.cat([known[:-1], action], -1)) - known[1:]).square().sum(-1)
 
-        bonus = self._config.eta * surprise.detach() * moves.valid
+        bonus = self._config.bonus_weight * surprise.detach() * moves.valid
         loss = 10 * (0.8 * inverse_loss + 0.2 * surprise)
         figures = {"curiosity_bonus": bonus, "curiosity_inverse_loss": inverse_loss}
         return self._config.env_reward_weight * moves.reward + bonus, (loss, figures)

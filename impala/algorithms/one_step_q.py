@@ -11,7 +11,7 @@ from impala.trajectory import Transitions
 class OneStepQ(QLearning):
     # Each copy of the target network carries news back by only one step, so it needs many.
     defaults = QLearning.defaults | {
-        "vector": merge(QLearning.defaults["vector"], {"frames": 1_000_000, "loss": {"target_every": 1000}})
+        "vector": merge(QLearning.defaults["vector"], {"frames": 1_000_000, "loss": {"target_frames": 1000}})
     }
 
     def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _MAX_RATIO = 3.0
 class Settings(ActorCriticSettings):
     lam: float = Field(0.9, ge=0, le=1)
     """λ: below 1, returns lean more on the value."""
-    clip: float = Field(0.2, gt=0)
+    ratio_clip: float = Field(0.2, gt=0)
     """The policy gains nothing by taking an importance ratio further than this from 1."""
 
 
@@ -33,8 +33,8 @@ class PPO(Algorithm):
 
         log_ratio = policy.log_prob(output.logits[:-1], moves.action) - policy.log_prob(moves.logits, moves.action)
         # Capped on the side that PPO leaves open, where a stale unroll can have any ratio (Ye et al. 2020).
-        ratio = log_ratio.clamp(max=20).exp().clamp(max=max(_MAX_RATIO, 1 + settings.clip))
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+        ratio = log_ratio.clamp(max=20).exp().clamp(max=max(_MAX_RATIO, 1 + settings.ratio_clip))
+        clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
         surrogate = torch.minimum(ratio * advantage, clipped * advantage)
         figures = {"ratio": ratio, "ratio_clipped": ratio != clipped}
         return actor_critic_loss(self.agent, settings, output, -surrogate, target, **figures)

@@ -19,7 +19,7 @@ from impala.trajectory import Transitions, Unroll
 
 
 class QSettings(LossSettings):
-    target_every: Count = 16_000
+    target_frames: Count = 16_000
     """Frames between copies of the agent to the target network."""
     anneal_frames: Count = 500_000
     """Frames over which each env's ε falls from 1 to its own final value: 0.1, 0.01 or 0.5."""
@@ -32,12 +32,12 @@ def q_defaults(segment: int) -> dict[Family, Layer]:
     return {
         "atari": {"optim": optim | {"passes": 1}, "fleet": {"unroll": 32}},
         "pixels": {
-            "loss": {"target_every": 1000, "anneal_frames": 30_000},
+            "loss": {"target_frames": 1000, "anneal_frames": 30_000},
             "optim": optim | {"passes": 1, "segment": min(segment, 4)},
             "fleet": {"unroll": 16},
         },
         "vector": {
-            "loss": {"target_every": 2000, "anneal_frames": 150_000},
+            "loss": {"target_frames": 2000, "anneal_frames": 150_000},
             "optim": optim | {"lr": 1e-3, "eps": 1e-6},
         },
     }
@@ -57,7 +57,7 @@ class QLearning(Algorithm):
 
     def begin_batch(self, frames: int) -> None:
         cast(EpsilonGreedy, self.agent.policy).annealed.fill_(min(1.0, frames / self.settings.anneal_frames))
-        if frames - self.copied_at >= self.settings.target_every:
+        if frames - self.copied_at >= self.settings.target_frames:
             self.target.load_state_dict(self.agent.state_dict())
             self.copied_at.fill_(frames)
 

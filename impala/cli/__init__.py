@@ -18,7 +18,7 @@ from impala.text import printable, suggest
 log = logging.getLogger(__name__)
 
 COMMANDS = {
-    "train": "Train on this machine: a learner and its actors",
+    "train": "Run a learner and its actors, here or on a Ray cluster",
     "learner": "Run a learner that actors connect to",
     "actor": "Play for a learner, on this machine or another",
     "status": "Show a run's actors and its bottleneck",

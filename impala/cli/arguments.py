@@ -8,15 +8,18 @@ from typing import Literal
 from impala.config.units import parse_count
 from impala.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
-from impala.wire.messages import MAX_ACTORS_A_HOST
 
 
-def process_count(text: str) -> int | Literal["auto"]:
-    if text.lower() == "auto":
-        return "auto"
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_ACTORS_A_HOST):
-        raise argparse.ArgumentTypeError(f"should be auto or from 1 to {MAX_ACTORS_A_HOST}, not {text!r}")
-    return int(text)
+def process_count(most: int) -> Callable[[str], int | Literal["auto"]]:
+    def parse(text: str) -> int | Literal["auto"]:
+        if text.lower() == "auto":
+            return "auto"
+        with contextlib.suppress(ValueError):
+            if 1 <= (number := parse_count(text)) <= most:
+                return number
+        raise argparse.ArgumentTypeError(f"should be auto or from 1 to {most}, not {text!r}")
+
+    return parse
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -30,7 +33,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=user_path, metavar="RUN_OR_CHECKPOINT", help="A run folder means its newest.")
+    parser.add_argument("run", type=user_path, metavar="RUN_OR_CHECKPOINT", help="A run folder stands for its policy.")
 
 
 def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
         stack.enter_context(raising_on_signals())
         env = stack.enter_context(contextlib.closing(policy.make_env("rgb_array" if watched else None)))
         viewers = [stack.enter_context(video_file(options.video, frames_a_second(env)))] if options.video else []
-        viewers += [stack.enter_context(window("impala", frames_a_second(env)))] if options.render else []
+        viewers += [stack.enter_context(window(frames_a_second(env)))] if options.render else []
         result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
 
     if options.json:

@@ -1,18 +1,15 @@
 """`impala learner`."""
 
 import argparse
-import contextlib
 import logging
 import os
-import resource
 import shlex
 import socket
 from pathlib import Path
 
-from impala.cli.arguments import add_token_options
+from impala.cli.arguments import add_token_options, whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
-from impala.launch.local import serve
-from impala.runtime.fleet import MAX_ACTORS
+from impala.launch.learner import serve
 from impala.wire.address import DEFAULT_ADDRESS, Address
 from impala.wire.keys import TOKEN_VARIABLE, read_or_create_token, token_from_environment
 
@@ -22,6 +19,8 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="Default: %(default)s.")
     add_token_options(parser, "The token that actors need; created if missing.")
+    expected = "How many actors to size the [fleet] defaults for. Any number may join."
+    parser.add_argument("--expect-actors", type=whole_number(1), default=1, metavar="N", help=expected)
     add_run_options(parser)
 
 
@@ -52,13 +51,4 @@ def run(options: argparse.Namespace) -> None:
         if not bound.is_loopback and Path("/.dockerenv").exists():
             log.info("this is a container: from outside it, use its host's name and the port that is published there")
 
-    _allow_descriptors(2 * MAX_ACTORS + 256)
-    print_result(serve(request, address, token, announce))
-
-
-def _allow_descriptors(wanted: int) -> None:
-    """Each host has two connections, and the usual soft limit is only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    print_result(serve(request, address, token, announce, options.expect_actors))

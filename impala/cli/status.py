@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections import Counter
 
 from pydantic import ValidationError
 from rich.console import Console
@@ -15,6 +16,7 @@ from impala.run.folder import RunFolder
 from impala.text import printable, user_path
 
 _STALE_SECONDS = 8.0  # Four reports.
+_MAX_ROWS = 40  # Those in trouble come first.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +35,17 @@ def run(options: argparse.Namespace) -> None:
     table = Table("actor", "state", box=None, pad_edge=False)
     for heading in ("frames/s", "lag", "score", "restarts"):
         table.add_column(heading, justify="right")
-    for actor in status.actors:
+    shown = status.actors
+    if len(shown) > _MAX_ROWS:
+        shown = sorted(shown, key=lambda actor: actor.state in ("acting", "waiting"))[:_MAX_ROWS]
+    for actor in shown:
         figures = f"{actor.frames_per_second:,.0f}", _number(actor.lag, ".1f"), _number(actor.score, ".4g")
         table.add_row(Text(printable(actor.name)), actor.state, *figures, str(actor.restarts))
     Console(width=120).print(table)
+    if len(shown) < len(status.actors):
+        states = Counter(actor.state for actor in status.actors)
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        print(f"{len(status.actors)} actors in all: {counts}; --json lists each")
     print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
     print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
     if status.refused:

@@ -6,18 +6,27 @@ import sys
 
 from impala.cli.arguments import process_count
 from impala.cli.run_options import add_run_options, print_result, read_request
-from impala.launch.local import train_locally
+from impala.errors import UsageError
+from impala.launch.cluster import Cluster
+from impala.launch.learner import train_with_actors
+from impala.wire.messages import MAX_ACTORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
-    how.add_argument("--actors", type=process_count, default="auto", metavar="N|auto", help="Actor processes.")
+    count = process_count(MAX_ACTORS)
+    how.add_argument("--actors", type=count, default="auto", metavar="N|auto", help="auto suits this machine's cores.")
     how.add_argument("--serial", action="store_true", help="Act and learn in one process; a seed repeats exactly.")
+    where = "Put the actors on a Ray cluster: its HOST:PORT, auto for the one that runs here, or local for a new one."
+    parser.add_argument("--ray", metavar="ADDRESS", help=where)
     parser.add_argument("--tensorboard", action="store_true", help="Serve the run's charts while it trains.")
     add_run_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.ray is not None and options.serial:
+        raise UsageError("--serial runs in one process, so it cannot go with --ray")
+    cluster = None if options.ray is None else Cluster.find(options.ray)
     with contextlib.redirect_stdout(sys.stderr):  # What an env prints is no result.
-        summary = train_locally(read_request(options), options.actors, options.serial, options.tensorboard)
+        summary = train_with_actors(read_request(options), options.actors, options.serial, options.tensorboard, cluster)
     print_result(summary)

@@ -108,12 +108,17 @@ class FleetConfig(Section):
     """On a GPU, copy unrolls and weights while it computes, with pinned memory and a second stream."""
     timeout: Duration = Field(10.0, ge=0.5)
     """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
-    stall_timeout: Duration = Field(120.0, ge=0.5)
+    restart_timeout: Duration = Field(120.0, ge=0.5)
     """An actor that takes longer than this over one step, or over building its envs, is restarted."""
+
+    @property
+    def busy_actors(self) -> int:
+        """How many actors the lag window lets play at once."""
+        return max(1, int(self.target_lag * self.batch / self.envs))
 
 
 class IcmConfig(Section):
-    eta: float = Field(0.01, ge=0)
+    bonus_weight: float = Field(0.01, ge=0)
     """The weight of the curiosity bonus."""
     env_reward_weight: float = Field(1.0, ge=0)
     """The weight of the env's own reward beside it; 0 gives pure exploration."""

@@ -40,6 +40,11 @@ class HostOptions(NamedTuple):
     patience: float  # Seconds without a learner before giving up.
 
 
+def supervised_command(learner: Address, actors: int, name: str) -> list[str]:
+    """The arguments of an `impala actor` that need never give up, for it ends with the process that starts it."""
+    return ["impala", "actor", f"--connect={learner}", f"--procs={actors}", f"--name={name}", "--patience=1000d"]
+
+
 class Host:
     def __init__(self, options: HostOptions, is_interrupted: Callable[[], bool]) -> None:
         self._options = options

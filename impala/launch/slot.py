@@ -14,7 +14,7 @@ from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, 
 
 MAX_FAILURES = 4  # In a row, with no unroll between.
 _FIRST_BACKOFF = 0.25  # Seconds; it doubles with each failure in a row.
-_IMPORT_SECONDS = 60.0  # Allowed on top of the stall time-out while a process starts.
+_IMPORT_SECONDS = 60.0  # Allowed on top of the restart time-out while a process starts.
 
 
 class Slot:
@@ -86,8 +86,8 @@ class Slot:
         if code is not None:
             how = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
             yield self.fail(f"its process {how}", now), b""
-        elif self._job and self._is_stuck(self._job.stall_timeout, now):
-            why = f"it made no step for {self._job.stall_timeout:g} s; for a slow env, raise --fleet.stall-timeout"
+        elif self._job and self._is_stuck(self._job.restart_timeout, now):
+            why = f"it made no step for {self._job.restart_timeout:g} s; for a slow env, raise --fleet.restart-timeout"
             yield self.fail(why, now), b""
         self._idle.set(self._ready and not self._playing, now)
 

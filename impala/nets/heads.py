@@ -35,12 +35,15 @@ class Categorical(nn.Module):
         return logits.log_softmax(-1).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self, logits: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1)
+        log_probs = self._log_probs(logits)
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def code(self, action: Tensor) -> Tensor:
         """Turn an action into `code_size` numbers that a net can take."""
         return functional.one_hot(action, self.code_size).float()
+
+    def _log_probs(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
 
 
 class MultiCategorical(Categorical):
@@ -55,10 +58,6 @@ class MultiCategorical(Categorical):
 
     def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
         return (self._log_probs(logits) * self.code(action)).sum(-1)
-
-    def entropy(self, logits: Tensor) -> Tensor:
-        log_probs = self._log_probs(logits)
-        return -(log_probs.exp() * log_probs).sum(-1)
 
     def code(self, action: Tensor) -> Tensor:
         parts = zip(action.unbind(-1), self._classes, strict=True)

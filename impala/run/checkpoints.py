@@ -55,6 +55,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             layout = Layout.model_validate_json(metadata["layout"])
             progress = TypeAdapter(Progress).validate_json(metadata["progress"])
             return Checkpoint(from_toml(metadata["config"]), layout, progress, tensors)
+    except UsageError as error:  # From its config, which the checksum shows to be whole.
+        raise UsageError(f"{path} has settings that this impala-rl cannot read; upgrade it\n{error}") from None
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
         raise Damaged(f"{type(error).__name__}: {error}") from None
     raise UsageError(f"{path} has format {version}, and this impala-rl reads up to {FORMAT}; upgrade it")

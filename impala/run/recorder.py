@@ -13,7 +13,7 @@ from impala.config.layers import to_toml
 from impala.config.schema import Config
 from impala.config.units import format_count
 from impala.layout import Layout
-from impala.report import Contribution, FleetStatus, Outcome, Progress, Status
+from impala.report import MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Status
 from impala.run.checkpoints import Checkpoint, save_checkpoint, set_aside_later_checkpoints
 from impala.run.dashboard import Dashboard
 from impala.run.evaluator import Evaluator, Verdict
@@ -24,7 +24,7 @@ from impala.run.tally import Means, Tally
 log = logging.getLogger(__name__)
 
 REPORT_EVERY = 2.0  # Seconds.
-MIN_WINDOW = 20  # Episodes.
+_COUNTERS = "frames", "seconds", "updates", "episodes", "score"
 
 
 class Sources(NamedTuple):
@@ -124,8 +124,8 @@ class Recorder:
             outcome = "failed"
             raise
         finally:
-            counters = {name: value for name, value in vars(self.progress).items() if name not in ("scores", "window")}
-            summary = {"status": outcome, **counters, "score": self.progress.score, **about}
+            names = *_COUNTERS, "eval_score", "bytes_received", "bytes_sent"
+            summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}, **about}
             with self._folder.writing():
                 self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
@@ -146,7 +146,7 @@ class Recorder:
 
     def _record_evaluation(self, verdict: Verdict) -> None:
         frames, result, checkpoint = verdict
-        self.progress.evaluated = result.mean
+        self.progress.eval_score = result.mean
         self._saved_updates = -1  # The newest checkpoint lacks this result, even if no batch comes after it.
         append_lines(self._folder.evaluations, [{"frames": frames, "seconds": self._clocked().seconds, **dict(result)}])
         self._dashboard.add_scalars(frames, {"eval/mean": result.mean, "eval/stderr": result.stderr})
@@ -184,7 +184,7 @@ class Recorder:
         figures |= {"frames_per_second": self._total.frames_per_second, "actors": alive}
         figures |= {"learner_wait": fleet.learner_wait, "actor_wait": fleet.actor_wait}
         figures |= {} if progress.score is None else {"score": progress.score}
-        counters = {name: getattr(progress, name) for name in ("frames", "seconds", "updates", "episodes", "score")}
+        counters = {name: getattr(progress, name) for name in _COUNTERS}
         status = Status(
             **dict(fleet),
             time=time.time(),
@@ -207,7 +207,7 @@ class Recorder:
 
 
 def reached_goal(config: Config, progress: Progress) -> Outcome | None:
-    goal, evaluated = config.stop_at_score, progress.evaluated
+    goal, evaluated = config.stop_at_score, progress.eval_score
     passed = goal is not None and evaluated is not None and evaluated >= goal
     if passed if config.eval.decides else progress.has_reached(goal):
         return "solved"

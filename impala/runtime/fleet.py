@@ -14,9 +14,8 @@ from impala.config.schema import FleetConfig
 from impala.report import ActorState
 from impala.runtime.stopwatch import Share, Stopwatch
 from impala.text import safe_name
-from impala.wire.messages import BadMessage, Heartbeat, Hello
+from impala.wire.messages import MAX_ACTORS, BadMessage, Heartbeat, Hello
 
-MAX_ACTORS = 4096
 _GRANTS_AHEAD = 2  # One to play and one in hand, so that an actor need not wait on the network.
 
 Condition = Literal["starting", "ready", "stalled", "restarting", "failed", "gone"]

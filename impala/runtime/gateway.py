@@ -106,10 +106,11 @@ class Gateway:
             self._server.send(peer, wire.Goodbye())
 
     def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
+        name = safe_name(hello.name)
         for host in list(self._hosts.values()):
             if host.id == hello.host or host.peer == peer:
                 self._drop(host, "reconnects", now)
-            elif host.actors[0].name.startswith(safe_name(hello.name)):
+            elif host.actors[0].name.startswith(name):
                 self._send(host, wire.Ack(), now)  # If it has just died, this frees its names for its successor.
         host = self._hosts[peer] = self.fleet.join(hello, peer, now)
         self._joins += 1
@@ -120,7 +121,7 @@ class Gateway:
             names=[actor.name for actor in host.actors],
             seed=int(seed[0]),
             timeout=self._config.fleet.timeout,
-            stall_timeout=self._config.fleet.stall_timeout,
+            restart_timeout=self._config.fleet.restart_timeout,
             config=to_toml(self._config),
             layout=self._layout.model_dump_json(),
         )

@@ -16,13 +16,14 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str, lowest_port: int = 1) -> Self:
+    def parse(cls, text: str, lowest_port: int = 1, usual_port: int = DEFAULT_PORT) -> Self:
         """Read HOST:PORT, [IPv6]:PORT or a bare host."""
         pattern = r"(?:tcp://)?(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]+|\*))(?::(?P<port>[0-9]{1,9}))?/?"
         match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
         if match is None or (match["host"] or "").isdigit():
-            raise UsageError(f"{text!r} is not an address; write HOST:PORT, as in {DEFAULT_ADDRESS} or [::1]:47000")
-        port = int(match["port"] or DEFAULT_PORT)
+            examples = f"127.0.0.1:{usual_port} or [::1]:{usual_port}"
+            raise UsageError(f"{text!r} is not an address; write HOST:PORT, as in {examples}")
+        port = int(match["port"] or usual_port)
         if not lowest_port <= port <= 65535:  # ZeroMQ would take it without complaint.
             raise UsageError(f"the port in {text!r} should be from 1 to 65535")
         host = match["ipv6"] or match["host"]

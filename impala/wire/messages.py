@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 PROTOCOL = 1
 MAX_HEADER_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = 2**30
+MAX_ACTORS = 4096
 MAX_ACTORS_A_HOST = 256
 MAX_TEXT = 8000
 
@@ -50,7 +51,7 @@ class Welcome(_Header):
     names: list[Word]
     seed: int = Field(ge=0)
     timeout: Amount
-    stall_timeout: Amount
+    restart_timeout: Amount
     config: str  # TOML.
     layout: str  # JSON.
 

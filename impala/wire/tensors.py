@@ -44,7 +44,6 @@ class UnrollCodec:
         if layout.actions.kind != "Box":
             self._limits |= dict.fromkeys(("action", "previous_action"), np.array(layout.actions.sizes))
         self._limits |= {f"observation/{key}": np.array(i.classes) for key, i in layout.inputs.items() if i.classes}
-        self.width = like.width
         self.signature = self._packing.signature
         self.max_payload = self._packing.size + self._packing.size // 128 + 1024  # What zstd makes of pure noise.
         self._compressor = zstandard.ZstdCompressor(level=1)

@@ -129,5 +129,5 @@ class Policy:
 
 
 def load_policy(run: str | os.PathLike[str]) -> Policy:
-    """Load a checkpoint, or a run folder's newest, with its normaliser. Raises ValueError if there is none."""
+    """Load a checkpoint, or a run folder's policy, with its normaliser. Raises ValueError if there is none."""
     return Policy(find_checkpoint(user_path(run)))

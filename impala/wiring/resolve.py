@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from impala import envs
+from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
 from impala.config.layers import merge, to_toml, validate
@@ -25,12 +25,18 @@ from impala.wire.messages import MAX_PAYLOAD_BYTES
 from impala.wiring.video import check_can_film
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
+_SHORTEST_UNROLL = 16  # Below this, much of an unroll is the row that it shares with the one before.
 
 
 class Plan(NamedTuple):
     config: Config
     layout: Layout
     device: torch.device
+
+    @property
+    def threads(self) -> int:
+        """For the learner. Small nets gain nothing from more than one, and nor does a GPU."""
+        return machine.learner_threads() if self.device.type == "cpu" and self.layout.has_images else 1
 
 
 def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
@@ -79,9 +85,11 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
     if config.model.core == "lstm" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
-        config = _in_short_unrolls(config)
+        config = _in_short_unrolls(config, MAX_RECURRENT_UNROLL)
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
+    if config.model.core == "none" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
+        config = _cut_for(config, actors)
     _check_sizes(config, layout)
     return Plan(config, layout, chosen_device)
 
@@ -107,6 +115,11 @@ def usual_choice(name: object) -> str:
     return text if ":" in text else text.lower().replace("_", "-")
 
 
+def names_main(config: Config) -> bool:
+    """Say whether it names code that no other process can import."""
+    return any(name.startswith("__main__:") for name in (config.env, config.algo, config.model.torso))
+
+
 def _check_actions(name: str, algorithm: type[Algorithm], layout: Layout | None) -> None:
     if layout and algorithm.epsilon_greedy and layout.actions.kind != "Discrete":
         able = ", ".join(other for other, found in ALGORITHMS.items() if not found.epsilon_greedy)
@@ -128,14 +141,15 @@ def _check_evaluation(config: Config) -> None:
     if config.eval.decides and config.eval.every is None:
         raise UsageError("eval.decides needs evaluations; set --eval.every too")
     evaluated = config.eval.every or config.eval.video_every
-    if evaluated and any(name.startswith("__main__:") for name in (config.env, config.algo, config.model.torso)):
+    if evaluated and names_main(config):
         raise UsageError("the evaluator cannot import from __main__; move that code to a module")
     if config.eval.video_every is not None:
         check_can_film(config)
 
 
-def _in_short_unrolls(config: Config) -> Config:
-    unroll = min(config.fleet.unroll, MAX_RECURRENT_UNROLL)
+def _in_short_unrolls(config: Config, longest: int) -> Config:
+    """Keep the steps in a batch as they are."""
+    unroll = min(config.fleet.unroll, longest)
     sizes = {"unroll": unroll, "batch": config.fleet.batch * config.fleet.unroll // unroll}
     return config.model_copy(update={"fleet": config.fleet.model_copy(update=sizes)})
 
@@ -145,6 +159,17 @@ def _shared_among(config: Config, actors: int) -> Config:
     fleet = config.fleet
     share = max(_FEWEST_ENVS, math.floor(fleet.target_lag * fleet.batch / actors))
     return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
+
+
+def _cut_for(config: Config, actors: int) -> Config:
+    """Halve the unrolls until every actor fits in the lag window, but not below the segments that are trained on.
+
+    The lag, in frames and in gradient steps, stays the same.
+    """
+    whole = 2 * math.lcm(_SHORTEST_UNROLL, config.optim.segment)
+    while config.fleet.busy_actors < actors and config.fleet.unroll % whole == 0:
+        config = _in_short_unrolls(config, config.fleet.unroll // 2)
+    return config
 
 
 def _check_sizes(config: Config, layout: Layout) -> None:

@@ -25,7 +25,9 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
         same_task = _task(merge(saved, asked)) == _task(saved)
         return resolve(merge(saved, asked) if same_task else asked, device, actors), None
 
-    asked = merge(saved or checkpoint.config.model_dump(exclude_none=True), asked)
+    # The model first, so that a key which is newer than the saved config takes the value that the checkpoint fits.
+    trained = checkpoint.config.model_dump(exclude_none=True)
+    asked = merge({"model": trained["model"]}, saved or trained, asked)
     _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}

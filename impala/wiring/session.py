@@ -57,10 +57,12 @@ class Session:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
         self.config, self._layout, self._device = plan
+        if actors > (busy := self.config.fleet.busy_actors):
+            remedy = "for more, lower --fleet.envs or raise --fleet.batch"
+            log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", busy, actors, remedy)
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        small = self._device.type == "cuda" or not self._layout.has_images
-        torch.set_num_threads(1 if small else machine.learner_threads())
+        torch.set_num_threads(plan.threads)
         machine.reuse_freed_memory()
         self._trainer = make_trainer(*plan)
         self._progress = checkpoint.progress if checkpoint else Progress()

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import torch
 
-from impala import machine
 from impala.config.units import format_count
 from impala.errors import RunError
 from impala.nets.agent import Agent
@@ -48,7 +47,7 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "actor", f"{frames / played:,.0f} frames/s on one core, {min(1, thought / played):.0%} of it in the net"
         yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
 
-        torch.set_num_threads(machine.learner_threads() if layout.has_images else 1)
+        torch.set_num_threads(plan.threads)
         batch = Unroll.join([unroll] * max(1, config.fleet.batch // unroll.width))
         list(trainer.update(batch, 0))
         trained, _ = _timed(lambda: list(trainer.update(batch, 0)))

@@ -80,7 +80,7 @@ def video_file(path: Path, rate: float) -> Iterator[Show]:
 
 
 @contextlib.contextmanager
-def window(title: str, rate: float) -> Iterator[Show]:
+def window(rate: float) -> Iterator[Show]:
     """Show frames at the env's own pace. Closing the window stops the command, as Ctrl-C does."""
     import pygame
 
@@ -88,7 +88,7 @@ def window(title: str, rate: float) -> Iterator[Show]:
         pygame.display.init()
     if not pygame.display.get_init() or pygame.display.get_driver() in ("dummy", "offscreen"):
         raise UsageError("there is no display to open a window on; use --video instead")
-    pygame.display.set_caption(title)
+    pygame.display.set_caption("impala")
     clock = pygame.time.Clock()
 
     def show(frame: NDArray[np.uint8]) -> None:

@@ -10,7 +10,7 @@ import pytest
 import zmq
 import zstandard
 
-from impala.cli.learner import _allow_descriptors
+from impala.machine import allow_descriptors
 from impala.run.dashboard import MAX_CHARTED_ACTORS
 from impala.wire import messages
 from impala.wire.client import LinkLost
@@ -154,7 +154,7 @@ def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(
 
 
 def test_256_actors_restarting_five_times_leave_the_learner_bounded(learner, run, address):
-    _allow_descriptors(8192)  # For the puppets.
+    allow_descriptors(8192)  # For the puppets.
     teacher = learner("--env", toy("Counter"), "--fleet.envs", 1, "--fleet.target-lag", 32, "--fleet.timeout", 60)
     run.next_report()
     teacher.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))

@@ -168,7 +168,7 @@ def test_the_actors_file_joins_a_published_learner_and_respects_a_cpu_quota(proj
 
     (project.folder / "quota.yaml").write_text("services: {actors: {cpus: 1}}")
     token = project("exec", "-T", "learner", "cat", "/token/token")
-    remote = {"suffix": "-remote", "IMPALA_CONNECT": address, "IMPALA_TOKEN": token, "IMPALA_ACTORS": "auto"}
+    remote = {"suffix": "-remote", "IMPALA_CONNECT": address, "IMPALA_TOKEN": token, "IMPALA_PROCS": "auto"}
     files = ["-f", "docker/compose.actors.yaml", "-f", "quota.yaml"]
     try:
         project(*files, "up", "--detach", **remote)

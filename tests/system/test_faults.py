@@ -129,7 +129,7 @@ def test_a_paused_actor_holds_nobody_up_and_returns_with_the_newest_weights(lear
 
 
 def test_training_goes_on_past_envs_that_raise_exit_or_block(learner, actor, run):
-    teacher = learner(*LIGHT, "--env-arg", "after=500", "--fleet.stall-timeout", 2)
+    teacher = learner(*LIGHT, "--env-arg", "after=500", "--fleet.restart-timeout", 2)
     for fault in ("raise", "exit", "block"):
         actor(fault, TOY_FAULT=fault)
     for name in ("raise", "exit", "block"):

@@ -49,7 +49,7 @@ def test_double_q_lets_the_agent_choose_and_the_target_network_value(double, tar
 
 
 def test_the_target_network_is_copied_by_frames_and_saved():
-    rig = q_rig("nstep-q", loss={"target_every": 1000})
+    rig = q_rig("nstep-q", loss={"target_frames": 1000})
     algorithm, unroll = rig.trainer.algorithm, unroll_of(rig, 0.5, [0.0])
     rig.agent.value.linear.bias.data += 10
     algorithm.begin_batch(999)

@@ -180,6 +180,19 @@ def test_envs_without_images_get_an_mlp(env):
     assert resolve({"env": env}).config.model.torso == "mlp"
 
 
-@pytest.mark.parametrize(("actors", "envs"), [(1, 8), (2, 8), (4, 4), (50, 2)])
-def test_more_actors_get_fewer_envs_each(actors, envs):
-    assert resolve({}, actors=actors).config.fleet.envs == envs
+@pytest.mark.parametrize(
+    ("asked", "actors", "sizes"),
+    [
+        ({}, 1, (8, 128, 8)),
+        ({}, 2, (8, 128, 8)),
+        ({}, 4, (4, 128, 8)),
+        ({}, 9, (2, 64, 16)),
+        ({}, 1000, (2, 16, 64)),
+        ({"optim": {"segment": 2}}, 1000, (2, 16, 64)),
+        ({"fleet": {"batch": 8}}, 1000, (2, 128, 8)),
+        ({"model": {"core": "lstm"}, "optim": {"segment": 2}}, 1000, (2, 32, 32)),
+    ],
+)
+def test_more_actors_get_fewer_envs_and_then_shorter_unrolls(asked, actors, sizes):
+    fleet = resolve(asked, actors=actors).config.fleet
+    assert (fleet.envs, fleet.unroll, fleet.batch) == sizes

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from impala import machine
-from impala.launch.local import auto_actors
+from impala.launch.learner import auto_actors
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from impala.run import checkpoints, recorder
 from impala.run.checkpoints import read_checkpoint, save_checkpoint
 from impala.run.folder import RunFolder
 from tests.builders import Rig, charts, lines, toy
+from tests.toy_envs import Counter
 
 BATCH = 512  # Steps, with the defaults for vector envs.
 
@@ -150,6 +151,17 @@ def test_a_newer_format_is_refused(run, monkeypatch):
         train(run)
 
 
+def test_a_setting_from_a_newer_release_is_not_taken_for_damage(run, monkeypatch):
+    checkpoint, to_toml = read_checkpoint(saved(run)[-1]), checkpoints.to_toml
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "to_toml", lambda config: "novelty = 1\n" + to_toml(config))
+        save_checkpoint(RunFolder(run), checkpoint)
+    before = contents(run)
+    with pytest.raises(UsageError, match=r"upgrade it\nunknown setting 'novelty'"):
+        train(run, frames=10**5)
+    assert contents(run) == before
+
+
 def test_the_last_three_and_the_best_are_kept(run):
     checkpoint = read_checkpoint(saved(run)[-1])
     shutil.rmtree(run / "checkpoints")
@@ -205,7 +217,8 @@ def test_train_leaves_the_process_as_it_found_it(tmp_path):
     torch.set_num_threads(1)
 
 
-def test_an_env_from_main_needs_serial(tmp_path):
+def test_an_env_from_main_needs_serial(tmp_path, monkeypatch):
+    monkeypatch.setattr("__main__.make", Counter, raising=False)
     with pytest.raises(ValueError, match="serial=True"):
         impala.train(impala.Config(env="__main__:make"), run=tmp_path)
 
@@ -213,3 +226,13 @@ def test_an_env_from_main_needs_serial(tmp_path):
 def test_a_serial_run_can_stop_in_the_middle_of_a_slow_unroll(tmp_path):
     summary = train(tmp_path, env=toy("Faulty"), env_args={"delay": 0.01}, fleet={"unroll": 4096}, max_time=1)
     assert (summary["status"], summary["frames"]) == ("finished", 0)
+
+
+def test_the_status_of_a_large_fleet_fits_a_screen_with_those_in_trouble_first(cli, run):
+    status = json.loads((run / "status.json").read_text())
+    status["actors"] = [{"name": f"box-{n}", "alive": True, "state": "waiting"} for n in range(1000)]
+    status["actors"][-1]["state"] = "stalled"
+    (run / "status.json").write_text(json.dumps(status))
+    shown = cli("status", run)[1].splitlines()
+    assert len(shown) < 50 and shown[2].split()[:2] == ["box-999", "stalled"]
+    assert "1000 actors in all: 999 waiting, 1 stalled; --json lists each" in shown

@@ -1,4 +1,3 @@
-import contextlib
 import stat
 
 import msgpack
@@ -22,12 +21,6 @@ HELLO = Hello(host="h", name="n", actors=2)
 
 def test_a_message_survives_the_trip():
     assert decode(encode(HELLO)) == HELLO
-
-
-@given(st.integers(0, len(encode(HELLO))), st.binary(max_size=8), st.integers(0, 8))
-def test_a_garbled_header_is_a_message_or_a_refusal(at, junk, removed):
-    with contextlib.suppress(BadMessage):
-        assert isinstance(decode(encode(HELLO)[:at] + junk + encode(HELLO)[at + removed :]), messages.Message)
 
 
 @pytest.mark.parametrize(

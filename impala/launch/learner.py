@@ -1,4 +1,4 @@
-"""A learner in this process, with actors on this machine or on none."""
+"""A learner in this process, which starts its own actors or waits for others."""
 
 import contextlib
 import logging
@@ -12,20 +12,24 @@ from pathlib import Path
 from typing import Literal
 
 from impala import machine
-from impala.config.schema import Config, Layer
+from impala.config.schema import Config
 from impala.errors import RunError, UsageError
+from impala.launch.cluster import Cluster
 from impala.launch.console import logging_to_stderr
+from impala.launch.host import supervised_command
 from impala.launch.process import Child, StopSignals
 from impala.runtime.network import NetworkFeed
 from impala.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
-from impala.wire.messages import MAX_ACTORS_A_HOST
+from impala.wire.messages import MAX_ACTORS, MAX_ACTORS_A_HOST
+from impala.wiring.resolve import names_main
 from impala.wiring.session import Request, Session, Summary
 
 log = logging.getLogger(__name__)
 
-_MAX_AUTO_ACTORS = 8  # As many as the default lag window keeps busy.
+_MAX_AUTO_ACTORS = 8  # As many as the default lag window keeps busy with whole unrolls.
+_DESCRIPTORS = 2 * MAX_ACTORS + 256  # Each host has two connections, and the usual soft limit is only 1,024.
 _MAX_QUICK_RESTARTS = 3
 _QUICK_SECONDS = 10.0
 
@@ -48,18 +52,25 @@ def train(
     settings = config.model_dump(exclude_unset=True) if config else {}
     request = Request(settings, None if run is None else user_path(run), "auto", time.monotonic())
     with logging_to_stderr():
-        return train_locally(request, actors, serial)
+        return train_with_actors(request, actors, serial)
 
 
-def train_locally(request: Request, actors: int | Literal["auto"], serial: bool, tensorboard: bool = False) -> Summary:
+def train_with_actors(
+    request: Request,
+    actors: int | Literal["auto"],
+    serial: bool,
+    tensorboard: bool = False,
+    cluster: Cluster | None = None,
+) -> Summary:
     count = 1 if serial else auto_actors() if actors == "auto" else actors
-    if type(count) is not int or not 1 <= count <= MAX_ACTORS_A_HOST:
-        raise UsageError(f"actors should be 'auto' or from 1 to {MAX_ACTORS_A_HOST}, not {actors!r}")
-    if not serial and _names_main(request.settings):
-        raise UsageError("actors cannot import from __main__; move that code to a module, or pass serial=True")
+    if type(count) is not int or not 1 <= count <= (MAX_ACTORS if cluster else MAX_ACTORS_A_HOST):
+        limits = f"from 1 to {MAX_ACTORS_A_HOST}, or to {MAX_ACTORS} with --ray"
+        raise UsageError(f"actors should be 'auto' or {limits}; not {actors!r}")
 
     with contextlib.ExitStack() as stack:
         session = Session(request, stack, count)
+        if not serial and names_main(session.config):
+            raise UsageError("actors cannot import from __main__; move that code to a module, or pass serial=True")
         if summary := session.earlier_result():
             return summary
         stop = stack.enter_context(StopSignals())  # Only now: until here there is nothing to save.
@@ -68,17 +79,26 @@ def train_locally(request: Request, actors: int | Literal["auto"], serial: bool,
         if serial:
             return session.train(session.serial_feed(), stop.received, _spawn)
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
-        server = session.listen(Address("127.0.0.1", 0), token)
+        if cluster:
+            machine.allow_descriptors(_DESCRIPTORS)
+            server = session.listen(cluster.listen, token)
+            command = cluster.command(server.address.port, count)
+        else:
+            server = session.listen(Address("127.0.0.1", 0), token)
+            command = [*supervised_command(server.address, count, "local"), "--quiet"]
         feed = session.network_feed(server)
-        stack.enter_context(_local_actors(server.address, token, count, feed))
+        stack.enter_context(_kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
         return session.train(feed, stop.received, _spawn)
 
 
-def serve(request: Request, address: Address, token: str | None, announce: Callable[[Address], None]) -> Summary:
-    """Run a learner for whichever actors connect."""
+def serve(
+    request: Request, address: Address, token: str | None, announce: Callable[[Address], None], actors: int = 1
+) -> Summary:
+    """Run a learner for whichever actors connect, with defaults that suit `actors` of them."""
+    machine.allow_descriptors(_DESCRIPTORS)
     with contextlib.ExitStack() as stack:
-        session = Session(request, stack)
+        session = Session(request, stack, actors)
         server = session.listen(address, token)
         if summary := session.earlier_result(server):
             return summary
@@ -92,12 +112,6 @@ def serve(request: Request, address: Address, token: str | None, announce: Calla
             feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")
 
 
-def _names_main(settings: Layer) -> bool:
-    model = settings.get("model")
-    names = settings.get("env"), settings.get("algo"), isinstance(model, dict) and model.get("torso")
-    return any(str(name).startswith("__main__:") for name in names)
-
-
 def _spawn(arguments: Sequence[str], stdout: int) -> Child:
     return Child(arguments, stdout=stdout)
 
@@ -108,10 +122,8 @@ def auto_actors() -> int:
 
 
 @contextlib.contextmanager
-def _local_actors(address: Address, token: str, count: int, feed: NetworkFeed) -> Iterator[None]:
-    """Keep an `impala actor` command running."""
-    arguments = ["impala", "actor", "--connect", str(address), "--procs", str(count), "--name", "local"]
-    arguments += ["--patience", "1000d", "--quiet"]  # It ends with this process anyway.
+def _kept_running(arguments: list[str], token: str, feed: NetworkFeed) -> Iterator[None]:
+    """Keep the process that supplies the actors running."""
     done = threading.Event()
 
     def supervise() -> None:

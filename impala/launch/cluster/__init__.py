@@ -1,0 +1,45 @@
+"""Actors on a Ray cluster. Ray only places and restarts them: unrolls and weights still travel over ZeroMQ.
+
+The learner never imports Ray, which ends any process that loses its cluster. A child process does: `__main__`.
+"""
+
+import socket
+from typing import NamedTuple, Self
+
+from impala.errors import UsageError
+from impala.launch.cluster.shipping import files_to_ship, user_code
+from impala.plugins import require
+from impala.wire.address import Address
+
+_RAY_PORT = 6379
+_CONNECT_SECONDS = 5.0
+
+
+class Cluster(NamedTuple):
+    address: str  # As `ray.init` takes it.
+
+    @classmethod
+    def find(cls, text: str) -> Self:
+        """Check what a user gave as --ray. Ray itself would retry a wrong address for minutes."""
+        require("ray", "ray", load=False)
+        if (word := text.strip().lower()) in ("local", "auto"):
+            return cls(word)
+        if word.startswith(("ray://", "http://", "https://")):
+            raise UsageError(f"--ray {text!r}: the learner must run on a node of the cluster; there, use --ray auto")
+        address = Address.parse(text, usual_port=_RAY_PORT)
+        try:
+            socket.create_connection(address, _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            remedy = "give the address that `ray start --head` printed, or auto, or local"
+            raise UsageError(f"no Ray cluster answers at {address}: {error}; {remedy}") from None
+        return cls(str(address))
+
+    @property
+    def listen(self) -> Address:
+        return Address("127.0.0.1" if self.address == "local" else "0.0.0.0", 0)
+
+    def command(self, port: int, actors: int) -> list[str]:
+        """The driver's arguments. Call it once the user's env and model have been imported."""
+        code = [] if self.address == "local" else user_code()
+        files_to_ship(code)  # Now, so that too much is refused before the run starts.
+        return ["impala.launch.cluster", self.address, str(port), str(actors), *map(str, code)]

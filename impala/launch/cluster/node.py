@@ -1,0 +1,23 @@
+"""What runs on each node, as a Ray task: one `impala actor` command, so one download of the weights."""
+
+import socket
+import time
+
+from impala.launch.host import supervised_command
+from impala.launch.process import Child
+from impala.wire.address import Address
+
+
+def play(learner: Address, token: str, actors: int) -> int:
+    """Return the command's exit code. Ray passes on what it prints, such as that it cannot reach the learner.
+
+    The token comes as an argument because Ray shows a job's environment in its dashboard, but never a task's arguments.
+    """
+    host = Child(supervised_command(learner, actors, socket.gethostname()), token)
+    try:
+        while (code := host.exit_code()) is None:
+            time.sleep(0.2)
+        return code
+    finally:
+        host.terminate()  # So that the learner hears a goodbye.
+        host.close(grace=3)

@@ -1,0 +1,92 @@
+"""`impala train --ray`, on a real cluster of several nodes."""
+
+import contextlib
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from ray_nodes import HEAD, Nodes, can_isolate
+
+from impala.wire.keys import TOKEN_VARIABLE
+from tests.system.harness import living, until
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.skipif(not can_isolate(), reason="no network namespace can be made here, so Ray is not checked"),
+]
+ACTOR = "impala.launch.actor_process"
+MINE = {
+    "my_env.py": "import gymnasium, helper\ndef make(): return helper.Slow(gymnasium.make('CartPole-v1'))",
+    "helper.py": "import gymnasium, time\nclass Slow(gymnasium.ActionWrapper):\n"
+    "    def action(self, action): return time.sleep(0.002) or action",
+    "my_nets/torso.py": "import pathlib, torch\nWIDTH = int(pathlib.Path(__file__).with_name('width').read_text())\n"
+    "def make(shape): return torch.nn.Linear(shape[0], WIDTH)",
+    "my_nets/width": "8",
+}
+
+
+@pytest.fixture
+def cluster():
+    with contextlib.closing(Nodes()) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def log(tmp_path):
+    yield tmp_path / "log"
+    print((tmp_path / "log").read_text()[-4000:])
+
+
+@pytest.mark.timeout(400)
+def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run, log, tmp_path):
+    for name, text in MINE.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    head, doomed = cluster.add(cpus=0), cluster.add(cpus=1)
+    flags = "--env", "my_env:make", "--model.torso", "my_nets.torso:make", "--frames", "1B", "--run", run.path
+    large = cluster.add(cpus=8)
+    command = cluster.start("-m", "impala", "train", "--ray", HEAD, "--actors", 2, *flags, log=log, cwd=tmp_path)
+
+    def playing():
+        return [actor["name"] for actor in run.status["actors"] if actor["state"] in ("acting", "waiting")]
+
+    until(lambda: len(playing()) == 2)
+    assert [len(cluster.processes(node, ACTOR)) for node in (head, doomed, large)] == [0, 1, 1]
+    assert not run.status["refused"]
+
+    cluster.kill(doomed)
+    until(lambda: len(cluster.processes(large, ACTOR)) == 2)
+    assert cluster.ask("print(ray.available_resources()['CPU'])") == "6.0"
+    cluster.kill(large)
+    until(lambda: "free CPUs for only 0 of 2 actors" in log.read_text())
+    late = cluster.add(cpus=3)
+    until(lambda: len(cluster.processes(late, ACTOR)) == 2)
+    run.next_report()
+    for name in until(lambda: len(playing()) == 2 and playing()):
+        run.hears_from(name)
+    (host,) = {actor.parent() for actor in cluster.processes(late, ACTOR)}
+
+    token = host.environ()[TOKEN_VARIABLE].encode()
+    files = [path for path in cluster.folder.rglob("*") if path.is_file()]
+    assert any(path.name == "my_env.py" for path in files) and any("worker" in path.name for path in files)
+    assert [path for path in [*files, log] if token in path.read_bytes()] == []
+
+    started = [*cluster.processes(module=ACTOR), host, *command.children(recursive=True)]
+    command.send_signal(signal.SIGINT)
+    assert command.wait(10) == 130 and run.summary["status"] == "interrupted" and "Traceback" not in log.read_text()
+    until(lambda: not living(started), seconds=10)
+    until(lambda: cluster.ask("print(ray.available_resources().get('CPU'))") == "3.0")
+
+
+def test_a_private_cluster_trains_and_ends_with_a_killed_command(cluster, run, log, tmp_path):
+    flags = "--ray", "local", "--actors", 1, "--env", "CartPole-v1", "--frames", "1B", "--run", run.path
+    command = cluster.start("-m", "impala", "train", *flags, log=log, cwd=tmp_path)
+    until(lambda: run.status["frames"])
+    started = command.children(recursive=True)
+    assert "raylet" in {process.name() for process in started}
+    tables = "".join(path.read_text() for path in Path(f"/proc/{command.pid}/net").glob("tcp*"))
+    listening = re.findall(r"(\w{8}):\w{4} 0+:0000 0A", tables)
+    assert set(listening) == {"0100007F"}  # 127.0.0.1
+    command.kill()
+    until(lambda: not living(started), seconds=20)
