@@ -1,5 +1,6 @@
 """Config files and presets as layers, which merge so that the later wins."""
 
+import re
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +14,8 @@ from impala.errors import UsageError
 from impala.text import read_text, suggest
 
 MAX_DEPTH = 8
+# tomllib's time and memory grow with the square of a key's parts: gigabytes, for a key that fits in a config file.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -23,7 +26,7 @@ def read_layer(path: Path) -> Layer:
 
 def parse_layer(text: str, source: str) -> Layer:
     try:
-        layer = tomllib.loads(text)
+        layer = _load(text)
     except RecursionError:
         raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels") from None
     except ValueError as error:
@@ -31,16 +34,16 @@ def parse_layer(text: str, source: str) -> Layer:
         if "\N{NO-BREAK SPACE}" in text:
             hint = "it has no-break spaces, as text copied from a web page does; retype them"
         raise UsageError(f"{source} is not valid TOML: {error}; {hint}") from None
-    if _is_deeper(layer, MAX_DEPTH):
-        raise UsageError(f"{source} nests deeper than {MAX_DEPTH} levels")
+    except OverflowError:
+        raise UsageError(f"{source} has a whole number that does not fit in 64 bits") from None
     return _fold_keys(layer, source)
 
 
 def parse_value(text: str) -> Any:
     """Read a flag's value as TOML, or else as text. `True` counts as true, for as text `False` would too."""
     try:
-        parsed = tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")
-    except (ValueError, RecursionError):
+        parsed = _load(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")
+    except (ValueError, RecursionError, OverflowError):
         return text
     return parsed["value"] if len(parsed) == 1 else text
 
@@ -114,8 +117,19 @@ def _fold_keys(table: Layer, source: str) -> Layer:
     return folded
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
+def _load(text: str) -> Layer:
+    """Parse TOML. Raises RecursionError if it nests too deep, and OverflowError for a number that TOML rules out."""
+    if _LONG_KEY.search(text):
+        raise RecursionError
+    _check_limits(layer := tomllib.loads(text), MAX_DEPTH)
+    return layer
+
+
+def _check_limits(value: Any, levels: int) -> None:
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise OverflowError
+    if isinstance(value, dict | list):
+        if levels == 0:
+            raise RecursionError
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_limits(child, levels - 1)
