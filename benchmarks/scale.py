@@ -38,9 +38,11 @@ def row(request: Request, recording: Path, swarm: Swarm, options: argparse.Names
         turns.update(part.actor for part in parts)
         record_batch(recorder, parts, actors)
 
+    # A small fleet has joined sooner, and goes round sooner.
+    times = (seconds / (1 if swarm.hosts * swarm.actors > 100 else 3) for seconds in (options.seconds, options.warm_up))
     stand_in = contextlib.nullcontext() if options.pace is None else without_updates(options.pace)
     with stand_in, mock.patch.object(Recorder, "record_batch", count_turns), tempfile.TemporaryDirectory() as folder:
-        result = measure(request._replace(run=Path(folder)), recording, swarm, options.seconds, options.warm_up)
+        result = measure(request._replace(run=Path(folder)), recording, swarm, *times)
         began = time.monotonic()
         charts = EventAccumulator(str(Path(folder, "tensorboard"))).Reload().Tags()["scalars"]
         loading = time.monotonic() - began
@@ -73,8 +75,8 @@ def main() -> None:
     parser.add_argument("--fleets", nargs="+", default=["10x1", "100x1", "1000x1", "63x16"])
     parser.add_argument("--pace", type=pace, help="frames/s of a stand-in for the update")
     parser.add_argument("--unroll-seconds", type=float, default=0.1, help="how long an actor takes over a grant")
-    parser.add_argument("--seconds", type=float, default=20)
-    parser.add_argument("--warm-up", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--warm-up", type=float, default=12)
     add_run_options(parser)
     options = parser.parse_args(namespace=argparse.Namespace(began=0.0))
     request = read_request(options)

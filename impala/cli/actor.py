@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_token_options(parser, "A copy of the learner's token.")
     count = process_count(MAX_ACTORS_A_HOST)
     parser.add_argument("--procs", type=count, default=1, metavar="N|auto", help="Actors; auto is one a core.")
-    parser.add_argument("--name", default=socket.gethostname(), help="For charts. Default: this machine's name.")
-    parser.add_argument("--patience", default="15m", metavar="TIME", help="Give up after this long with no learner.")
+    parser.add_argument("--name", default=socket.gethostname(), metavar="NAME", help="For charts. Default: hostname.")
+    patience = "Give up after this long with no learner. Default: %(default)s."
+    parser.add_argument("--patience", default="15m", metavar="TIME", help=patience)
     parser.add_argument("--quiet", action="store_true", help="Print only an error that ends the command.")
 
 

@@ -15,7 +15,7 @@ from impala.wire.messages import MAX_ACTORS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
     count = process_count(MAX_ACTORS)
-    how.add_argument("--actors", type=count, default="auto", metavar="N|auto", help="auto suits this machine's cores.")
+    how.add_argument("--actors", type=count, default="auto", metavar="N|auto", help="Actor processes. Default: auto.")
     how.add_argument("--serial", action="store_true", help="Act and learn in one process; a seed repeats exactly.")
     where = "Put the actors on a Ray cluster: its HOST:PORT, auto for the one that runs here, or local for a new one."
     parser.add_argument("--ray", metavar="ADDRESS", help=where)

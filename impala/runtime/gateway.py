@@ -80,11 +80,11 @@ class Gateway:
         self._collect(now)
         for actor, ticket in self.fleet.grants(now):
             host = actor.host
-            # A busy host gets weights as fast as its link allows and plays on meanwhile. One that sat idle may be
-            # far behind, and waits for the weights that follow this grant.
+            # A busy host gets weights as fast as its link allows and plays on meanwhile. One that sat idle and missed
+            # several versions waits for the newest, or in a fleet that takes turns its age would add to every lag.
             was_idle = sum(len(other.tickets) for other in host.actors) == 1
-            stale = self._version - math.ceil(2 * self._config.fleet.target_lag)
-            min_version = self._version if was_idle and host.version < stale else max(0, stale)
+            oldest = max(0, self._version - math.ceil(2 * self._config.fleet.target_lag))
+            min_version = self._version if was_idle and host.version < self._version - 1 else oldest
             host.needs = max(host.needs, min_version)
             self._behind.add(host)
             self._send(host, wire.Grant(actor=actor.index, ticket=ticket, min_version=min_version), now)

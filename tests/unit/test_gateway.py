@@ -1,0 +1,27 @@
+"""Which weights the learner has a host wait for, with no sockets."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from impala.runtime.gateway import Gateway
+from impala.wire import messages
+from impala.wire.server import Incoming
+from impala.wiring.resolve import resolve
+
+
+@pytest.mark.parametrize(("missed", "waits"), [(0, False), (1, False), (2, True), (9, True)])
+def test_a_host_that_sat_out_several_versions_waits_for_the_newest(missed, waits):
+    config, layout, _ = resolve({"env": "CartPole-v1", "fleet": {"target_lag": 6}})
+    sent = []
+    server = SimpleNamespace(wake=None, send=lambda _, message, *__: sent.append(message) or True)
+    with contextlib.closing(Gateway(server, config, layout, None, None)) as gateway:
+        gateway.publish(20, b"")
+        gateway.handle(Incoming(b"peer", messages.Hello(host="h", name="h", actors=1)), now=0)
+        gateway.fleet.hosts["h"].version = 20 - missed
+        pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
+        gateway.handle(Incoming(b"peer", messages.Heartbeat(actors=[pulse], load=0.0)), now=0)
+        gateway.serve(now=0)
+    first = next(message for message in sent if isinstance(message, messages.Grant))
+    assert first.min_version == 20 if waits else first.min_version <= 20 - missed
