@@ -15,6 +15,7 @@ from pathlib import Path
 import msgpack
 import zmq
 
+from impala.launch.host import heartbeat_interval
 from impala.wire import messages as wire
 from impala.wire.keys import TOKEN_VARIABLE, derive_keys
 
@@ -35,6 +36,7 @@ class Host:
     def handle(self, message: wire.Message) -> None:
         match message:
             case wire.Welcome():
+                self.timeout = message.timeout
                 self._swarm.send(self.download, wire.Fetch(host=self.id))
                 self.beat()
             case wire.Weights():
@@ -60,7 +62,8 @@ class Host:
     def beat(self) -> None:
         pulses = [wire.Pulse(ready=True, steps=steps, waited=0.0) for steps in self.steps]
         self._swarm.send(self.control, wire.Heartbeat(actors=pulses, load=0.0))
-        self._swarm.at(time.monotonic() + 1, self.beat)
+        has_work = bool(self.held) or max(self.free_at) > time.monotonic()
+        self._swarm.at(time.monotonic() + heartbeat_interval(self.timeout, has_work), self.beat)
 
 
 class Swarm:

@@ -40,6 +40,11 @@ class HostOptions(NamedTuple):
     patience: float  # Seconds without a learner before giving up.
 
 
+def heartbeat_interval(timeout: float, has_work: bool) -> float:
+    """Most of a large fleet is waiting for its turn, and need only show that it is there."""
+    return min(1.0, timeout / 5) if has_work else timeout / 3
+
+
 def supervised_command(learner: Address, actors: int, name: str) -> list[str]:
     """The arguments of an `impala actor` that need never give up, for it ends with the process that starts it."""
     return ["impala", "actor", f"--connect={learner}", f"--procs={actors}", f"--name={name}", "--patience=1000d"]
@@ -173,7 +178,8 @@ class Host:
                 raise UsageError(f"cannot play this run: {failures[-1].text}")
             raise RunError(f"every actor keeps failing; the last with:\n{failures[-1].text.strip()}")
 
-        if now - self._beat_at >= min(1.0, self._timeout / 5):
+        has_work = any(slot.has_work for slot in self._slots)
+        if now - self._beat_at >= heartbeat_interval(self._timeout, has_work):
             self._beat_at = now
             pulses = [slot.pulse(now) for slot in self._slots]
             link.send(wire.Heartbeat(actors=pulses, load=psutil.cpu_percent() / 100))

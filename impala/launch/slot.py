@@ -40,6 +40,10 @@ class Slot:
     def awaits_weights(self) -> bool:
         return bool(self._held)
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._held or self._playing)
+
     def assign(self, job: Welcome) -> None:
         """Begin a connection. Work for another learner is dropped with its process, whose envs are mid-game."""
         self._held.clear()

@@ -30,7 +30,7 @@ class Host:
     load: float = 0.0
     fetcher: bytes | None = None  # The connection that is asking for weights.
     version: int = -1  # Of the last weights sent.
-    needs: int = 0  # The version without which it cannot play the grants that it was given.
+    needs: int = -1  # The version without which it cannot play the grants that it was given.
 
     @property
     def has_work(self) -> bool:

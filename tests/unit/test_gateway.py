@@ -25,3 +25,18 @@ def test_a_host_that_sat_out_several_versions_waits_for_the_newest(missed, waits
         gateway.serve(now=0)
     first = next(message for message in sent if isinstance(message, messages.Grant))
     assert first.min_version == 20 if waits else first.min_version <= 20 - missed
+
+
+def test_weights_go_only_to_hosts_whose_turn_it_is():
+    config, layout, _ = resolve({"env": "CartPole-v1"})
+    supplied = []
+    server = SimpleNamespace(wake=None, send=lambda peer, _, weights=b"": not weights or not supplied.append(peer))
+    pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
+    with contextlib.closing(Gateway(server, config, layout, None, None)) as gateway:
+        gateway.publish(0, b"weights")
+        for name in "abcdef":
+            hello, beat = messages.Hello(host=name, name=name, actors=1), messages.Heartbeat(actors=[pulse], load=0.0)
+            for message in (hello, messages.Fetch(host=name), beat):
+                gateway.handle(Incoming(name.encode(), message), now=0)
+        gateway.serve(now=0)
+    assert sorted(supplied) == [b"a", b"b"]
