@@ -146,9 +146,9 @@ def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(
     puppet = Puppet(address)
     puppet.expect(messages.Welcome)
     puppet.link.send(messages.Fetch(host=puppet.id))
+    puppet.ask_for_work()
     weights, payload = puppet.expect(messages.Weights)
     puppet.link.send(messages.Fetch(host=puppet.id))
-    puppet.ask_for_work()
     assert weights.version == 0 and len(payload) < run.next_report()["bytes_sent"] < 2 * len(payload)
     puppet.link.close()
 

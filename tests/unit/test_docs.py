@@ -2,15 +2,16 @@ import re
 
 import pytest
 
-from docs.make_settings import page
+from docs import make_commands, make_settings
 from tests.system.harness import ROOT
 
 
-def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == page() + "\n", "run docs/make_settings.py"
+@pytest.mark.parametrize(("name", "maker"), [("settings", make_settings), ("commands", make_commands)])
+def test_a_generated_page_is_current(name, maker):
+    assert (ROOT / f"docs/{name}.md").read_text() == maker.page() + "\n", f"run docs/make_{name}.py"
 
 
-@pytest.mark.parametrize("file", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda file: file.name)
 def test_every_link_leads_somewhere(file):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", file.read_text())
     assert [link for link in links if not (file.parent / link).exists()] == []
