@@ -17,6 +17,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_health_check_period_ms": "500",  # Or Ray takes up to 20 s to give a node up.
+    "RAY_worker_niceness": "0",  # Or actors get almost no CPU beside other work.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }

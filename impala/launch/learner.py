@@ -137,7 +137,7 @@ def _kept_running(arguments: list[str], token: str, feed: NetworkFeed) -> Iterat
             quick_ends = quick_ends + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
             if code in (1, 2) or quick_ends > _MAX_QUICK_RESTARTS:
                 done.wait(1)  # The actors' own account may be on its way, and says more.
-                feed.fail(RunError("the actors cannot go on; their errors are above"))
+                feed.fail((UsageError if code == 2 else RunError)("the actors cannot go on; their errors are above"))
                 return
 
     thread = threading.Thread(target=supervise, name="impala-actors", daemon=True)

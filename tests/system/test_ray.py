@@ -90,3 +90,8 @@ def test_a_private_cluster_trains_and_ends_with_a_killed_command(cluster, run, l
     assert set(listening) == {"0100007F"}  # 127.0.0.1
     command.kill()
     until(lambda: not living(started), seconds=20)
+
+
+def test_auto_with_no_cluster_running_is_a_mistake(cluster, log, tmp_path):
+    command = cluster.start("-m", "impala", "train", "--ray", "auto", "--env", "CartPole-v1", log=log, cwd=tmp_path)
+    assert command.wait(90) == 2 and "cannot use the Ray cluster 'auto'" in log.read_text()

@@ -26,6 +26,7 @@ _VARIABLES = {
 }
 _PRIVATE_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # Or actors get almost no CPU beside other work.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this is what keeps Ray to loopback.
 }
 
@@ -77,7 +78,7 @@ def main(address: str, port: str, actors: str, *code: str) -> int:
             drive(address, int(port), int(actors), list(map(Path, code)))
         except (UsageError, RunError) as error:
             log.warning("%s", error)
-            return 1
+            return 2 if isinstance(error, UsageError) else 1
         except KeyboardInterrupt:
             pass
     return 0
