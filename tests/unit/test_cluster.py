@@ -36,7 +36,14 @@ def test_without_the_extra_the_install_line_is_given(cli, monkeypatch):
 
 def test_imported_code_travels_and_tokens_runs_and_libraries_stay(tmp_path, monkeypatch):
     travels = {"lone.py", "lazy.py", "kit/part.py", "kit/levels/1.txt"}
-    for name in travels | {"unused/big.py", "kit/my.token", "kit/.env", "kit/runs/a/.lock", "kit/runs/a/config.toml"}:
+    for name in travels | {
+        ".hid.py",
+        "unused/big.py",
+        "kit/my.token",
+        "kit/.env",
+        "kit/runs/a/.lock",
+        "kit/runs/a/config.toml",
+    }:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "kit/loop").symlink_to(tmp_path / "kit")

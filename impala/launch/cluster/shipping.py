@@ -26,7 +26,7 @@ def user_code() -> list[Path]:
         found += [Path(place).absolute() for place in places if name == "impala" or not _is_installed(Path(place))]
     # An env may import a neighbour only once it plays.
     found += [other for path in found if path.suffix == ".py" for other in path.parent.glob("*.py")]
-    return [path for path in dict.fromkeys(found) if path.exists()]
+    return [path for path in dict.fromkeys(found) if path.exists() and _travels(path.name)]
 
 
 def files_to_ship(code: list[Path]) -> dict[Path, Path]:
@@ -57,4 +57,5 @@ def _travels(name: str) -> bool:
 
 def _is_installed(path: Path) -> bool:
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_packages or path.resolve().is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    # By its folder, for Debian's sitecustomize.py is a link to elsewhere.
+    return in_packages or path.parent.resolve().is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
