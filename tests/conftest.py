@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def cli(tmp_path, monkeypatch, capsys):
     """Run the command in this process, and return its exit code and what it wrote."""
     monkeypatch.chdir(tmp_path)
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    yield lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
+    with mock.patch.dict(os.environ):  # A command may set variables, which later tests' processes would inherit.
+        yield lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
     for number, handler in handlers.items():
         signal.signal(number, handler)

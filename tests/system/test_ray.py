@@ -13,6 +13,7 @@ from tests.system.harness import living, until
 
 pytestmark = [
     pytest.mark.ray,
+    pytest.mark.xdist_group("ray"),  # One at a time, for `auto` would find another test's cluster by its processes.
     pytest.mark.skipif(not can_isolate(), reason="no network namespace can be made here, so Ray is not checked"),
 ]
 ACTOR = "impala.launch.actor_process"

@@ -39,7 +39,6 @@ def test_render_opens_a_window_and_says_so_when_it_cannot(python, run, tmp_path)
 
     ours, theirs = os.pipe()
     screen = ["Xvfb", "-displayfd", str(theirs), "-nolisten", "tcp", "-screen", "0", "640x480x24", "-fbdir", tmp_path]
-    screen.append("-noreset")  # Or it restarts whenever its last client leaves, and refuses the next meanwhile.
     with subprocess.Popen(screen, pass_fds=[theirs]) as server:
         try:
             viewer = python(*flags, DISPLAY=f":{int(os.read(ours, 16))}")
