@@ -28,7 +28,6 @@ from impala.run.checkpoints import Damaged, read_checkpoint
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 
 INTERVAL = 30  # Seconds between checkpoints.
-SLACK = 3  # Seconds for the update that is under way when one falls due, and for writing it.
 GOAL = 18
 MAX_GROWTH = 1.1
 
@@ -198,7 +197,7 @@ def verdicts(soak: Soak) -> list[tuple[bool, str]]:
         ((last["score"] or 0) >= GOAL, f"score {last['score']} at {last['frames'] / 1e6:.2f}M frames"),
         (all(soak.readable.values()), f"{sum(soak.readable.values())} of {len(soak.readable)} checkpoints read"),
         (soak.torn_saves > 0, f"{soak.torn_saves} of {len(soak.losses)} kills of the learner left a save unfinished"),
-        (worst <= INTERVAL + SLACK, f"at most {worst:.1f} s lost to a kill, with a checkpoint every {INTERVAL} s"),
+        (worst <= INTERVAL, f"at most {worst:.1f} s lost to a kill, with a checkpoint every {INTERVAL} s"),
         (not soak.bad_resumes, f"{soak.bad_resumes} starts did not go on from the newest checkpoint"),
         (all(values == sorted(values) for values in series), f"{len(series)} series in order"),
         (

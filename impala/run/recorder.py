@@ -19,6 +19,7 @@ from impala.run.dashboard import Dashboard
 from impala.run.evaluator import Evaluator, Verdict
 from impala.run.folder import RunFolder
 from impala.run.logs import append_lines, rewind_lines
+from impala.run.save_timer import SaveTimer
 from impala.run.tally import Means, Tally
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Recorder:
         self._sources = sources
         self._began = began
         self._before = Progress(**vars(progress))  # The counters of earlier starts.
-        self._saved_at = self._reported_at = now = time.monotonic()
+        self._reported_at = now = time.monotonic()
+        self._save_timer = SaveTimer(config.checkpoint_every, now)
         self._saved_updates = progress.updates
         self._charted_frames = progress.frames
         self._figures, self._total = Means(), Tally(now)
@@ -108,9 +110,10 @@ class Recorder:
         with self._folder.writing():
             if verdict := self._sources.evaluator.tend(self.progress.frames, self._checkpoint):
                 self._record_evaluation(verdict)
-        if time.monotonic() - self._saved_at >= self._config.checkpoint_every:
+        if self._save_timer.is_due(now := time.monotonic()):
             self._report(None)  # First, so that the logs reach as far as the checkpoint.
             self._save()
+            self._save_timer.saved(now, time.monotonic())
         self._report_if_due()
 
     def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
@@ -155,7 +158,6 @@ class Recorder:
             self._folder.replace(self._folder.passed, checkpoint)  # Training has moved on from these weights.
 
     def _save(self) -> None:
-        self._saved_at = time.monotonic()
         if self.progress.updates > self._saved_updates:
             with self._folder.writing():
                 save_checkpoint(self._folder, self._checkpoint())

@@ -1,0 +1,24 @@
+import pytest
+
+from impala.run.save_timer import SaveTimer
+
+
+def saves(update, save, interval=30, seconds=600):
+    """List when each save began and ended, in a run whose updates and saves take so long."""
+    timer, now, spans = SaveTimer(interval, 0), 0, []
+    while now < seconds:
+        if timer.is_due(now := now + update):
+            spans.append((now, now := now + save))
+            timer.saved(*spans[-1])
+    return spans
+
+
+@pytest.mark.parametrize(("update", "save"), [(0.5, 0.1), (7, 0.1), (0.5, 8), (11, 4)])
+def test_a_kill_as_a_save_ends_loses_no_more_than_the_interval(update, save):
+    began, ended = zip(*saves(update, save), strict=True)
+    assert max(end - before for before, end in zip(began, ended[1:], strict=False)) <= 30
+
+
+@pytest.mark.parametrize(("update", "save", "most"), [(0.5, 0.1, 23), (0.5, 14, 40)])
+def test_saves_do_not_crowd_out_training(update, save, most):
+    assert 20 <= len(saves(update, save)) <= most
