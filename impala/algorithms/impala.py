@@ -18,13 +18,22 @@ class Settings(ActorCriticSettings):
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = Field(1.0, gt=0, le=1000)
     """The clip on the importance ratio in the trace."""
+    ratio_clip: float = Field(0.0, ge=0)
+    """The policy gains nothing by taking an importance ratio further than this from 1. For impala, 0 sets no limit."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
-    """V-trace, or one of the paper's ablations (section 5.2)."""
+    """V-trace, or one of the paper's ablations (section 5.2), which also ignore `ratio_clip`."""
 
 
 class Impala(Algorithm):
     Settings = Settings
-    defaults = {"vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}}}
+    defaults = {
+        "atari": {
+            "model": {"center_features": True},
+            "loss": {"ratio_clip": 0.2, "value_weight": 1.0, "entropy_weight": 0.002},
+            "optim": {"lr": 1.2e-3, "decay_frames": 1_000_000, "segment": 32},
+        },
+        "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
+    }
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
@@ -47,6 +56,9 @@ class Impala(Algorithm):
             advantage = advantage * ratio.clamp(max=settings.rho_max)
         elif settings.correction == "epsilon":
             log_prob = torch.log(log_prob.exp() + 1e-6)
+        elif settings.correction == "vtrace" and settings.ratio_clip:
+            # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
+            advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.ratio_clip)
 
         figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": ratio > settings.rho_max}
         return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, **figures)

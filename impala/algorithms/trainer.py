@@ -1,5 +1,6 @@
 """Turns an algorithm's loss into gradient steps."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -39,8 +40,7 @@ class Trainer:
         batch = batch.to(self._device).restacked(self.agent.layout)
         self.agent.observe(batch)
         self.algorithm.begin_batch(frames)
-        remaining = max(0.0, 1 - frames / self._total_frames)
-        lr = self._optim.lr * (remaining if self._optim.schedule == "linear" else 1)
+        lr = self._rate(frames)
         steps = (self._step(part, lr) for _ in range(self._optim.passes) for part in self._minibatches(batch))
         for names, values in steps if self._device.type == "cpu" else list(steps):
             *figures, is_finite = values.tolist()
@@ -71,6 +71,11 @@ class Trainer:
         for name, value in self.state().items():
             value.copy_(saved[name])
         self._nets.load_state_dict(self._nets.state_dict())  # So that modules derive what they do not save.
+
+    def _rate(self, frames: int) -> float:
+        optim = self._optim
+        remaining = max(0.0, 1 - frames / self._total_frames) if optim.schedule == "linear" else 1
+        return optim.lr * remaining / math.sqrt(1 + frames / (optim.decay_frames or math.inf))
 
     def _minibatches(self, batch: Unroll) -> Iterator[Unroll]:
         """Deal the batch out in short runs of steps: they mix more envs and moments than whole unrolls do."""

@@ -15,14 +15,14 @@ from impala.wiring.session import Request, Summary
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS]"
-    parser.epilog = "The defaults shown are for Atari; other envs have their own. Later wins: preset, --config, flags."
+    parser.epilog = "The defaults shown are IMPALA's for Atari. Later wins: preset, --config, flags."
     parser.add_argument("--run", type=user_path, metavar="DIR", help="The run folder; an existing run resumes.")
     parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
     parser.add_argument("--config", type=user_path, metavar="FILE", help="A TOML file of settings.")
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
     parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
 
-    added, groups = set(), {}
+    added, groups, usual = set(), {}, ALGORITHMS[Config().algo].defaults["atari"]
     for table, section in sections():
         if table not in groups:
             groups[table] = parser.add_argument_group(f"[{table}]" if table else "settings")
@@ -33,7 +33,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
             added.add(key)
             switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
             switch |= {"action": "append"} if isinstance(field.default, list) else {}
-            text = f"{field.description} Default: {str(field.default).lower() if switch else field.default}."
+            default = usual.get(table, {}).get(name, field.default)
+            text = f"{field.description} Default: {str(default).lower() if switch else default}."
             flag = "--" + key.replace("_", "-")
             groups[table].add_argument(flag, dest=key, metavar="X", help=text.replace("%", "%%"), **switch)
 

@@ -1,13 +1,13 @@
-"""The settings of a run. The defaults here are the recipe for Atari."""
+"""The settings of a run. The defaults here are for Atari, and an algorithm may depart from them."""
 
 import os
 import tomllib
 from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from impala.config.units import Count, Duration
+from impala.config.units import Count, Duration, parse_count
 
 Family = Literal["atari", "pixels", "vector"]
 Layer = dict[str, Any]
@@ -58,6 +58,8 @@ class ModelConfig(Section):
     """Standardise each input by its running mean and variance; if false, only scale images to 0–1."""
     layer_norm: bool = True
     """Put a LayerNorm on the linear layer of an image torso."""
+    center_features: bool = False
+    """Take each feature's running mean from it, so that a step on some states does not shift the policy in all."""
     separate_value: bool = False
     """Give the value a torso of its own."""
     scale_value: bool = False
@@ -77,6 +79,8 @@ class OptimConfig(Section):
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"
     """With linear, the rate falls to zero at the run's last frame."""
+    decay_frames: Annotated[int, BeforeValidator(parse_count)] = Field(0, ge=0, le=10**15)
+    """Also divide the rate by √(1 + frames ÷ this), so that early steps are bold and later ones steady; 0 does not."""
     eps: float = Field(1e-6, gt=0)
     """The optimiser's epsilon."""
     max_grad_norm: float = Field(0.5, gt=0)
@@ -161,7 +165,7 @@ class Config(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the net, the envs and the actions."""
     checkpoint_every: Duration = 60.0
-    """Time between checkpoints."""
+    """The most training that a kill should lose. Saves start early enough to be done by then."""
     env_args: dict[str, Any] = {}
     """Keyword arguments for the env."""
     atari: AtariConfig = AtariConfig()

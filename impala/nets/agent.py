@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from impala import machine
 from impala.config.schema import ModelConfig
 from impala.layout import Layout
+from impala.nets.center import Center
 from impala.nets.changes.over_time import OverTime
 from impala.nets.changes.step_by_step import StepByStep
 from impala.nets.heads import Value, make_policy
@@ -38,10 +39,13 @@ class Agent(nn.Module):
         self.torsos = self._make_torsos(config)
         self.value_torsos = self._make_torsos(config) if config.separate_value else None
         features = sum(map(output_size, self.torsos, self.input_shapes))
+        center = Center if config.center_features else nn.Identity
+        self.center = center(features)
+        self.value_center = center(features) if config.separate_value else nn.Identity()
         memory = config.core_size if config.core == "lstm" else 0
         # The heads see the torso as well as the core, so that an LSTM does not slow the learning of what needs none.
         self.policy = make_policy(features + memory, layout.actions, epsilon_greedy)
-        self.value = Value(features + memory, config.scale_value)
+        self.value = Value(features + memory, config.scale_value, config.center_features)
         self.core = LSTM(features + self.policy.code_size + 1, memory) if memory else None
         self.state_size = self.core.state_size if self.core else 0
 
@@ -55,14 +59,15 @@ class Agent(nn.Module):
 
     def forward(self, unroll: Unroll) -> Output:
         """Evaluate every row of a restacked unroll, starting from its recurrent state."""
-        features = self.encode(self.torsos, unroll)
-        value_features = features if self.value_torsos is None else self.encode(self.value_torsos, unroll)
+        features = value_features = self.center(self.encode(self.torsos, unroll))
+        if self.value_torsos is not None:
+            value_features = self.value_center(self.encode(self.value_torsos, unroll))
         memory, state = self._remember(features, unroll)
         return Output(self.policy(_join([features, *memory])), self.value(_join([value_features, *memory])), state)
 
     def think(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
         """Return the logits and the state after them, with no value computed."""
-        features = self.encode(self.torsos, unroll)
+        features = self.center(self.encode(self.torsos, unroll))
         memory, state = self._remember(features, unroll)
         return self.policy(_join([features, *memory])), state
 

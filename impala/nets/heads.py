@@ -141,13 +141,15 @@ class Value(nn.Module):
 
     _MEMORY = 100  # Minibatches.
     _LEAST_SCALE = 1e-4
+    _BIAS_GAIN = 30.0  # With centred features the bias alone holds the mean return, and must move faster to reach it.
 
     scale: Tensor
     count: Tensor
 
-    def __init__(self, features: int, adaptive: bool) -> None:
+    def __init__(self, features: int, adaptive: bool, centered: bool) -> None:
         super().__init__()
         self.linear = nn.Linear(features, 1)
+        self._bias_gain = self._BIAS_GAIN if centered else 1.0
         # From zero when adaptive, so that only real rewards set the scale.
         orthogonal(self.linear, gain=0.0 if adaptive else 1.0)
         self._adaptive = adaptive
@@ -155,8 +157,8 @@ class Value(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
     def forward(self, features: Tensor) -> Tensor:
-        value: Tensor = self.linear(features).squeeze(-1) * self.scale
-        return value
+        value = functional.linear(features, self.linear.weight, self.linear.bias * self._bias_gain)
+        return value.squeeze(-1) * self.scale
 
     @torch.no_grad()
     def rescale(self, target: Tensor) -> None:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
+from impala.algorithms.impala import Impala
 from impala.config.layers import (
     from_toml,
     parse_layer,
@@ -187,7 +188,7 @@ def test_envs_without_images_get_an_mlp(env):
         ({}, 2, (8, 128, 8)),
         ({}, 4, (4, 128, 8)),
         ({}, 9, (2, 64, 16)),
-        ({}, 1000, (2, 16, 64)),
+        ({}, 1000, (2, 32, 32)),
         ({"optim": {"segment": 2}}, 1000, (2, 16, 64)),
         ({"fleet": {"batch": 8}}, 1000, (2, 128, 8)),
         ({"model": {"core": "lstm"}, "optim": {"segment": 2}}, 1000, (2, 32, 32)),
@@ -196,3 +197,10 @@ def test_envs_without_images_get_an_mlp(env):
 def test_more_actors_get_fewer_envs_and_then_shorter_unrolls(asked, actors, sizes):
     fleet = resolve(asked, actors=actors).config.fleet
     assert (fleet.envs, fleet.unroll, fleet.batch) == sizes
+
+
+def test_the_paper_preset_has_none_of_the_recipes_additions():
+    paper = preset_layer("paper")
+    assert all(table.keys() <= paper[name].keys() for name, table in Impala.defaults["atari"].items())
+    config = resolve(paper).config
+    assert not (config.loss["ratio_clip"] or config.optim.decay_frames or config.model.center_features)

@@ -153,3 +153,20 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
     sizes = left.T @ result @ right.T
     assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("mu", "reward", "pushes"), [(0.4, 1, False), (0.4, -1, True), (0.7, -1, False), (0.7, 1, True), (0.45, 1, True)]
+)
+def test_the_ratio_clip_stops_only_pushes_away_from_the_actors_policy(mu, reward, pushes):
+    rig = rig_with_policy(0.5)
+    unroll = unroll_of(rig, mu, [float(reward)])
+    held, free = (figures(rig, unroll, ratio_clip=size) for size in (0.2, 0))
+    assert held["policy_loss"] == (free["policy_loss"] if pushes else [0]) and free["policy_loss"] != [0]
+    assert held["value_target"] == free["value_target"]
+
+
+def test_the_rate_falls_with_the_root_of_the_frames_and_with_the_schedule():
+    rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "decay_frames": 100})
+    rates = [next(rig.trainer.update(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 300)]
+    assert rates == pytest.approx([0.008, 0.002])

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from impala import machine
+from impala.algorithms.optimizers import Adam
 from impala.config.schema import ModelConfig
 from impala.layout import Input
+from impala.nets.center import Center
+from impala.nets.heads import Value
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.torsos import TORSOS
 from tests.builders import Rig, toy
@@ -79,3 +82,34 @@ def test_16_bit_weights_keep_actor_and_learner_close(monkeypatch, native, dtype)
     unroll = rig.unroll()
     assert rig.agent.dtype == dtype
     torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=0.03, rtol=0)
+
+
+def test_centred_features_lose_their_mean_and_take_no_push_on_it():
+    center, features = Center(3), (torch.randn(8, 4, 3) + 5).requires_grad_()
+    for _ in range(400):
+        centred = center(features)
+    torch.testing.assert_close(centred, features - features.mean((0, 1)), atol=1e-3, rtol=0)
+    centred.sum().backward()
+    assert features.grad.abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("model", [{}, {"separate_value": True}, {"core": "lstm"}])
+def test_an_actor_centres_features_as_the_learner_does(model):
+    rig = Rig(toy("Match"), env_args={"form": "image"}, model=model | {"center_features": True})
+    list(rig.trainer.update(rig.unroll(), frames=0))
+    rig.shake()
+    rig.unroll()  # Its first row is from the weights before.
+    unroll = rig.unroll().restacked(rig.layout)
+    with torch.no_grad():
+        torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-4, rtol=0)
+    assert rig.acting_agent.center.mean.any()
+
+
+def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
+    value = Value(4, adaptive=False, centered=True)
+    optimizer = Adam(dict(value.named_parameters()), 1e-6, torch.float32)
+    for _ in range(100):
+        value.zero_grad()
+        (error := (value(torch.zeros(4)) + 1.5).square()).backward()
+        optimizer.step(1e-3)
+    assert error < 0.01

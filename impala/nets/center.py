@@ -1,0 +1,28 @@
+"""Keeps the features that the heads see centred on zero."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Center(nn.Module):
+    """Batch normalisation of the mean alone, and by its running value, so that actors compute what the learner does.
+
+    Rectified features are mostly their mean. Every step on a head then moves its output alike in all states, and the
+    policy wanders: on Pong, that was half of its distance from the actors' policy.
+    """
+
+    _RATE = 0.03  # For each minibatch.
+
+    mean: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+
+    def forward(self, features: Tensor) -> Tensor:  # [T+1, B, features]
+        if self.training and features.requires_grad:
+            mean = features.mean((0, 1))
+            self.mean.lerp_(mean.detach(), self._RATE)
+            # Adds nothing, but keeps the torso from chasing a shift that the running mean would take away again.
+            features = features - (mean - mean.detach())
+        return features - self.mean
