@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test lint pytest
 
 # For example: make train FLAGS="--env CartPole-v1"
 train: .venv/installed
 	$(BIN)/impala train $(FLAGS)
 
+test: lint pytest
+
 # The system tests spend much of their time waiting, so two run at once.
-test: lint
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(FLAGS)
 
 lint: .venv/installed-dev
