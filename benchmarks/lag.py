@@ -57,7 +57,7 @@ def main() -> None:
 
     def jobs(lag: int, correction: str) -> Iterator[tuple[Request, int]]:
         for seed in options.seeds:
-            settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction}})
+            settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction, "trust_region": 0}})
             yield request._replace(settings=settings, run=options.folder / f"{lag} {correction} {seed}"), lag
 
     headings = [f"{name}, {when}" for name in CORRECTIONS.values() for when in ("over the run", "at its end")]

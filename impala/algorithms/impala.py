@@ -18,10 +18,10 @@ class Settings(ActorCriticSettings):
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = Field(1.0, gt=0, le=1000)
     """The clip on the importance ratio in the trace."""
-    ratio_clip: float = Field(0.0, ge=0)
-    """The policy gains nothing by taking an importance ratio further than this from 1. For impala, 0 sets no limit."""
+    trust_region: float = Field(0.0, ge=0)
+    """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
-    """V-trace, or one of the paper's ablations (section 5.2), which also ignore `ratio_clip`."""
+    """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
 
 
 class Impala(Algorithm):
@@ -29,7 +29,7 @@ class Impala(Algorithm):
     defaults = {
         "atari": {
             "model": {"center_features": True},
-            "loss": {"ratio_clip": 0.2, "value_weight": 1.0, "entropy_weight": 0.002},
+            "loss": {"trust_region": 0.2, "value_weight": 1.0, "entropy_weight": 0.002},
             "optim": {"lr": 1.2e-3, "decay_frames": 1_000_000, "segment": 32},
         },
         "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
@@ -56,9 +56,9 @@ class Impala(Algorithm):
             advantage = advantage * ratio.clamp(max=settings.rho_max)
         elif settings.correction == "epsilon":
             log_prob = torch.log(log_prob.exp() + 1e-6)
-        elif settings.correction == "vtrace" and settings.ratio_clip:
+        elif settings.correction == "vtrace" and settings.trust_region:
             # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
-            advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.ratio_clip)
+            advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.trust_region)
 
         figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": ratio > settings.rho_max}
         return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, **figures)

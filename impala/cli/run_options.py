@@ -1,9 +1,10 @@
 """The options that `train` and `learner` share. Their flags come from the config classes."""
 
 import argparse
+import contextlib
 from typing import Any
 
-from impala.algorithms import ALGORITHMS
+from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.config.layers import merge, parse_value, preset_layer, read_layer
 from impala.config.schema import Config, Layer, Section
 from impala.config.units import format_count, format_duration
@@ -48,9 +49,11 @@ def sections() -> list[tuple[str, type[Section]]]:
 def read_request(options: argparse.Namespace) -> Request:
     preset = preset_layer(options.preset) if options.preset else {}
     own = merge(read_layer(options.config) if options.config else {}, _flags(options))
-    if "loss" in preset and (algorithm := ALGORITHMS.get(usual_choice(own.get("algo")))):
+    if "loss" in preset and "algo" in own:
         # A preset is written for one algorithm, and no flag could remove the settings that another lacks.
-        preset["loss"] = {key: value for key, value in preset["loss"].items() if key in algorithm.Settings.model_fields}
+        with contextlib.suppress(UsageError):  # An unknown one is reported with the other mistakes.
+            known = find_algorithm(usual_choice(own["algo"])).Settings.model_fields
+            preset["loss"] = {key: value for key, value in preset["loss"].items() if key in known}
     return Request(merge(preset, own), options.run, options.device, options.began)
 
 

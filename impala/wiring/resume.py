@@ -3,6 +3,7 @@
 import os
 
 from impala import envs
+from impala.algorithms import ALGORITHMS
 from impala.config.layers import merge, read_layer
 from impala.config.schema import Config, Layer
 from impala.errors import UsageError
@@ -25,9 +26,8 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
         same_task = _task(merge(saved, asked)) == _task(saved)
         return resolve(merge(saved, asked) if same_task else asked, device, actors), None
 
-    # The model first, so that a key which is newer than the saved config takes the value that the checkpoint fits.
     trained = checkpoint.config.model_dump(exclude_none=True)
-    asked = merge({"model": trained["model"]}, saved or trained, asked)
+    asked = merge(_recipe(checkpoint.config), saved or trained, asked)
     _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
@@ -51,6 +51,12 @@ def initialize(agent: Agent, plan: Plan) -> None:
         tensors.pop("policy.annealed", None)  # Only a Q agent has it, and a new run explores anew.
     check_fit(saved, needed)
     agent.load_state_dict(saved, strict=False)
+
+
+def _recipe(config: Config) -> Layer:
+    """With it, a key that is newer than a run takes its class's default, which is how the run was trained."""
+    loss = ALGORITHMS[config.algo].Settings().model_dump() if config.algo in ALGORITHMS else {}
+    return {"model": config.model.model_dump(), "optim": config.optim.model_dump(), "loss": loss | config.loss}
 
 
 def _model(config: Config) -> dict[str, object]:

@@ -203,4 +203,4 @@ def test_the_paper_preset_has_none_of_the_recipes_additions():
     paper = preset_layer("paper")
     assert all(table.keys() <= paper[name].keys() for name, table in Impala.defaults["atari"].items())
     config = resolve(paper).config
-    assert not (config.loss["ratio_clip"] or config.optim.decay_frames or config.model.center_features)
+    assert not (config.loss["trust_region"] or config.optim.decay_frames or config.model.center_features)

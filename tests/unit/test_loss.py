@@ -158,10 +158,10 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
 @pytest.mark.parametrize(
     ("mu", "reward", "pushes"), [(0.4, 1, False), (0.4, -1, True), (0.7, -1, False), (0.7, 1, True), (0.45, 1, True)]
 )
-def test_the_ratio_clip_stops_only_pushes_away_from_the_actors_policy(mu, reward, pushes):
+def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, reward, pushes):
     rig = rig_with_policy(0.5)
     unroll = unroll_of(rig, mu, [float(reward)])
-    held, free = (figures(rig, unroll, ratio_clip=size) for size in (0.2, 0))
+    held, free = (figures(rig, unroll, trust_region=size) for size in (0.2, 0))
     assert held["policy_loss"] == (free["policy_loss"] if pushes else [0]) and free["policy_loss"] != [0]
     assert held["value_target"] == free["value_target"]
 

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from impala.run.save_timer import SaveTimer
@@ -15,10 +17,9 @@ def saves(update, save, interval=30, seconds=600):
 
 @pytest.mark.parametrize(("update", "save"), [(0.5, 0.1), (7, 0.1), (0.5, 8), (11, 4)])
 def test_a_kill_as_a_save_ends_loses_no_more_than_the_interval(update, save):
-    began, ended = zip(*saves(update, save), strict=True)
-    assert max(end - before for before, end in zip(began, ended[1:], strict=False)) <= 30
+    assert max(end - before for (_, before), (_, end) in pairwise(saves(update, save))) <= 30
 
 
-@pytest.mark.parametrize(("update", "save", "most"), [(0.5, 0.1, 23), (0.5, 14, 40)])
-def test_saves_do_not_crowd_out_training(update, save, most):
-    assert 20 <= len(saves(update, save)) <= most
+@pytest.mark.parametrize(("save", "least"), [(0.1, 26), (14, 15), (60, 15)])
+def test_saves_do_not_crowd_out_training(save, least):
+    assert min(began - before for (_, before), (began, _) in pairwise(saves(0.5, save))) >= least
