@@ -177,9 +177,10 @@ def test_a_torso_may_share_a_layer_but_not_change_after_a_checkpoint(cli, monkey
         assert code == 2 and "has changed since the checkpoint" in err
 
 
-def test_a_preset_serves_another_algorithm(cli):
+@pytest.mark.parametrize("algo", ["sarsa", "ppo", "examples.my_algorithm:Optimist"])
+def test_a_preset_serves_another_algorithm(cli, algo):
     flags = ["--preset", "paper", "--env", "CartPole-v1", "--model.torso", "mlp", "--frames", 1, "--serial"]
-    assert cli("train", *flags, "--algo", "sarsa")[0] == 0
+    assert cli("train", *flags, "--algo", algo)[0] == 0
 
 
 def test_an_env_that_cannot_render_is_refused_for_a_video(cli):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import impala
+from impala.algorithms.impala import Impala
 from impala.algorithms.trainer import Trainer
 from impala.errors import RunError, UsageError
 from impala.run import checkpoints, recorder
@@ -236,3 +237,13 @@ def test_the_status_of_a_large_fleet_fits_a_screen_with_those_in_trouble_first(c
     shown = cli("status", run)[1].splitlines()
     assert len(shown) < 50 and shown[2].split()[:2] == ["box-999", "stalled"]
     assert "1000 actors in all: 999 waiting, 1 stalled; --json lists each" in shown
+
+
+def test_a_setting_that_is_newer_than_a_run_does_not_change_its_recipe(tmp_path, monkeypatch):
+    train(tmp_path, env="CartPole-v1", frames=BATCH)
+    text = (tmp_path / "config.toml").read_text()
+    (tmp_path / "config.toml").write_text(text.replace("decay_frames = 0", "").replace("trust_region = 0.0", ""))
+    monkeypatch.setitem(Impala.defaults, "vector", {"loss": {"trust_region": 0.2}, "optim": {"decay_frames": 9}})
+    train(tmp_path, frames=2 * BATCH)
+    config = read_checkpoint(saved(tmp_path)[-1]).config
+    assert (config.frames, config.loss["trust_region"], config.optim.decay_frames) == (2 * BATCH, 0, 0)

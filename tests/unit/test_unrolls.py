@@ -72,7 +72,8 @@ def test_the_learners_logits_equal_the_behaviour_logits(env, settings):
     rig.unroll()  # Its last row, which opens the next, has the new weights.
     unrolls = [rig.unroll().restacked(rig.layout) for _ in range(3)]
     for unroll in unrolls:
-        torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
+        with torch.no_grad():  # Or the features' running mean would move.
+            torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
     assert any(unroll.first.any() for unroll in unrolls)
     assert unrolls[0].logits.std(0).max() > 1e-3
 
