@@ -1,6 +1,7 @@
 """`impala export`."""
 
 import argparse
+import logging
 
 from impala.cli.arguments import add_checkpoint_argument
 from impala.plugins import require
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require("onnx", "onnx", "onnxscript")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
     inputs = export_onnx(load_policy(options.run), options.onnx)
     print(
         printable(f"wrote {options.onnx}, which takes " + "; ".join(f"{key}: {form}" for key, form in inputs.items()))
