@@ -29,7 +29,6 @@ from impala import machine
 
 WARM_UP = 4.0  # Seconds after the first trained frame that do not count.
 GOAL = 18
-PATIENCE = 3  # Times impala-rl's time to the goal.
 CORES = machine.cores()
 WORKERS = max(count for count in (1, 2, 4, 8) if count <= CORES)  # Sample Factory's must divide its batch.
 LONGEST_TURN = 300  # Seconds.
@@ -191,7 +190,7 @@ def speed(arena: Arena, seconds: float) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def score(arena: Arena, chart: Path | None) -> None:
+def score(arena: Arena, chart: Path | None, patience: float) -> None:
     curves = []
 
     def row(name: str, run: Run) -> None:
@@ -207,7 +206,7 @@ def score(arena: Arena, chart: Path | None) -> None:
         run = arena.run(System("impala-rl"), "", f"seed {seed}", lambda run, _: run.is_solved, *flags)
         times.append(run.lines[-1]["seconds"])
         row(f"impala-rl, seed {seed}", run)
-    limit = PATIENCE * statistics.median(times)
+    limit = patience * statistics.median(times)
     for peer in PEERS:
         choice = arena.best_choice(peer._replace(choices=peer.own_choices), "--recommended")
         row(
@@ -222,6 +221,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["speed", "score"])
     parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
+    parser.add_argument("--patience", type=float, default=3, help="a peer gets this many times impala-rl's time")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
     parser.add_argument("--chart", type=Path, help="where to draw the scores")
     options = parser.parse_args()
@@ -230,7 +230,7 @@ def main() -> None:
         speed(Arena(options.folder), options.seconds)
         print()
     if options.only != "speed":
-        score(Arena(options.folder), options.chart)
+        score(Arena(options.folder), options.chart, options.patience)
 
 
 if __name__ == "__main__":
