@@ -1,6 +1,6 @@
 """Trains with the defaults, one run after another, then prints a table and draws the curves.
 
-    python benchmarks/curves.py --seeds 1 2 3 --stop-at-score 18 --chart docs/pong.png
+    python benchmarks/curves.py --seeds 1 2 3 --stop-at-score 18 --chart pong.png
     python benchmarks/curves.py --envs Breakout Boxing Qbert --frames 3M
 
 Flags that it does not know go to `impala train`. Runs that are already complete are only read.
@@ -58,7 +58,7 @@ def print_table(runs: list[Run]) -> None:
 def draw(runs: list[Run], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes = figure.subplots(1, 2, sharey=True)
     for axis, key, unit, label in zip(
         axes, ("seconds", "frames"), (60, 1e6), ("minutes", "million frames"), strict=True
@@ -70,7 +70,7 @@ def draw(runs: list[Run], path: Path) -> None:
         axis.grid(alpha=0.3)
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set(ylabel="mean score of the last 20 games")
-    axes[0].legend(frameon=False)
+    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
