@@ -1,11 +1,9 @@
 """RLlib's IMPALA. The recommended settings are those of its tuned example for Pong."""
 
-import math
-
 import ale_py
 import gymnasium
 import ray
-from common import SKIP, WINDOW, read_options, report
+from common import SKIP, read_options, report
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.impala.torch.impala_torch_learner import IMPALATorchLearner
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
@@ -26,19 +24,31 @@ class CountingLearner(IMPALATorchLearner):
     steps = 0
 
     def compute_loss_for_module(self, *, batch: dict, **others: object) -> object:
-        score = options.run / "score"
-        report(options, self.steps * SKIP, score.read_text().split() if score.exists() else [])
+        report(options, self.steps * SKIP, (options.run / "scores").read_text().split())
         self.steps += int(batch["loss_mask"].sum())
         return super().compute_loss_for_module(batch=batch, **others)
 
 
+class Scored(gymnasium.wrappers.RecordEpisodeStatistics):
+    """Writes down each game's score, so that the mean is of the same window as the others'."""
+
+    def step(self, action: int) -> tuple:
+        *result, info = super().step(action)
+        if "episode" in info:
+            with (options.run / "scores").open("a") as file:
+                print(info.pop("episode")["r"], file=file)
+        return *result, info
+
+
 def make_pong(settings: dict) -> gymnasium.Env:
     gymnasium.register_envs(ale_py)
-    return wrap_atari_for_new_api_stack(gymnasium.make("PongNoFrameskip-v4"), dim=settings["side"], framestack=None)
+    game = Scored(gymnasium.make("PongNoFrameskip-v4"))
+    return wrap_atari_for_new_api_stack(game, dim=settings["side"], framestack=None)
 
 
 if __name__ == "__main__":
     options = read_options()
+    (options.run / "scores").touch()
     runners, envs, learners = map(int, options.workers.split(","))
     # More CPUs are declared than there may be, or Ray would refuse to let its processes share them.
     ray.init(address="local", num_cpus=runners + learners + 1, include_dashboard=False, _node_ip_address="127.0.0.1")
@@ -47,7 +57,7 @@ if __name__ == "__main__":
         "pong", env_config={"side": 64 if options.recommended else 84}, clip_rewards=True
     )
     config.debugging(seed=options.seed).learners(num_learners=learners, learner_class=CountingLearner)
-    config.reporting(min_time_s_per_iteration=2, metrics_num_episodes_for_smoothing=WINDOW)
+    config.reporting(min_time_s_per_iteration=2)
     config.env_runners(
         num_env_runners=runners, env_to_module_connector=lambda *_: FrameStackingEnvToModule(num_frames=4)
     )
@@ -65,7 +75,4 @@ if __name__ == "__main__":
 
     algorithm = config.build_algo()
     while True:
-        mean = algorithm.train().get("env_runners", {}).get("episode_return_mean", math.nan)
-        if not math.isnan(mean):
-            (options.run / "partial").write_text(str(mean))
-            (options.run / "partial").replace(options.run / "score")
+        algorithm.train()

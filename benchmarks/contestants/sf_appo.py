@@ -11,7 +11,9 @@ register_v0_v4_envs()  # Under Sample Factory's older Gymnasium, importing ale-p
 
 
 def on_trained(runner: Runner, message: dict, policy: int) -> None:
-    report(options, message[LEARNER_ENV_STEPS], runner.policy_avg_stats.get("reward", [[]])[policy])
+    # Not its "reward", which leaves out the random steps with which it staggers the first games.
+    scores = runner.policy_avg_stats.get("RecordEpisodeStatistics_reward", [[]])[policy]
+    report(options, message[LEARNER_ENV_STEPS], scores)
 
 
 if __name__ == "__main__":
