@@ -29,8 +29,8 @@ class Impala(Algorithm):
     defaults = {
         "atari": {
             "model": {"center_features": True},
-            "loss": {"trust_region": 0.2, "value_weight": 1.0, "entropy_weight": 0.002},
-            "optim": {"lr": 1.2e-3, "decay_frames": 1_000_000, "segment": 32},
+            "loss": {"lam": 0.95, "trust_region": 0.2, "value_weight": 1.0, "entropy_weight": 0.006},
+            "optim": {"name": "muon-rms", "max_grad_norm": 5.0, "lr": 1.6e-3, "decay_frames": 1_000_000, "segment": 64},
         },
         "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
     }

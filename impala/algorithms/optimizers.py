@@ -23,7 +23,7 @@ class Adam:
         }
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: Tensor) -> None:
         adam(
             self._parameters,
             [_gradient(parameter) for parameter in self._parameters],
@@ -53,11 +53,11 @@ class RMSProp:
         self.state = {"square": _zeros_like(parameters)}
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: Tensor) -> None:
         for parameter, square in zip(self._parameters, self.state["square"].values(), strict=True):
             gradient = _gradient(parameter)
             square.lerp_(gradient.square(), 1 - self._DECAY)
-            parameter.addcdiv_(gradient, (square + self._eps).sqrt_(), value=-lr)
+            parameter.addcmul_(gradient / (square + self._eps).sqrt_(), lr, value=-1)
 
 
 class Muon:
@@ -77,14 +77,47 @@ class Muon:
         self.state = self._adam.state | {"momentum": _zeros_like(self._hidden)}
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: Tensor) -> None:
         self._adam.step(lr)
-        for parameter, momentum in zip(self._hidden.values(), self.state["momentum"].values(), strict=True):
-            gradient = _gradient(parameter)
+        for name, parameter in self._hidden.items():
+            gradient, momentum = _gradient(parameter), self.state["momentum"][name]
             momentum.lerp_(gradient, 1 - self._MOMENTUM)
-            matrix = gradient.lerp(momentum, self._MOMENTUM).flatten(1)
+            matrix, rate = self._adapt(name, gradient.lerp(momentum, self._MOMENTUM).flatten(1), lr)
             size = self._ADAM_STEP_SIZE * math.sqrt(max(matrix.shape))
-            parameter.add_(orthogonalize(matrix, self._dtype).view(parameter.shape), alpha=-lr * size)
+            parameter.addcmul_(orthogonalize(matrix, self._dtype).view(parameter.shape), rate, value=-size)
+
+    def _adapt(self, name: str, matrix: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
+        return matrix, lr
+
+
+class MuonRMS(Muon):
+    """Muon that measures each gradient against running root mean squares, and so favours what is rare.
+
+    An input that is seldom active counts for as much as a common one. And the step, which in Muon is always of one
+    size, follows the momentum's: a minibatch with a surprise in it moves the layer further than one of routine play.
+    """
+
+    _MEMORY = 200  # Minibatches.
+    _FLOOR = 0.05  # Of the columns' mean square, so that an input which is never active does not amplify noise.
+    _LONGEST_STEP = 2.5
+    _TINY = 1e-30
+
+    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, eps, dtype)
+        self.state |= {
+            "column_square": {name: p.new_zeros(p[0].numel()) for name, p in self._hidden.items()},
+            "momentum_square": {name: p.new_zeros(()) for name, p in self._hidden.items()},
+            "count": {name: p.new_zeros(()) for name, p in self._hidden.items()},
+        }
+
+    def _adapt(self, name: str, matrix: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
+        columns, usual, count = (self.state[kind][name] for kind in ("column_square", "momentum_square", "count"))
+        share = 1 / count.add_(1).clamp_(max=self._MEMORY)
+        columns.lerp_(_gradient(self._hidden[name]).flatten(1).square().mean(0), share)
+        square = self.state["momentum"][name].square().sum()
+        usual.lerp_(square, share)
+        matrix.mul_((columns + self._FLOOR * columns.mean() + self._TINY).rsqrt())
+        return matrix, lr * (square / (usual + self._TINY)).sqrt().clamp(max=self._LONGEST_STEP)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,4 +153,9 @@ def _gradient(parameter: Tensor) -> Tensor:
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
 
-OPTIMIZERS: dict[str, type[Muon | Adam | RMSProp]] = {"muon": Muon, "adam": Adam, "rmsprop": RMSProp}
+OPTIMIZERS: dict[str, type[Muon | Adam | RMSProp]] = {
+    "muon": Muon,
+    "muon-rms": MuonRMS,
+    "adam": Adam,
+    "rmsprop": RMSProp,
+}

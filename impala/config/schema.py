@@ -73,8 +73,8 @@ class ModelConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["muon", "adam", "rmsprop"] = "muon"
-    """Muon leaves heads and biases to Adam. RMSProp has its epsilon inside the root, as in the IMPALA paper."""
+    name: Literal["muon", "muon-rms", "adam", "rmsprop"] = "muon"
+    """Muon leaves heads and biases to Adam; muon-rms favours what is rare. RMSProp has its epsilon inside the root."""
     lr: float = Field(7e-4, ge=0)
     """The learning rate at the first frame."""
     schedule: Literal["constant", "linear"] = "linear"
@@ -93,6 +93,8 @@ class OptimConfig(Section):
     """Steps for each gradient step."""
     segment: int = Field(16, ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
+    cuda_graphs: bool = True
+    """On a GPU, replay each gradient step as one graph. An algorithm or torso of your own always runs without."""
 
 
 class FleetConfig(Section):

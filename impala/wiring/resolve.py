@@ -26,6 +26,7 @@ from impala.wiring.video import check_can_film
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
 _SHORTEST_UNROLL = 16  # Below this, much of an unroll is the row that it shares with the one before.
+_ENOUGH_SEGMENT = 32  # A longer default is cut to this rather than leave actors idle.
 
 
 class Plan(NamedTuple):
@@ -89,7 +90,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     if config.model.core == "none" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
-        config = _cut_for(config, actors)
+        config = _cut_for(config, actors, keep_segment="segment" in asked.get("optim", {}))
     _check_sizes(config, layout)
     return Plan(config, layout, chosen_device)
 
@@ -161,12 +162,13 @@ def _shared_among(config: Config, actors: int) -> Config:
     return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
 
 
-def _cut_for(config: Config, actors: int) -> Config:
+def _cut_for(config: Config, actors: int, keep_segment: bool) -> Config:
     """Halve the unrolls until every actor fits in the lag window, but not below the segments that are trained on.
 
     The lag, in frames and in gradient steps, stays the same.
     """
-    whole = 2 * math.lcm(_SHORTEST_UNROLL, config.optim.segment)
+    segment = config.optim.segment if keep_segment else min(config.optim.segment, _ENOUGH_SEGMENT)
+    whole = 2 * math.lcm(_SHORTEST_UNROLL, segment)
     while config.fleet.busy_actors < actors and config.fleet.unroll % whole == 0:
         config = _in_short_unrolls(config, config.fleet.unroll // 2)
     return config

@@ -190,6 +190,7 @@ def test_envs_without_images_get_an_mlp(env):
         ({}, 9, (2, 64, 16)),
         ({}, 1000, (2, 32, 32)),
         ({"optim": {"segment": 2}}, 1000, (2, 16, 64)),
+        ({"optim": {"segment": 64}}, 1000, (2, 64, 16)),
         ({"fleet": {"batch": 8}}, 1000, (2, 128, 8)),
         ({"model": {"core": "lstm"}, "optim": {"segment": 2}}, 1000, (2, 32, 32)),
     ],

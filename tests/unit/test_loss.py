@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from impala.algorithms.impala import Impala
-from impala.algorithms.optimizers import Adam, Muon, RMSProp, orthogonalize
+from impala.algorithms.optimizers import Adam, Muon, MuonRMS, RMSProp, orthogonalize
 from impala.errors import RunError
 from impala.trajectory import Unroll
 from impala.wiring.parts import weights_encoder
@@ -115,7 +115,7 @@ def test_each_pass_trains_on_every_transition_once(monkeypatch):
 def test_rmsprop_has_its_epsilon_inside_the_root():
     weight = torch.zeros(1)
     weight.grad = torch.tensor([0.1])
-    RMSProp({"weight": weight}, 0.01, torch.float32).step(lr=1.0)
+    RMSProp({"weight": weight}, 0.01, torch.float32).step(torch.tensor(1.0))
     assert weight.item() == pytest.approx(-0.1 / math.sqrt(0.01 * 0.1**2 + 0.01))
 
 
@@ -124,7 +124,7 @@ def test_adam_matches_torchs_class():
     adam, reference = Adam({"weight": ours}, 1e-3, torch.float32), torch.optim.Adam([theirs], lr=0.1, eps=1e-3)
     for gradient in torch.randn(4, 5):
         ours.grad = theirs.grad = gradient
-        adam.step(lr=0.1)
+        adam.step(torch.tensor(0.1))
         reference.step()
     torch.testing.assert_close(ours, theirs.detach())
 
@@ -137,11 +137,39 @@ def test_muon_moves_a_hidden_layer_about_equally_in_every_direction(shape):
     hidden.grad = (left @ torch.logspace(0, -1.5, 8).diag() @ right).view(shape)
     head.grad = torch.full((3, 3), 7.0)
 
-    Muon({"torsos.0.weight": hidden, "policy.weight": head}, 1e-8, torch.float32).step(lr=1.0)
+    Muon({"torsos.0.weight": hidden, "policy.weight": head}, 1e-8, torch.float32).step(torch.tensor(1.0))
 
     along_each = (left.T @ -hidden.flatten(1) @ right.T).diag() / (0.2 * math.sqrt(40))
     assert along_each.min() > 0.6 and along_each.max() < 1.25
     torch.testing.assert_close(head, -torch.ones(3, 3))
+
+
+def last_step(kind, gradients):
+    weight = torch.zeros_like(gradients[0])
+    optimizer = kind({"torsos.0.weight": weight, "policy.weight": torch.zeros(1)}, 1e-8, torch.float32)
+    for weight.grad in gradients:
+        weight.zero_()
+        optimizer.step(torch.tensor(1.0))
+    return weight
+
+
+def test_muon_rms_moves_the_weights_of_faint_inputs_further_than_muon_does():
+    torch.manual_seed(0)
+    gradients = torch.randn(50, 4, 64) * torch.tensor([1.0, 0.2]).repeat_interleave(32)
+    plain, rms = (last_step(kind, gradients) for kind in (Muon, MuonRMS))
+    assert plain[:, 32:].norm() < 0.3 * plain[:, :32].norm()
+    assert rms[:, 32:].norm() > 0.6 * rms[:, :32].norm()
+
+
+@pytest.mark.parametrize(("surprise", "length"), [(1, 1), (1000, 2.5)])
+def test_muon_rms_takes_a_longer_step_on_a_surprise_up_to_a_limit(surprise, length):
+    gradients = [torch.eye(4)] * 400 + [surprise * torch.eye(4)]
+    ratio = last_step(MuonRMS, gradients).norm() / last_step(Muon, gradients).norm()
+    assert ratio.item() == pytest.approx(length, rel=0.03)
+
+
+def test_muon_rms_stays_still_without_a_gradient():
+    assert not last_step(MuonRMS, torch.zeros(3, 4, 8)).any()
 
 
 @pytest.mark.parametrize("shape", [(8, 100), (100, 8), (20, 30)])

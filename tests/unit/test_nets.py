@@ -111,5 +111,5 @@ def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
     for _ in range(100):
         value.zero_grad()
         (error := (value(torch.zeros(4)) + 1.5).square()).backward()
-        optimizer.step(1e-3)
+        optimizer.step(torch.tensor(1e-3))
     assert error < 0.01
