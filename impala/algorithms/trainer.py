@@ -6,14 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from impala.algorithms import ALGORITHMS
 from impala.algorithms.base import Algorithm, Loss
-from impala.algorithms.cuda_graphs import Figures, GraphedStep, Step
 from impala.algorithms.curiosity import Curiosity
 from impala.algorithms.optimizers import OPTIMIZERS
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
-from impala.nets.torsos import TORSOS
 from impala.returns import clip_reward
 from impala.trajectory import Unroll
 
@@ -34,11 +31,6 @@ class Trainer:
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
         self._groups = [[p for p in net.parameters() if p.requires_grad] for net in self._nets.values()]
         self._shuffler = torch.Generator().manual_seed(config.seed)
-        self._lr = torch.zeros((), device=device)
-        # A user's code may hold state in Python, which a graph would silently freeze.
-        is_built_in = config.algo in ALGORITHMS and config.model.torso in TORSOS
-        graphed = device.type == "cuda" and config.optim.cuda_graphs and is_built_in
-        self._step: Step = GraphedStep(self._descend) if graphed else self._descend
 
     def update(self, batch: Unroll, frames: int) -> Iterator[dict[str, float]]:
         """Train on a batch, given the frames trained on before it. Yields the figures of each gradient step.
@@ -48,8 +40,8 @@ class Trainer:
         batch = batch.to(self._device).restacked(self.agent.layout)
         self.agent.observe(batch)
         self.algorithm.begin_batch(frames)
-        self._lr.fill_(lr := self._rate(frames))
-        steps = (self._step(part) for _ in range(self._optim.passes) for part in self._minibatches(batch))
+        lr = self._rate(frames)
+        steps = (self._step(part, lr) for _ in range(self._optim.passes) for part in self._minibatches(batch))
         for names, values in steps if self._device.type == "cpu" else list(steps):
             *figures, is_finite = values.tolist()
             if not is_finite:
@@ -96,7 +88,7 @@ class Trainer:
         for chosen in order.tensor_split(min(count, len(order))):
             yield batch.segments(chosen // batch.width * segment, chosen % batch.width, segment)
 
-    def _descend(self, minibatch: Unroll) -> Figures:
+    def _step(self, minibatch: Unroll, lr: float) -> tuple[list[str], Tensor]:
         """Return the names of the figures, and their values followed by whether the gradient was finite."""
         losses, figures = self.loss(minibatch)
         valid = minibatch.valid
@@ -111,7 +103,7 @@ class Trainer:
         norms = [nn.utils.clip_grad_norm_(group, self._optim.max_grad_norm, foreach=True) for group in self._groups]
         for gradient in (p.grad for group in self._groups for p in group if p.grad is not None):
             gradient.nan_to_num_()  # So that the weights stay finite until the error is noticed.
-        self._optimizer.step(self._lr)
+        self._optimizer.step(torch.full((), lr, device=self._device))
 
         with torch.no_grad():
             means = torch.where(valid, torch.stack(list(figures.values())), 0).sum((1, 2)) / count

@@ -93,8 +93,6 @@ class OptimConfig(Section):
     """Steps for each gradient step."""
     segment: int = Field(16, ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
-    cuda_graphs: bool = True
-    """On a GPU, replay each gradient step as one graph. An algorithm or torso of your own always runs without."""
 
 
 class FleetConfig(Section):

@@ -143,7 +143,7 @@ class Value(nn.Module):
     _LEAST_SCALE = 1e-4
     _BIAS_GAIN = 30.0  # With centred features the bias alone holds the mean return, and must move faster to reach it.
 
-    size: Tensor
+    scale: Tensor
     count: Tensor
 
     def __init__(self, features: int, adaptive: bool, centered: bool) -> None:
@@ -153,13 +153,8 @@ class Value(nn.Module):
         # From zero when adaptive, so that only real rewards set the scale.
         orthogonal(self.linear, gain=0.0 if adaptive else 1.0)
         self._adaptive = adaptive
-        self.register_buffer("size", torch.ones(()))
+        self.register_buffer("scale", torch.ones(()))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
-
-    @property
-    def scale(self) -> Tensor:
-        """The returns' running size. It is a copy, for a pending backward pass must not see `rescale` change it."""
-        return self.size.clone()
 
     def forward(self, features: Tensor) -> Tensor:
         value = functional.linear(features, self.linear.weight, self.linear.bias * self._bias_gain)
@@ -169,7 +164,8 @@ class Value(nn.Module):
     def rescale(self, target: Tensor) -> None:
         """Follow the root mean square of the targets."""
         if self._adaptive:
-            square = target.square().mean()
-            self.count += square > 0  # Until the first reward there is nothing to follow.
+            size = target.square().mean()
+            self.count += size > 0  # Until the first reward there is nothing to follow.
             share = (self.count > 0) / self.count.clamp(1, self._MEMORY)
-            self.size.square_().lerp_(square, share).sqrt_().clamp_(min=self._LEAST_SCALE)
+            # Replaced, not changed in place: the pending backward pass needs the old one.
+            self.scale = self.scale.square().lerp(size, share).sqrt().clamp(min=self._LEAST_SCALE)

@@ -32,7 +32,7 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64), persistent=adaptive)
         self.register_buffer("mean", torch.zeros(item.shape), persistent=adaptive)
         self.register_buffer("variance", torch.full(item.shape, item.span**2), persistent=adaptive)
-        self.register_buffer("scale", torch.empty(item.shape), persistent=False)
+        self.register_buffer("scale", None, persistent=False)
         self.register_load_state_dict_post_hook(lambda module, _: module._derive_scale())  # type: ignore[no-untyped-call]
         self._derive_scale()
 
@@ -73,7 +73,7 @@ class Normalizer(nn.Module):
         return x.sub_(self.mean).mul_(self.scale).clamp_(-self.LIMIT, self.LIMIT)
 
     def _derive_scale(self) -> None:
-        torch.rsqrt(self.variance + self._floor, out=self.scale)
+        self.scale = (self.variance + self._floor).rsqrt()
 
 
 class OneHot(nn.Module):

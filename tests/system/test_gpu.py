@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import impala
-from impala.algorithms.cuda_graphs import GraphedStep
-from impala.config.layers import merge
 from impala.runtime.decoding import uploading
 from impala.wiring.parts import codecs, weights_encoder
 from tests.builders import Rig, played
@@ -62,42 +60,6 @@ def test_nothing_waits_for_the_gpu_until_an_update_is_queued(monkeypatch, settin
         assert len(list(rig.trainer.update(unroll, frames=0))) == count
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"algo": "impala", "optim": {"name": "rmsprop", "eps": 0.01}},
-        {"model": {"core": "lstm", "scale_value": True}},
-        {"algo": "ppo", "optim": {"name": "adam", "eps": 1e-3}},
-        {"algo": "nstep-q", "loss": {"target_frames": 2000}},
-        {"curiosity": "icm"},
-        {"env": "Pendulum-v1"},
-        {"env": "FrozenLake-v1", "algo": "a3c"},
-    ],
-    ids=str,
-)
-def test_graphs_train_as_plain_steps_do(monkeypatch, settings):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    uneven = {
-        "env": "Pong",
-        "frames": 5000,
-        "fleet": {"unroll": 16, "envs": 5},
-        "optim": {"minibatch": 40, "segment": 16},
-    }
-    plain, graphed = (
-        Rig(device="cuda", **merge(uneven, settings, {"optim": {"cuda_graphs": on}})) for on in (False, True)
-    )
-    for frames in range(0, 5000, 1000):  # The rate, the inputs' statistics and the target network all change.
-        unroll = plain.unroll()
-        expected, figures = (list(rig.trainer.update(unroll, frames)) for rig in (plain, graphed))
-        assert figures == [pytest.approx(step, rel=1e-3, abs=1e-5) for step in expected]
-    assert sorted(graphed.trainer._step._recordings) == [2, 3]
-    torch.testing.assert_close(graphed.trainer.state(), plain.trainer.state(), rtol=1e-3, atol=1e-5)
-
-
-def test_a_users_algorithm_runs_its_python_at_every_step():
-    assert not isinstance(Rig("CartPole-v1", "cuda", algo="impala.algorithms.ppo:PPO").trainer._step, GraphedStep)
 
 
 def test_overlapped_copies_carry_the_same_bytes():
