@@ -15,14 +15,20 @@ class ActorCriticSettings(LossSettings):
 
 
 def actor_critic_loss(
-    agent: Agent, settings: ActorCriticSettings, output: Output, policy_loss: Tensor, target: Tensor, **figures: Tensor
+    agent: Agent,
+    settings: ActorCriticSettings,
+    output: Output,
+    policy_loss: Tensor,
+    target: Tensor,
+    entropy_boost: Tensor | float = 1.0,
+    **figures: Tensor,
 ) -> Loss:
     """Complete a policy loss, which is in the units of the reward, given the value's target; both are [T, B]."""
     agent.value.rescale(target)
     policy_loss = policy_loss / agent.value.scale
     value_loss = 0.5 * ((target - output.value[:-1]) / agent.value.scale).square()
     entropy = agent.policy.entropy(output.logits[:-1])
-    loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
+    loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy_boost * entropy
     return loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,

@@ -7,6 +7,8 @@ from pydantic import Field
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.config.units import Count
+from impala.nets.agent import Agent
 from impala.returns import vtrace
 from impala.trajectory import Transitions, Unroll
 
@@ -20,6 +22,10 @@ class Settings(ActorCriticSettings):
     """The clip on the importance ratio in the trace."""
     trust_region: float = Field(0.0, ge=0)
     """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
+    entropy_boost: float = Field(1.0, ge=1, le=1000)
+    """The entropy weight starts this many times higher, so that the agent tries much before it settles."""
+    anneal_frames: Count = 2_000_000
+    """Frames over which that boost falls to 1."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
     """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
 
@@ -29,11 +35,27 @@ class Impala(Algorithm):
     defaults = {
         "atari": {
             "model": {"center_features": True},
-            "loss": {"lam": 0.95, "trust_region": 0.2, "value_weight": 1.0, "entropy_weight": 0.006},
+            "loss": {
+                "lam": 0.95,
+                "trust_region": 0.2,
+                "value_weight": 1.0,
+                "entropy_weight": 0.002,
+                "entropy_boost": 4.0,
+            },
             "optim": {"name": "muon-rms", "max_grad_norm": 5.0, "lr": 1.6e-3, "decay_frames": 1_000_000, "segment": 64},
         },
         "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
     }
+
+    boost: torch.Tensor
+
+    def __init__(self, agent: Agent, settings: Settings) -> None:
+        super().__init__(agent, settings)
+        self.register_buffer("boost", torch.ones(()), persistent=False)
+
+    def begin_batch(self, frames: int) -> None:
+        remaining = max(0.0, 1 - frames / self.settings.anneal_frames)
+        self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
@@ -61,4 +83,4 @@ class Impala(Algorithm):
             advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.trust_region)
 
         figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": ratio > settings.rho_max}
-        return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, **figures)
+        return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, self.boost, **figures)
