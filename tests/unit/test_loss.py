@@ -67,6 +67,13 @@ def test_the_loss_is_policy_plus_value_less_entropy():
     assert got["loss"] == pytest.approx([math.log(2) * (1 - 3) + 0.5 * 0.5 * (1 - 3) ** 2 - 0.1 * math.log(2)])
 
 
+@pytest.mark.parametrize(("frames", "weight"), [(0, 0.4), (500, 0.25), (1000, 0.1), (9000, 0.1)])
+def test_the_entropy_boost_falls_to_one_and_stays(frames, weight):
+    rig = rig_with_policy(0.5, loss={"entropy_weight": 0.1, "entropy_boost": 4, "anneal_frames": "1k"})
+    first_step = next(rig.trainer.update(unroll_of(rig, 0.5, [0.0]), frames))
+    assert first_step["loss"] == pytest.approx(-weight * math.log(2))
+
+
 @pytest.mark.parametrize(("option", "targets"), [(False, [2, 1]), (True, [1, 1])])
 def test_a_reward_can_end_the_return(option, targets):
     rig = rig_with_policy(0.5)
