@@ -190,7 +190,7 @@ def speed(arena: Arena, seconds: float) -> None:
         print(f"| {' | '.join(cells)} |")
 
 
-def score(arena: Arena, chart: Path | None, patience: float) -> None:
+def score(arena: Arena, chart: Path | None, patience: float, settings: list[str]) -> None:
     curves = []
 
     def row(name: str, run: Run) -> None:
@@ -202,7 +202,7 @@ def score(arena: Arena, chart: Path | None, patience: float) -> None:
     print("| System | Seconds | Frames | Score |\n" + "|---" * 4 + "|")
     times = []
     for seed in ("1", "2", "3"):
-        flags = "--seed", seed, "--stop-at-score", str(GOAL)
+        flags = "--seed", seed, "--stop-at-score", str(GOAL), *settings
         run = arena.run(System("impala-rl"), "", f"seed {seed}", lambda run, _: run.is_solved, *flags)
         times.append(run.lines[-1]["seconds"])
         row(f"impala-rl, seed {seed}", run)
@@ -224,13 +224,14 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=3, help="a peer gets this many times impala-rl's time")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
     parser.add_argument("--chart", type=Path, help="where to draw the scores")
+    parser.add_argument("settings", nargs="*", help="after --, flags for impala-rl's runs to a score")
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
     if options.only != "score":
         speed(Arena(options.folder), options.seconds)
         print()
     if options.only != "speed":
-        score(Arena(options.folder), options.chart, options.patience)
+        score(Arena(options.folder), options.chart, options.patience, options.settings)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Settings(ActorCriticSettings):
     """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
     entropy_boost: float = Field(1.0, ge=1, le=1000)
     """The entropy weight starts this many times higher, so that the agent tries much before it settles."""
-    anneal_frames: Count = 2_000_000
+    boost_frames: Count = 2_000_000
     """Frames over which that boost falls to 1."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
     """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
@@ -54,7 +54,7 @@ class Impala(Algorithm):
         self.register_buffer("boost", torch.ones(()), persistent=False)
 
     def begin_batch(self, frames: int) -> None:
-        remaining = max(0.0, 1 - frames / self.settings.anneal_frames)
+        remaining = max(0.0, 1 - frames / self.settings.boost_frames)
         self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:

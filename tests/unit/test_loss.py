@@ -69,7 +69,7 @@ def test_the_loss_is_policy_plus_value_less_entropy():
 
 @pytest.mark.parametrize(("frames", "weight"), [(0, 0.4), (500, 0.25), (1000, 0.1), (9000, 0.1)])
 def test_the_entropy_boost_falls_to_one_and_stays(frames, weight):
-    rig = rig_with_policy(0.5, loss={"entropy_weight": 0.1, "entropy_boost": 4, "anneal_frames": "1k"})
+    rig = rig_with_policy(0.5, loss={"entropy_weight": 0.1, "entropy_boost": 4, "boost_frames": "1k"})
     first_step = next(rig.trainer.update(unroll_of(rig, 0.5, [0.0]), frames))
     assert first_step["loss"] == pytest.approx(-weight * math.log(2))
 

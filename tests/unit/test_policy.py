@@ -183,6 +183,12 @@ def test_a_preset_serves_another_algorithm(cli, algo):
     assert cli("train", *flags, "--algo", algo)[0] == 0
 
 
+def test_the_gpu_preset_leaves_a_q_agents_exploration_alone(cli, tmp_path):
+    flags = ["--preset", "gpu", "--env", "CartPole-v1", "--fleet.batch", 16, "--frames", 1, "--serial", "--run", "run"]
+    assert cli("train", *flags, "--algo", "sarsa")[0] == 0
+    assert "anneal_frames = 150000\n" in (tmp_path / "run/config.toml").read_text()
+
+
 def test_an_env_that_cannot_render_is_refused_for_a_video(cli):
     train("run", toy("Constant"), frames=1)
     code, _, err = cli("eval", "run", "--video", "v.mp4")
