@@ -13,7 +13,7 @@ from impala.returns import vtrace
 from impala.trajectory import Transitions, Unroll
 
 
-class Settings(ActorCriticSettings):
+class ImpalaSettings(ActorCriticSettings):
     lam: float = Field(0.9, ge=0, le=1)
     """λ: below 1, returns lean more on the value."""
     rho_max: float = Field(1.0, gt=0, le=1000)
@@ -31,7 +31,7 @@ class Settings(ActorCriticSettings):
 
 
 class Impala(Algorithm):
-    Settings = Settings
+    Settings = ImpalaSettings
     defaults = {
         "atari": {
             "model": {"center_features": True},
@@ -49,7 +49,7 @@ class Impala(Algorithm):
 
     boost: torch.Tensor
 
-    def __init__(self, agent: Agent, settings: Settings) -> None:
+    def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
         super().__init__(agent, settings)
         self.register_buffer("boost", torch.ones(()), persistent=False)
 
