@@ -59,7 +59,8 @@ def test_actors_outlive_a_killed_learner_and_take_its_older_weights(learner, act
     second.says("resuming")
     run.hears_from("box")
 
-    later = [line for line in run.metrics if line["updates"] > resumed and "lag" in line]
+    # The first batches may be played wholly with the restored weights, and so have no lag.
+    later = until(lambda: [line for line in run.metrics if line["updates"] > resumed + 3 and "lag" in line])
     assert 0 < later[0]["lag"] <= 2 and player.poll() is None
     assert [line["frames"] for line in run.metrics] == sorted(line["frames"] for line in run.metrics)
     steps = [step for step, _ in charts(run.path)["actors/box/score"]]
