@@ -3,7 +3,7 @@
     python benchmarks/learner.py                                # each torso, on the GPU if there is one
     python benchmarks/learner.py --preset gpu --torsos none     # receiving and decoding alone
 
-Recorded unrolls arrive over loopback, encrypted, and go through the real socket, decoder, batcher, update and logs;
+Recorded unrolls arrive over loopback, encrypted, and go through the real socket, intake, store, update and logs;
 the weights go back. The torso `none` leaves out the update, and sends the weights of `shallow`. It takes the options
 of `impala train`.
 """
@@ -29,12 +29,12 @@ import torch
 from processes import kill_tree
 
 from impala import machine
-from impala.algorithms.trainer import Trainer
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge
 from impala.launch.learner import serve
+from impala.learner.store import Batch
+from impala.learner.trainer import Trainer
 from impala.report import Status
-from impala.trajectory import Unroll
 from impala.wire.address import Address
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 from impala.wiring.parts import make_actor
@@ -87,8 +87,8 @@ def record(request: Request, path: Path) -> None:
 def without_updates(pace: float = math.inf) -> Iterator[None]:
     """Instead of training, sleep for as long as a device of `pace` frames/s would take."""
 
-    def update(trainer: Trainer, batch: Unroll, _: int) -> Iterator[dict]:
-        time.sleep(batch.valid.numel() * trainer.agent.layout.frame_skip / pace)
+    def update(trainer: Trainer, batch: Batch, _: int) -> Iterator[None]:
+        time.sleep(batch.store.steps * len(batch.slots) * trainer.agent.layout.frame_skip / pace)
         return iter(())
 
     with mock.patch.object(Trainer, "update", update):

@@ -6,6 +6,10 @@ services:
     build:
       args:
         TORCH_INDEX: ""  # The default index, whose torch has CUDA.
+    # With --device cuda, a GPU that cannot be used is an error rather than a slow run.
+    command: >-
+      impala learner --listen 0.0.0.0:47000 --token-file /token/token --run "/runs/${IMPALA_RUN:-compose}"
+      --device cuda ${IMPALA_ENV:+--env} ${IMPALA_ENV:-} ${IMPALA_PRESET:+--preset} ${IMPALA_PRESET:-} ${IMPALA_FLAGS:-}
     deploy:
       resources:
         reservations:

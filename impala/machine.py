@@ -6,7 +6,9 @@ import math
 import os
 import platform
 import resource
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 
 def cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -47,6 +49,24 @@ def allow_descriptors(wanted: int) -> None:
 def has_native_bf16() -> bool:
     """Say whether the CPU computes in bfloat16 itself. Emulated, it is slower than fp32."""
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info("flags").split())
+
+
+class Card(NamedTuple):
+    name: str
+    driver: str | None = None  # Its version, if one answers.
+    capability: str | None = None
+
+
+def nvidia_cards(devices: Path = Path("/sys/bus/pci/devices")) -> list[Card]:
+    """Ask the driver, and failing that look on the bus."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    for command in (query, [part.removesuffix(",compute_cap") for part in query]):  # Drivers before 510 lack it.
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True)
+            if cards := [Card(*line.split(", ")[:3]) for line in answer.stdout.splitlines() if ", " in line]:
+                return cards
+    displays = [device for device in sorted(devices.glob("*")) if _read(device / "class").startswith("0x03")]
+    return [Card(f"NVIDIA card at PCI {device.name}") for device in displays if _read(device / "vendor") == "0x10de"]
 
 
 def cpu_name() -> str:

@@ -62,6 +62,7 @@ class FleetStatus(BaseModel):
     advice: str = ""
     learner_wait: float = 0.0  # The share of its time that the learner waited for unrolls.
     actor_wait: float = 0.0  # The share of their time that actors waited for grants and weights.
+    window: float | None = None  # The batches that may be granted and not yet trained on.
     refused: dict[str, int] = {}  # By cause, in this start.
     dropped_unrolls: int = 0  # Later than `fleet.max_lag`, in this start.
     bytes_received: int = 0  # In this start.

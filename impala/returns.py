@@ -4,8 +4,11 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 RewardClip = Literal["sign", "unit", "soft", "none"]
+
+_LONGEST_TABLE = 128  # Steps; its memory grows with their square.
 
 
 @torch.no_grad()
@@ -30,19 +33,33 @@ def vtrace(
     if set(shapes) != {(len(value) - 1, *value.shape[1:])}:
         raise ValueError(f"value must be [T+1, B] and the rest [T, B], not {tuple(value.shape)} and {shapes}")
 
-    valid = valid.bool()
-    ratio = log_ratio.exp()
+    invalid, ratio, now = valid.logical_not(), log_ratio.exp(), value[:-1]
     rho = ratio.clamp(max=rho_max)
-    delta = torch.where(valid, rho * (reward + discount * value[1:] - value[:-1]), 0)
-    trace = torch.where(valid, discount * lam * ratio.clamp(max=c_max), 0)
+    delta = (rho * (reward + discount * value[1:] - now)).masked_fill_(invalid, 0)
+    trace = (discount * lam * ratio.clamp(max=c_max)).masked_fill_(invalid, 0)
+    gap = _sum_back(delta, trace)  # v − V
+    return now + gap, delta.addcmul(rho * discount, _next(gap)).masked_fill_(invalid, 0)
 
-    gap = [torch.zeros_like(delta[0])]  # v − V, from row T backwards
-    for delta_t, trace_t in zip(delta.unbind()[::-1], trace.unbind()[::-1], strict=True):
-        gap.append(torch.addcmul(delta_t, trace_t, gap[-1]))
-    target = value + torch.stack(gap[::-1])
 
-    advantage = torch.where(valid, rho * (reward + discount * target[1:] - value[:-1]), 0)
-    return target[:-1], advantage
+def _sum_back(term: Tensor, decay: Tensor) -> Tensor:
+    """Solve x[t] = term[t] + decay[t] × x[t+1], with x[T] = 0.
+
+    It is summed as a table of every pair of steps, which takes a dozen operations where a loop takes one a step.
+    """
+    if (steps := len(term)) > _LONGEST_TABLE:
+        half = steps // 2
+        later, earlier = _sum_back(term[half:], decay[half:]), term[:half].clone()
+        earlier[-1] += decay[half - 1] * later[0]
+        return torch.cat([_sum_back(earlier, decay[:half]), later])
+    row = torch.arange(steps, device=term.device)
+    past = row.view(-1, *[1] * term.ndim) > row.view(-1, *[1] * (term.ndim - 1))  # [t, s, 1]
+    reach = decay.masked_fill(past, 1).cumprod(1)  # [t, s, B]; decay[t] × … × decay[s]
+    return term + (reach * _next(term)).masked_fill_(past, 0).sum(1)
+
+
+def _next(rows: Tensor) -> Tensor:
+    """Move each row up by one, and end with zeros."""
+    return functional.pad(rows, (0, 0) * (rows.ndim - 1) + (-1, 1))
 
 
 def lambda_return(value: Tensor, reward: Tensor, discount: Tensor, valid: Tensor, lam: float) -> Tensor:

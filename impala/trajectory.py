@@ -53,7 +53,7 @@ class Transitions(NamedTuple):
     valid: Tensor
 
 
-_ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length", "info")
+ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length", "info")
 _OPENING_FIELDS = ("previous_action", "state")
 
 
@@ -73,10 +73,18 @@ class Unroll:
     info: Tensor  # [T+1, B, K]; that episode's values of `log_info`
     previous_action: Tensor  # [B, ...]; the action before row 0
     state: Tensor  # [B, S]; the recurrent state before row 0
+    later_states: Tensor | None = None  # [segments − 1, B, S]; that before each later segment, if an LSTM has several
 
     @classmethod
     def zeros(
-        cls, layout: Layout, steps: int, width: int, state_size: int, infos: int = 0, device: str = "cpu"
+        cls,
+        layout: Layout,
+        steps: int,
+        width: int,
+        state_size: int,
+        infos: int = 0,
+        segments: int = 1,
+        device: str = "cpu",
     ) -> Self:
         def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
             return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
@@ -97,12 +105,14 @@ class Unroll:
             info=zeros(torch.float64, infos),
             previous_action=action[0].clone(),
             state=zeros(torch.float32, state_size, rows=1)[0],
+            later_states=zeros(torch.float32, state_size, rows=segments - 1) if segments > 1 else None,
         )
 
     def tensors(self) -> dict[str, Tensor]:
         """Flatten to named tensors; `from_tensors` undoes it."""
         observation = {f"observation/{key}": value for key, value in self.observation.items()}
-        return observation | {name: getattr(self, name) for name in _ROW_FIELDS + _OPENING_FIELDS}
+        later = {} if self.later_states is None else {"later_states": self.later_states}
+        return observation | {name: getattr(self, name) for name in ROW_FIELDS + _OPENING_FIELDS} | later
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
@@ -134,41 +144,13 @@ class Unroll:
             valid=self.valid,
         )
 
-    def episodes(self) -> list[tuple[float, int]]:
-        """List the score and length of each episode that ended here. Row 0 was counted by the unroll before."""
-        ended = self.length[1:] > 0
-        return list(zip(self.score[1:][ended].tolist(), self.length[1:][ended].tolist(), strict=True))
-
-    def episode_infos(self) -> list[list[float]]:
-        return self.info[1:][self.length[1:] > 0].tolist()
-
     def to(self, device: torch.device) -> Self:
-        eager = device.type != "cpu"  # Work on a GPU queues behind the copy, so only the way back need be waited for.
-        return self.from_tensors({name: value.to(device, non_blocking=eager) for name, value in self.tensors().items()})
-
-    def columns(self, start: int, stop: int) -> Self:
-        tensors = self.tensors().items()
-        return self.from_tensors({name: value.narrow(_env_axis(name), start, stop - start) for name, value in tensors})
-
-    def segments(self, start: Tensor, column: Tensor, steps: int) -> Self:
-        """Gather an unroll of `steps` steps from each (start row, column) of a restacked unroll.
-
-        The recurrent state is only right for segments that start at row 0.
-        """
-        rows = start + torch.arange(steps + 1, device=start.device)[:, None]
-        index = (rows * self.width + column).flatten()
-        gathered = {
-            name: value.flatten(0, 1).index_select(0, index).unflatten(0, rows.shape)
-            for name, value in self.tensors().items()
-            if name not in _OPENING_FIELDS
-        }
-        previous_action = torch.cat([self.previous_action[None], self.action])[start, column]
-        return self.from_tensors(gathered | {"previous_action": previous_action, "state": self.state[column]})
+        return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})
 
     def restacked(self, layout: Layout) -> Self:
         """Turn single frames back into the stacks that the actor saw."""
         stacks = {
-            key: _restack(self.observation[key], self.first) for key, item in layout.inputs.items() if item.stacked
+            key: restack(self.observation[key], self.first) for key, item in layout.inputs.items() if item.stacked
         }
         return replace(self, observation=self.observation | stacks)
 
@@ -183,23 +165,20 @@ def push_frame(stack: NDArray[Any], frame: NDArray[Any], first: NDArray[Any], ou
     pixels[..., 0] |= frame
 
 
-def _restack(frames: Tensor, first: Tensor) -> Tensor:
-    if not frames.is_cpu:
-        return _restack_at_once(frames, first)
-    # Row by row, which stays in the cache.
+def restack(frames: Tensor, first: Tensor) -> Tensor:
+    """Turn frames [T+4, B, H, W] into stacks [T+1, B, H, W, 4], on a CPU: row by row, which stays in the cache."""
     stacks = frames.new_empty(*first.shape, *frames.shape[2:], STACK)
-    stacks[0] = frames[:STACK].flip(0).movedim(0, -1)
-    rows = stacks.numpy()
-    for t, (frame, starts) in enumerate(zip(frames[STACK:].numpy(), first[1:].numpy(), strict=True)):
+    rows, planes = stacks.numpy(), frames.numpy()
+    for age in range(STACK):
+        rows[0, ..., age] = planes[STACK - 1 - age]
+    for t, (frame, starts) in enumerate(zip(planes[STACK:], first[1:].numpy(), strict=True)):
         push_frame(rows[t], frame, starts, out=rows[t + 1])
     return stacks
 
 
-def _restack_at_once(frames: Tensor, first: Tensor) -> Tensor:
-    """In a few large operations, as suits a GPU. A frame belongs in a stack if the two are of one episode."""
-    episode = torch.cat([first.new_zeros(STACK, first.shape[1]), first[1:]]).cumsum(0)
-    ages = [slice(STACK - 1 - age, len(frames) - age) for age in range(STACK)]
-    return torch.stack([frames[rows] * (episode[rows] == episode[ages[0]])[..., None, None] for rows in ages], -1)
+def segment_length(steps: int, longest: int) -> int:
+    """Return the most steps, up to `longest`, that an unroll of `steps` divides into."""
+    return next(length for length in range(min(steps, longest), 0, -1) if steps % length == 0)
 
 
 def _env_axis(name: str) -> int:

@@ -6,6 +6,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from impala.config.layers import merge
+from impala.learner.batching import summarize
+from impala.learner.store import stored
 from impala.wiring.parts import make_actor, make_trainer, weights_encoder
 from impala.wiring.resolve import resolve
 
@@ -24,8 +26,8 @@ class Rig:
 
     def __init__(self, env, device="cpu", **settings):
         exact = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
-        self.config, self.layout, device = resolve(merge(exact, {"env": env, **settings}), device)
-        self.trainer = make_trainer(self.config, self.layout, device)
+        self.config, self.layout, self.device = resolve(merge(exact, {"env": env, **settings}), device)
+        self.trainer = make_trainer(self.config, self.layout, self.device)
         self.agent = self.trainer.agent
         self.actor, self.acting_agent, self.envs, self.codec, self.load_weights = make_actor(
             self.config, self.layout, seed=1
@@ -39,6 +41,23 @@ class Rig:
         """Play an unroll, and return it as the learner would receive it."""
         return self.codec.decode(self.codec.signature, self.codec.encode(played(self.actor)))
 
+    def steps(self, unroll, frames=0):
+        """Train on it, and yield the figures of each gradient step."""
+        for _ in self.trainer.update(stored(unroll, self.layout, self.device), frames):
+            yield self.trainer.figures()
+
+    def loss(self, unroll):
+        return self.trainer.step.loss(unroll, self.trainer.step.transitions(unroll))
+
+    def minibatches(self, unroll):
+        batch = stored(unroll, self.layout, self.device)
+        return [batch.store.gather(picks) for picks in self.trainer.deal(batch)]
+
+    def episodes(self, unroll):
+        """List the score and length of those that ended, for each env."""
+        entries = summarize(unroll, range(unroll.width), self.layout)
+        return [[(score, length) for score, length, _ in entry.episodes] for entry in entries]
+
     def shake(self):
         """Give the agent weights under which its logits depend strongly on what it sees."""
         with torch.no_grad():
@@ -51,7 +70,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def charts(run):
+def charts(run, folder=""):
     """Read a run's scalars with TensorBoard's own loader, and with nothing purged."""
-    events = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
+    events = EventAccumulator(str(run / "tensorboard" / folder), purge_orphaned_data=False).Reload()
     return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}

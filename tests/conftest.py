@@ -21,7 +21,7 @@ def a_gpu_only_where_marked(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    elif not HAS_GPU:
+    elif not HAS_GPU and os.environ.get("IMPALA_TEST_DEVICE") != "cpu":
         pytest.skip("there is no CUDA GPU here, so the GPU path is not checked")
 
 

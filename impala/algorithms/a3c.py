@@ -24,6 +24,6 @@ class A3C(Algorithm):
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         output = self.agent(unroll)
         target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, lam=1.0)
-        advantage = target - output.value[:-1].detach()
-        log_prob = self.agent.policy.log_prob(output.logits[:-1], moves.action)
-        return actor_critic_loss(self.agent, self.settings, output, -log_prob * advantage, target)
+        logits, value = output.logits[:-1], output.value[:-1]
+        policy_loss = -self.agent.policy.log_prob(logits, moves.action) * (target - value.detach())
+        return actor_critic_loss(self.agent, self.settings, logits, value, policy_loss, target)

@@ -2,9 +2,10 @@
 
 from pydantic import Field
 from torch import Tensor
+from torch.nn import functional
 
 from impala.algorithms.base import Loss, LossSettings
-from impala.nets.agent import Agent, Output
+from impala.nets.agent import Agent
 
 
 class ActorCriticSettings(LossSettings):
@@ -17,18 +18,20 @@ class ActorCriticSettings(LossSettings):
 def actor_critic_loss(
     agent: Agent,
     settings: ActorCriticSettings,
-    output: Output,
+    logits: Tensor,
+    value: Tensor,
     policy_loss: Tensor,
     target: Tensor,
     entropy_boost: Tensor | float = 1.0,
     **figures: Tensor,
 ) -> Loss:
-    """Complete a policy loss, which is in the units of the reward, given the value's target; both are [T, B]."""
+    """Complete a policy loss, which is in the units of the reward, given the value's target. All have T rows."""
     agent.value.rescale(target)
-    policy_loss = policy_loss / agent.value.scale
-    value_loss = 0.5 * ((target - output.value[:-1]) / agent.value.scale).square()
-    entropy = agent.policy.entropy(output.logits[:-1])
-    loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy_boost * entropy
+    policy_loss = agent.value.in_units(policy_loss)
+    value_loss = 0.5 * functional.mse_loss(agent.value.in_units(value), agent.value.in_units(target), reduction="none")
+    entropy = agent.policy.entropy(logits)
+    entropy_weight = settings.entropy_weight * entropy_boost
+    loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
     return loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,

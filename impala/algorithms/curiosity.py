@@ -28,7 +28,7 @@ class Curiosity(nn.Module):
 
     def forward(self, agent: Agent, unroll: Unroll, moves: Transitions) -> tuple[Tensor, Loss]:
         """Return the rewards to learn from instead, and this module's own loss; all [T, B]."""
-        features = agent.encode(self.encoders, unroll)
+        features = agent.encode(self.encoders, unroll).unflatten(0, unroll.first.shape)
         action = agent.policy.code(moves.action)
 
         guess = self.inverse(torch.cat([features[:-1], features[1:]], -1))

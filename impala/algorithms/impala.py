@@ -60,9 +60,11 @@ class Impala(Algorithm):
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
         output = self.agent(unroll)
-        log_prob = policy.log_prob(output.logits[:-1], moves.action)
+        logits, value = output.logits[:-1], output.value[:-1]
+        log_prob = policy.log_prob(logits, moves.action)
         log_ratio = log_prob.detach() - policy.log_prob(moves.logits, moves.action)
         ratio = log_ratio.clamp(max=20).exp()
+        deviation = ratio - 1
 
         target, advantage = vtrace(
             log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
@@ -80,7 +82,8 @@ class Impala(Algorithm):
             log_prob = torch.log(log_prob.exp() + 1e-6)
         elif settings.correction == "vtrace" and settings.trust_region:
             # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
-            advantage = advantage * ((ratio - 1) * advantage.sign() <= settings.trust_region)
+            advantage = advantage * (deviation * advantage.sign() <= settings.trust_region)
 
-        figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": ratio > settings.rho_max}
-        return actor_critic_loss(self.agent, settings, output, -log_prob * advantage, target, self.boost, **figures)
+        figures = {"ratio": ratio, "ratio_deviation": deviation.abs(), "ratio_clipped": ratio > settings.rho_max}
+        policy_loss = log_prob * -advantage
+        return actor_critic_loss(self.agent, settings, logits, value, policy_loss, target, self.boost, **figures)

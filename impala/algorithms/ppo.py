@@ -29,12 +29,13 @@ class PPO(Algorithm):
         policy, settings = self.agent.policy, self.settings
         output = self.agent(unroll)
         target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, settings.lam)
-        advantage = target - output.value[:-1].detach()
+        logits, value = output.logits[:-1], output.value[:-1]
+        advantage = target - value.detach()
 
-        log_ratio = policy.log_prob(output.logits[:-1], moves.action) - policy.log_prob(moves.logits, moves.action)
+        log_ratio = policy.log_prob(logits, moves.action) - policy.log_prob(moves.logits, moves.action)
         # Capped on the side that PPO leaves open, where a stale unroll can have any ratio (Ye et al. 2020).
         ratio = log_ratio.clamp(max=20).exp().clamp(max=max(_MAX_RATIO, 1 + settings.ratio_clip))
         clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
         surrogate = torch.minimum(ratio * advantage, clipped * advantage)
         figures = {"ratio": ratio, "ratio_clipped": ratio != clipped}
-        return actor_critic_loss(self.agent, settings, output, -surrogate, target, **figures)
+        return actor_critic_loss(self.agent, settings, logits, value, -surrogate, target, **figures)

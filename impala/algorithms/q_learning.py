@@ -53,13 +53,20 @@ class QLearning(Algorithm):
     def __init__(self, agent: Agent, settings: QSettings) -> None:
         super().__init__(agent, settings)
         self.target = copy.deepcopy(agent).requires_grad_(False).eval()
-        self.register_buffer("copied_at", torch.tensor(-(10**15)))  # So that the first batch makes a copy.
+        self._copied_at = -(10**15)  # So that the first batch makes a copy.
+        self.register_buffer("copied_at", torch.tensor(self._copied_at))
+        self.register_load_state_dict_post_hook(QLearning._note_copy)  # type: ignore[no-untyped-call]
+
+    def _note_copy(self, _: object) -> None:
+        """Keep the number at hand as well, for reading it from a GPU at each batch would wait for the GPU."""
+        self._copied_at = int(self.copied_at)
 
     def begin_batch(self, frames: int) -> None:
         cast(EpsilonGreedy, self.agent.policy).annealed.fill_(min(1.0, frames / self.settings.anneal_frames))
-        if frames - self.copied_at >= self.settings.target_frames:
+        if frames - self._copied_at >= self.settings.target_frames:
             self.target.load_state_dict(self.agent.state_dict())
             self.copied_at.fill_(frames)
+            self._copied_at = frames
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         q = action_values(self.agent, unroll)
@@ -68,7 +75,7 @@ class QLearning(Algorithm):
             best = pick(frozen, (q if self.settings.double else frozen).argmax(-1))
             target = self.td_target(moves, best, taken=pick(frozen, unroll.action))
         self.agent.value.rescale(target)
-        loss = 0.5 * ((target - pick(q[:-1], moves.action)) / self.agent.value.scale).square()
+        loss = 0.5 * self.agent.value.in_units(target - pick(q[:-1], moves.action)).square()
         return loss, {"value_loss": loss, "value_target": target}
 
     def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
 """`impala check`."""
 
 import argparse
+import itertools
+import logging
 
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge, read_layer
+from impala.launch.learner import auto_actors
+from impala.launch.rehearsal import rehearse
 from impala.run.folder import RunFolder
 from impala.text import printable
 from impala.wiring.resolve import resolve
@@ -17,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     request = read_request(options)
     saved = request.run and RunFolder(request.run).config
-    plan = resolve(merge(read_layer(saved) if saved and saved.exists() else {}, request.settings), request.device)
-    for topic, finding in trial(plan):
-        print(printable(f"{topic:10}{finding}"), flush=True)
+    asked = merge(read_layer(saved) if saved and saved.exists() else {}, request.settings)
+    plan = resolve(asked, request.device, actors := auto_actors(request.device))
+    logging.getLogger("impala.runtime").setLevel(logging.WARNING)  # That actors join and leave is no finding.
+    try:
+        for topic, finding in itertools.chain(trial(plan), rehearse(plan, actors)):
+            print(printable(f"{topic:10}{finding}"), flush=True)
+    finally:
+        logging.getLogger("impala.runtime").setLevel(logging.NOTSET)

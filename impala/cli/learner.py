@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="Default: %(default)s.")
     add_token_options(parser, "The token that actors need; created if missing.")
-    expected = "How many actors to size the [fleet] defaults for. More may join."
+    expected = "Give each of this many actors fewer envs by default, for less lag. Any number may join."
     parser.add_argument("--expect-actors", type=whole_number(1), default=1, metavar="N", help=expected)
     add_run_options(parser)
 

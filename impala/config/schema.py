@@ -93,6 +93,10 @@ class OptimConfig(Section):
     """Steps for each gradient step."""
     segment: int = Field(16, ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
+    lstm_segment: int = Field(0, ge=0)
+    """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
+    cuda_graph: bool = False
+    """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 
 
 class FleetConfig(Section):
@@ -102,8 +106,8 @@ class FleetConfig(Section):
     """Unrolls in a batch."""
     envs: int = Field(8, ge=1, le=1024)
     """Envs in each actor; each gives one unroll for a grant."""
-    target_lag: float = Field(2.0, ge=1, le=1024)
-    """How many batches may be granted and not yet trained on. More keeps more actors busy, on staler weights."""
+    target_lag: float | None = Field(None, ge=1, le=1024)
+    """Fix how many batches may be granted and not yet trained on. With none, as few as keep the learner fed."""
     max_lag: float | None = Field(None, ge=0)
     """Drop unrolls whose weights are more batches old than this."""
     weights: Literal["bf16", "fp32"] = "bf16"
@@ -114,11 +118,6 @@ class FleetConfig(Section):
     """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
     restart_timeout: Duration = Field(120.0, ge=0.5)
     """An actor that takes longer than this over one step, or over building its envs, is restarted."""
-
-    @property
-    def busy_actors(self) -> int:
-        """How many actors the lag window lets play at once."""
-        return max(1, int(self.target_lag * self.batch / self.envs))
 
 
 class IcmConfig(Section):
@@ -201,7 +200,7 @@ class Config(Section):
 
 
 FAMILY_DEFAULTS: dict[Family, Layer] = {
-    "atari": {},
+    "atari": {"optim": {"lstm_segment": 32}},
     "pixels": {
         "frames": 2_000_000,
         "model": {"scale_value": True},
@@ -216,6 +215,3 @@ FAMILY_DEFAULTS: dict[Family, Layer] = {
         "fleet": {"unroll": 32, "batch": 16, "envs": 16, "weights": "fp32"},
     },
 }
-
-MAX_RECURRENT_UNROLL = 32
-"""An LSTM trains on whole unrolls, so by default they are cut to this length, and a batch holds more of them."""

@@ -62,7 +62,7 @@ class Host:
         self._timeout = _FIRST_TIMEOUT
         self._heard_at = time.monotonic()
         self._welcomed = self._run_is_over = False
-        self._version = -1
+        self._protocol, self._version = wire.PROTOCOL, -1
         self._beat_at = self._supplied_at = 0.0
 
     def run(self) -> None:
@@ -105,10 +105,9 @@ class Host:
         return None
 
     def _converse(self, link: Link) -> None:
-        name, count = safe_name(self._options.name), len(self._slots)
         self._version, called_at, linger = -1, time.monotonic(), 0.0
         try:
-            link.send(wire.Hello(host=self._id, name=name, actors=count, had_names=self._names))
+            self._greet(link, wire.PROTOCOL)
             while not self._is_interrupted():
                 for message, payload in link.receive():
                     self._heard_at = time.monotonic()
@@ -130,6 +129,10 @@ class Host:
         finally:
             link.close(linger)
 
+    def _greet(self, link: Link, protocol: int) -> None:
+        self._protocol, name, count = protocol, safe_name(self._options.name), len(self._slots)
+        link.send(wire.Hello(protocol=protocol, host=self._id, name=name, actors=count, had_names=self._names))
+
     def _handle(self, link: Link, message: wire.Message, payload: bytes) -> None:
         match message:
             case wire.Welcome():
@@ -149,6 +152,8 @@ class Host:
                 self._slots[message.actor].grant(message)
             case wire.Failure() if message.actor < len(self._slots):
                 link.send(self._slots[message.actor].fail(message.text, time.monotonic(), message.verdict))
+            case wire.Refusal(remedy="leave") if "protocol" in message.text and self._protocol > wire.OLDEST_PROTOCOL:
+                self._greet(link, self._protocol - 1)  # The learner may be of an earlier release.
             case wire.Refusal(remedy="leave"):
                 raise UsageError(f"the learner at {self._options.address} refused this actor: {message.text}")
             case wire.Refusal(remedy="rejoin"):

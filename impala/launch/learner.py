@@ -23,12 +23,13 @@ from impala.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.messages import MAX_ACTORS, MAX_ACTORS_A_HOST
+from impala.wiring.device import will_use_gpu
 from impala.wiring.resolve import names_main
 from impala.wiring.session import Request, Session, Summary
 
 log = logging.getLogger(__name__)
 
-_MAX_AUTO_ACTORS = 8  # As many as the default lag window keeps busy with whole unrolls.
+_MAX_ACTORS_FOR_A_CPU = 8  # A learner on a CPU can feed on no more.
 _DESCRIPTORS = 2 * MAX_ACTORS + 256  # Each host has two connections, and the usual soft limit is only 1,024.
 _MAX_QUICK_RESTARTS = 3
 _QUICK_SECONDS = 10.0
@@ -62,7 +63,7 @@ def train_with_actors(
     tensorboard: bool = False,
     cluster: Cluster | None = None,
 ) -> Summary:
-    count = 1 if serial else auto_actors() if actors == "auto" else actors
+    count = 1 if serial else auto_actors(request.device) if actors == "auto" else actors
     if type(count) is not int or not 1 <= count <= (MAX_ACTORS if cluster else MAX_ACTORS_A_HOST):
         limits = f"from 1 to {MAX_ACTORS_A_HOST}, or to {MAX_ACTORS} with --ray"
         raise UsageError(f"actors should be 'auto' or {limits}; not {actors!r}")
@@ -87,7 +88,7 @@ def train_with_actors(
             server = session.listen(Address("127.0.0.1", 0), token)
             command = [*supervised_command(server.address, count, "local"), "--quiet"]
         feed = session.network_feed(server)
-        stack.enter_context(_kept_running(command, token, feed))
+        stack.enter_context(kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
         return session.train(feed, stop.received, _spawn)
 
@@ -116,13 +117,17 @@ def _spawn(arguments: Sequence[str], stdout: int) -> Child:
     return Child(arguments, stdout=stdout)
 
 
-def auto_actors() -> int:
-    """One more than the cores that the learner leaves, for each side waits now and then for the other."""
-    return min(_MAX_AUTO_ACTORS, machine.cores() - machine.learner_threads() + 1)
+def auto_actors(device: str) -> int:
+    cores = machine.cores()
+    if will_use_gpu(device):
+        # The learner needs a core to drive the GPU, and one in sixteen to decode and to serve the socket.
+        return min(MAX_ACTORS_A_HOST, max(1, cores - 1 - cores // 16))
+    # One more than the cores that the learner leaves, for each side waits now and then for the other.
+    return min(_MAX_ACTORS_FOR_A_CPU, cores - machine.learner_threads() + 1)
 
 
 @contextlib.contextmanager
-def _kept_running(arguments: list[str], token: str, feed: NetworkFeed) -> Iterator[None]:
+def kept_running(arguments: list[str], token: str, feed: NetworkFeed) -> Iterator[None]:
     """Keep the process that supplies the actors running."""
     done = threading.Event()
 

@@ -63,13 +63,14 @@ class Agent(nn.Module):
         if self.value_torsos is not None:
             value_features = self.value_center(self.encode(self.value_torsos, unroll))
         memory, state = self._remember(features, unroll)
-        return Output(self.policy(_join([features, *memory])), self.value(_join([value_features, *memory])), state)
+        logits, value = self.policy(_join([features, *memory])), self.value(_join([value_features, *memory]))
+        return Output(logits.view(*unroll.first.shape, -1), value.view(unroll.first.shape), state)
 
     def think(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
         """Return the logits and the state after them, with no value computed."""
         features = self.center(self.encode(self.torsos, unroll))
         memory, state = self._remember(features, unroll)
-        return self.policy(_join([features, *memory])), state
+        return self.policy(_join([features, *memory])).view(*unroll.first.shape, -1), state
 
     def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Return the action, the behaviour logits and the next state for an unroll of one row."""
@@ -95,11 +96,10 @@ class Agent(nn.Module):
         """Have torch.compile fuse each torso with its normaliser, on their first use."""
         self._plainly = torch.compile(_plainly)
 
-    def encode(self, torsos: nn.ModuleList, unroll: Unroll) -> Tensor:  # [T+1, B, features]
+    def encode(self, torsos: nn.ModuleList, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
         """Give each input to its torso."""
         inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.layout.inputs), strict=True)
-        features = [self._encode_one(*parts) for parts in inputs]
-        return _join(features).view(*unroll.first.shape, -1)
+        return _join([self._encode_one(*parts) for parts in inputs])
 
     def _encode_one(self, torso: nn.Module, prepare: nn.Module, x: Tensor) -> Tensor:  # [T+1, B, ...]
         may_skip, features = x.is_cpu and not torch.compiler.is_compiling(), None
@@ -131,8 +131,9 @@ class Agent(nn.Module):
             return [], unroll.state
         action = self.policy.code(torch.cat([unroll.previous_action[None], unroll.action[:-1]]))
         before = torch.cat([action, unroll.reward.clamp(-1, 1).unsqueeze(-1)], -1) * ~unroll.first.unsqueeze(-1)
-        memory, state = self.core(torch.cat([features, before], -1), unroll.first, unroll.state)
-        return [memory], state
+        inputs = torch.cat([features.unflatten(0, unroll.first.shape), before], -1)
+        memory, state = self.core(inputs, unroll.first, unroll.state)
+        return [memory.flatten(0, 1)], state
 
     def _make_torsos(self, config: ModelConfig) -> nn.ModuleList:
         """The chosen torso takes the images, or everything if there are none."""

@@ -19,10 +19,12 @@ class Center(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(features))
 
-    def forward(self, features: Tensor) -> Tensor:  # [T+1, B, features]
-        if self.training and features.requires_grad:
-            mean = features.mean((0, 1))
-            self.mean.lerp_(mean.detach(), self._RATE)
-            # Adds nothing, but keeps the torso from chasing a shift that the running mean would take away again.
-            features = features - (mean - mean.detach())
-        return features - self.mean
+    def forward(self, features: Tensor) -> Tensor:  # [N, features]
+        if not (self.training and features.requires_grad):
+            return features - self.mean
+        with torch.no_grad():
+            self.mean.lerp_(features.mean(0), self._RATE)
+        centred = features - self.mean
+        # Or the torso would chase a shift that the running mean takes away again.
+        centred.register_hook(lambda gradient: gradient - gradient.mean(0))
+        return centred

@@ -156,9 +156,13 @@ class Value(nn.Module):
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
-    def forward(self, features: Tensor) -> Tensor:
-        value = functional.linear(features, self.linear.weight, self.linear.bias * self._bias_gain)
-        return value.squeeze(-1) * self.scale
+    def forward(self, features: Tensor) -> Tensor:  # [N, features] to [N, 1]
+        value = torch.addmm(self.linear.bias, features, self.linear.weight.T, beta=self._bias_gain)
+        return value * self.scale if self._adaptive else value
+
+    def in_units(self, amount: Tensor) -> Tensor:
+        """Turn an amount of reward into the units that the value is learned in."""
+        return amount / self.scale if self._adaptive else amount
 
     @torch.no_grad()
     def rescale(self, target: Tensor) -> None:

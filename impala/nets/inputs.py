@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from impala.layout import Input
 
 _CACHED_NUMBERS = 2**18
-_STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
 
 
 class Normalizer(nn.Module):
-    """Standardises each element by its mean and variance over the run. Never updated, it scales images to 0–1."""
+    """Standardises each element by its mean and variance over the run. Never updated, it scales images to 0–1.
+
+    An image's output is (x − mean) × scale, clamped to ±LIMIT.
+    """
 
     LIMIT = 5.0
 
@@ -20,6 +22,7 @@ class Normalizer(nn.Module):
     mean: Tensor
     variance: Tensor
     scale: Tensor
+    shift: Tensor
 
     def __init__(self, item: Input, adaptive: bool) -> None:
         super().__init__()
@@ -32,7 +35,8 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.int64), persistent=adaptive)
         self.register_buffer("mean", torch.zeros(item.shape), persistent=adaptive)
         self.register_buffer("variance", torch.full(item.shape, item.span**2), persistent=adaptive)
-        self.register_buffer("scale", None, persistent=False)
+        self.register_buffer("scale", torch.empty(item.shape), persistent=False)
+        self.register_buffer("shift", torch.empty(item.shape), persistent=False)
         self.register_load_state_dict_post_hook(lambda module, _: module._derive_scale())  # type: ignore[no-untyped-call]
         self._derive_scale()
 
@@ -40,12 +44,10 @@ class Normalizer(nn.Module):
     def update(self, x: Tensor) -> None:  # [N, *shape]
         if not self._adaptive:
             return
-        # An odd stride visits every env, where an even one would keep to the same few columns.
-        sample = x[:: x.numel() // _STATISTICS_BUDGET | 1].float()
-        mean = sample.mean(0)
-        variance = (sample - mean).square_().mean(0)
-        self.count += len(sample)
-        share = len(sample) / self.count
+        mean = x.mean(0, dtype=torch.float32)
+        variance = (x - mean).square_().mean(0)
+        self.count += len(x)
+        share = len(x) / self.count
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)
@@ -54,7 +56,9 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
         # In fp32, for bf16 arithmetic is slower on a CPU, and there in pieces that stay in the cache.
         piece = max(1, _CACHED_NUMBERS // self.mean.numel())
-        if not x.is_cpu or torch.compiler.is_compiling() or len(x) <= piece:
+        if x.dtype == torch.uint8 and not (x.is_cpu or torch.compiler.is_compiling()):
+            out = self._standardize_at_once(x, dtype)
+        elif not x.is_cpu or torch.compiler.is_compiling() or len(x) <= piece:
             out = self._standardize(x).to(dtype)
         else:
             out = torch.empty_like(x, dtype=dtype)
@@ -62,18 +66,24 @@ class Normalizer(nn.Module):
                 target.copy_(self._standardize(source))
         return out.permute(0, 3, 1, 2) if self._is_image else out
 
-    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
-        """An image's output is (x − mean) × scale, clamped to ±LIMIT."""
-        return self.mean, self.scale if self._adaptive else torch.full_like(self.mean, 1 / self._span)
-
     def _standardize(self, x: Tensor) -> Tensor:
         x = x.to(torch.float32, copy=True)
         if not self._adaptive:
             return x.div_(self._span)
         return x.sub_(self.mean).mul_(self.scale).clamp_(-self.LIMIT, self.LIMIT)
 
+    def _standardize_at_once(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """A GPU converts as it reads and writes, and so moves a fifth of the bytes. Only bytes are exact enough."""
+        out = torch.addcmul(self.shift, x, self.scale, out=torch.empty_like(x, dtype=dtype))
+        return out.clamp_(-self.LIMIT, self.LIMIT) if self._adaptive else out
+
     def _derive_scale(self) -> None:
-        self.scale = (self.variance + self._floor).rsqrt()
+        """In place, for a CUDA graph goes on reading the memory that it was captured with."""
+        if self._adaptive:
+            torch.rsqrt(self.variance + self._floor, out=self.scale)
+        else:
+            self.scale.fill_(1 / self._span)
+        torch.mul(self.mean, -self.scale, out=self.shift)
 
 
 class OneHot(nn.Module):

@@ -1,5 +1,7 @@
 """The recurrent core."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +19,54 @@ class LSTM(nn.Module):
 
     def forward(self, inputs: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take inputs [T+1, B, F], first [T+1, B] and state [B, S]; return outputs and the state after them."""
-        hidden, cell = state.chunk(2, -1)
-        outputs = []
-        for gates, keep in zip(self.from_input(inputs).unbind(), (~first).float().unsqueeze(-1).unbind(), strict=True):
-            admit, retain, emit, candidate = torch.addmm(gates, hidden * keep, self.from_state.weight.T).chunk(4, -1)
-            cell = torch.addcmul(retain.sigmoid() * cell * keep, admit.sigmoid(), candidate.tanh())
-            hidden = emit.sigmoid() * cell.tanh()
-            outputs.append(hidden)
-        return torch.stack(outputs), torch.cat([hidden, cell], -1)
+        gates, keep = self.from_input(inputs), (~first).float().unsqueeze(-1)
+        if gates.requires_grad:
+            hidden, cell = _Recur.apply(gates, keep, state, self.from_state.weight)
+        else:
+            hidden, cell, *_ = _recur(gates, keep, state, self.from_state.weight)
+        return hidden, torch.cat([hidden[-1], cell[-1]], -1)
+
+
+def _recur(gates: Tensor, keep: Tensor, state: Tensor, weight: Tensor) -> list[Tensor]:
+    """Return each step's hidden state, cell, three gates and candidate."""
+    (hidden, cell), transposed, steps = state.chunk(2, -1), weight.T, []
+    for from_input, kept in zip(gates.unbind(), keep.unbind(), strict=True):
+        opening, candidate = torch.addmm(from_input, hidden * kept, transposed).split(3 * weight.shape[1], -1)
+        opening, candidate = opening.sigmoid(), candidate.tanh()
+        admit, retain, emit = opening.chunk(3, -1)
+        cell = torch.addcmul(retain * cell * kept, admit, candidate)
+        hidden = emit * cell.tanh()
+        steps.append((hidden, cell, opening, candidate))
+    return [torch.stack(values) for values in zip(*steps, strict=True)]
+
+
+class _Recur(torch.autograd.Function):
+    """Works out for all steps at once whatever does not wait on the next, in a quarter of autograd's operations."""
+
+    @staticmethod
+    def forward(context: Any, gates: Tensor, keep: Tensor, state: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, cell, opening, candidate = _recur(gates, keep, state, weight)
+        context.save_for_backward(hidden, cell, opening, candidate, keep, state, weight)
+        return hidden, cell
+
+    @staticmethod
+    def backward(context: Any, of_hiddens: Tensor, of_cells: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        hidden, cell, opening, candidate, keep, state, weight = context.saved_tensors
+        before = torch.cat([state[None], torch.cat([hidden, cell], -1)[:-1]]) * keep
+        hidden_before, cell_before = before.chunk(2, -1)
+        (admit, retain, emit), squashed = opening.chunk(3, -1), cell.tanh()
+        # The slopes of the cell, or for `emit` of the hidden state, along each gate's input.
+        slopes = torch.cat([candidate, cell_before, squashed], -1) * opening * (1 - opening)
+        slopes = torch.cat([slopes, admit * (1 - candidate.square())], -1)
+        rows = of_hiddens, of_cells, slopes, emit * (1 - squashed.square()), retain * keep, keep
+
+        of_hidden = of_cell = torch.zeros_like(hidden[0])
+        of_gates = []
+        for own_hidden, own_cell, slope, emitted, retained, kept in reversed(list(zip(*rows, strict=True))):
+            of_hidden = of_hidden + own_hidden
+            of_cell = torch.addcmul(of_cell + own_cell, of_hidden, emitted)
+            of_gates.append(slope * torch.cat([of_cell, of_cell, of_hidden, of_cell], -1))
+            of_hidden, of_cell = of_gates[-1] @ weight * kept, of_cell * retained
+        of_inputs = torch.stack(of_gates[::-1])
+        of_weight = of_inputs.flatten(0, 1).T @ hidden_before.flatten(0, 1)
+        return of_inputs, None, torch.cat([of_hidden, of_cell], -1), of_weight

@@ -1,7 +1,7 @@
-"""TensorBoard's event files.
+"""TensorBoard's event files. It colours by folder, so each actor has one, and all of them write the same tags.
 
-They are written here and now with tensorboardX's encoders. Its own writer has a thread that dies on a write error,
-after which logging blocks for ever.
+They are written here and now with tensorboardX's encoders, and no file stays open. Its own writer costs two threads and
+three descriptors, and after a write error it blocks for ever.
 """
 
 import struct
@@ -18,7 +18,8 @@ from tensorboardX.summary import custom_scalars
 from impala.run.folder import RunFolder
 from impala.run.logs import cut
 
-MAX_CHARTED_ACTORS = 128
+MAX_CHARTED_ACTORS = 1024  # In each start.
+MAX_NAMED_ACTORS = 128  # The first of them, which also have tags of their own in the learner's folder.
 
 _OVERLAID = ("score", "episode_length", "highest_action_probability", "lag", "frames_per_second")
 _LENGTH = struct.Struct("<Q")
@@ -29,32 +30,51 @@ class Dashboard:
     def __init__(self, folder: RunFolder, frames: int) -> None:
         """Go on from `frames`. Later events are moved aside, for TensorBoard's loaders differ on purge marks."""
         folder.tensorboard.mkdir(exist_ok=True)
-        for path in folder.tensorboard.glob("*.tfevents.*"):
+        for path in [*folder.tensorboard.glob("*.tfevents.*"), *folder.tensorboard.glob("actors/*/*.tfevents.*")]:
             cut(folder, path, _bytes_up_to(path, frames))
-        self._path = folder.tensorboard / f"events.out.tfevents.{time.time():.6f}"
-        self._charted: set[str] = set()
-        # Patterns rather than names, so that an actor that joins later appears in the same chart.
-        overlays = {name: ["Multiline", [f"actors/[^/]+/{name}$"]] for name in _OVERLAID}
-        self._write(file_version="brain.Event:2")
-        self._write(summary=custom_scalars({"All actors": overlays}), step=frames)
+        self._folder = folder.tensorboard
+        self._path = _new_file(self._folder)
+        self._actor_paths: dict[str, Path] = {}
+        self._named: set[str] = set()
+        overlays = {name: ["Multiline", [f"actor/{name}$"]] for name in _OVERLAID}
+        _write(self._path, summary=custom_scalars({"All actors": overlays}), step=frames)
 
     def add(self, frames: int, learner: dict[str, float], actors: dict[str, dict[str, float]]) -> None:
-        scalars = {f"learner/{name}": value for name, value in learner.items()}
+        scalars = _under("learner", learner)
         for actor, figures in actors.items():
-            if actor in self._charted or len(self._charted) < MAX_CHARTED_ACTORS:
-                self._charted.add(actor)
-                scalars |= {f"actors/{actor}/{name}": value for name, value in figures.items()}
+            if actor not in self._actor_paths and len(self._actor_paths) < MAX_CHARTED_ACTORS:
+                self._actor_paths[actor] = _new_file(self._folder / "actors" / actor)
+                self._named |= {actor} if len(self._named) < MAX_NAMED_ACTORS else set()
+            if actor in self._actor_paths:
+                _write_scalars(self._actor_paths[actor], frames, _under("actor", figures))
+            if actor in self._named:
+                scalars |= _under(f"actors/{actor}", figures)
         self.add_scalars(frames, scalars)
 
     def add_scalars(self, frames: int, scalars: dict[str, float]) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        self._write(summary=Summary(value=values), step=frames)
+        _write_scalars(self._path, frames, scalars)
 
-    def _write(self, **fields: Any) -> None:
-        event = Event(wall_time=time.time(), **fields).SerializeToString()
-        length = _LENGTH.pack(len(event))
-        with self._path.open("ab") as file:
-            file.write(length + _CRC.pack(masked_crc32c(length)) + event + _CRC.pack(masked_crc32c(event)))
+
+def _under(group: str, figures: dict[str, float]) -> dict[str, float]:
+    return {f"{group}/{name}": value for name, value in figures.items()}
+
+
+def _new_file(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(path := folder / f"events.out.tfevents.{time.time():.6f}", file_version="brain.Event:2")
+    return path
+
+
+def _write_scalars(path: Path, frames: int, scalars: dict[str, float]) -> None:
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+    _write(path, summary=Summary(value=values), step=frames)
+
+
+def _write(path: Path, **fields: Any) -> None:
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = _LENGTH.pack(len(event))
+    with path.open("ab") as file:
+        file.write(length + _CRC.pack(masked_crc32c(length)) + event + _CRC.pack(masked_crc32c(event)))
 
 
 def _bytes_up_to(path: Path, frames: int) -> int:

@@ -20,7 +20,7 @@ from impala.run.evaluator import Evaluator, Verdict
 from impala.run.folder import RunFolder
 from impala.run.logs import append_lines, rewind_lines
 from impala.run.save_timer import SaveTimer
-from impala.run.tally import Means, Tally
+from impala.run.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Sources(NamedTuple):
     """What a recorder asks of the rest of the learner."""
 
     tensors: Callable[[], dict[str, Tensor]]
+    figures: Callable[[], dict[str, float]]  # Since the last call.
     fleet: Callable[[], FleetStatus]
     is_interrupted: Callable[[], bool]
     show: Callable[[Status, Progress], None]
@@ -55,7 +56,7 @@ class Recorder:
         self._save_timer = SaveTimer(config.checkpoint_every, now)
         self._saved_updates = progress.updates
         self._charted_frames = progress.frames
-        self._figures, self._total = Means(), Tally(now)
+        self._total = Tally(now)
         self._tallies: dict[str, Tally] = {}
         self._info_to_check = set(config.log_info)
         self._episodes: list[dict[str, Any]] = []
@@ -82,10 +83,6 @@ class Recorder:
             return "interrupted"
         limit = self._config.max_time
         return "finished" if limit is not None and time.monotonic() - self._began >= limit else None
-
-    def record_step(self, figures: dict[str, float]) -> None:
-        self._figures.add(**figures)
-        self._report_if_due()
 
     def record_batch(self, parts: list[Contribution], actors: int) -> None:
         progress = self._clocked()
@@ -114,7 +111,7 @@ class Recorder:
             self._report(None)  # First, so that the logs reach as far as the checkpoint.
             self._save()
             self._save_timer.saved(now, time.monotonic())
-        self._report_if_due()
+        self.report_if_due()
 
     def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
         """Write the last report, checkpoint and summary. Each is tried even if the one before fails."""
@@ -163,11 +160,12 @@ class Recorder:
                 save_checkpoint(self._folder, self._checkpoint())
             self._saved_updates = self.progress.updates
 
-    def _report_if_due(self) -> None:
+    def report_if_due(self) -> None:
         if time.monotonic() - self._reported_at >= REPORT_EVERY:
             self._report(None)
 
     def _report(self, outcome: Outcome | None) -> None:
+        figures = self._sources.figures()  # First, for it raises if training has gone wrong.
         now = self._reported_at = time.monotonic()
         progress, fleet = self._clocked(), self._sources.fleet()
         progress.bytes_received = self._before.bytes_received + fleet.bytes_received
@@ -175,16 +173,17 @@ class Recorder:
         alive = sum(actor.alive for actor in fleet.actors)
 
         self._tallies = {actor.name: self._tallies.get(actor.name) or Tally(now) for actor in fleet.actors}
-        by_actor = {name: figures for name, tally in self._tallies.items() if (figures := tally.drain(now))}
+        by_actor = {name: means for name, tally in self._tallies.items() if (means := tally.drain(now))}
         for actor in fleet.actors:
             tally = self._tallies[actor.name]
             actor.frames_per_second, actor.lag, actor.score = tally.frames_per_second, tally.lag, tally.score
             if outcome and actor.alive:
                 actor.alive, actor.state = False, "gone"
 
-        figures = self._figures.drain() | self._total.drain(now)
+        figures |= self._total.drain(now)
         figures |= {"frames_per_second": self._total.frames_per_second, "actors": alive}
         figures |= {"learner_wait": fleet.learner_wait, "actor_wait": fleet.actor_wait}
+        figures |= {} if fleet.window is None else {"window": fleet.window}
         figures |= {} if progress.score is None else {"score": progress.score}
         counters = {name: getattr(progress, name) for name in _COUNTERS}
         status = Status(

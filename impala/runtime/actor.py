@@ -20,7 +20,8 @@ class Policy(Protocol):
 
 
 class Actor:
-    def __init__(self, envs: Envs, policy: Policy, steps: int, seed: int) -> None:
+    def __init__(self, envs: Envs, policy: Policy, steps: int, segments: int, seed: int) -> None:
+        """`segments` is how many times in an unroll the recurrent state is kept."""
         self._envs = envs
         self._policy = policy
         self._steps = steps
@@ -30,12 +31,14 @@ class Actor:
         self._score, self._length = np.zeros(width), np.zeros(width, np.int32)
 
         # Every buffer, and every view of one, is made here rather than at each step.
-        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size, self._opening.info.shape[1])
+        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size, self._opening.info.shape[1], segments)
         self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
         stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
         self._stacks = {key: np.zeros((width, *shape), np.uint8) for key, shape in stacked.items()}
         self._state = torch.zeros_like(self.buffer.state)
         self._closing_state = torch.zeros_like(self.buffer.state)  # From before the last row.
+        later = [] if self.buffer.later_states is None else self.buffer.later_states.unbind()
+        self._kept_states = {n * steps // segments: kept for n, kept in enumerate([*later, self._closing_state], 1)}
         self._rows = [self._row(t) for t in range(steps + 1)]
 
     @torch.inference_mode()
@@ -51,8 +54,8 @@ class Actor:
         for t in range(1, self._steps + 1):
             self._record(t, self._envs.step(self._arrays["action"][t - 1]))
             yield
-            if t == self._steps:
-                self._closing_state.copy_(self._state)
+            if t in self._kept_states:
+                self._kept_states[t].copy_(self._state)
             self._act(t)
 
     def _record(self, t: int, step: Step) -> None:
@@ -103,4 +106,5 @@ class Actor:
             observation=row.observation | stacks,
             previous_action=self.buffer.action[t - 1] if t else self.buffer.previous_action,
             state=self._state,
+            later_states=None,
         )

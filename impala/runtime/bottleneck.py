@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from impala.config.schema import FleetConfig
 from impala.report import Bottleneck
 
 _BUSY = 0.15  # A side that waits for less than this share of its time is working flat out.
@@ -17,7 +18,7 @@ class Waits(NamedTuple):
     load: float  # Of the actors' machines.
 
 
-def diagnose(waits: Waits | None, target_lag: float) -> tuple[Bottleneck, str]:
+def diagnose(waits: Waits | None, config: FleetConfig) -> tuple[Bottleneck, str]:
     """Return the bottleneck and what helps. `waits` is None when no actor is working."""
     if waits is None:
         return "actors", "no actor is playing; start one with `impala actor`, or wait for those that are starting"
@@ -25,8 +26,13 @@ def diagnose(waits: Waits | None, target_lag: float) -> tuple[Bottleneck, str]:
         return "learner", "use a GPU (--device cuda), fewer --optim.passes, or a smaller --model.torso"
     if waits.actors < _BUSY:
         return "actors", "they step their envs flat out; add more with --actors, --procs or another machine"
+    fixed = config.target_lag
     if waits.actors - waits.ungranted > waits.ungranted:
-        return "network", f"actors wait on the link; a --fleet.target-lag above {target_lag:g} hides more of it"
+        remedy = f"a --fleet.target-lag above {fixed:g}" if fixed else "a longer --fleet.unroll, or more --fleet.envs,"
+        return "network", f"actors wait on the link; {remedy} hides more of it"
     if waits.load > _FULL:
         return "actors", "their machines have no idle cores; add actors on another machine"
-    return "lag window", f"both sides wait for grants; raise --fleet.target-lag above {target_lag:g}, or --fleet.batch"
+    if fixed:
+        return "lag window", f"both sides wait for grants; raise --fleet.target-lag above {fixed:g}, or set it to none"
+    remedy = "the window is still widening" if config.max_lag is None else "raise --fleet.max-lag, which bounds them"
+    return "lag window", f"both sides wait for grants; {remedy}"

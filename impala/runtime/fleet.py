@@ -1,7 +1,7 @@
 """Who is in the fleet, and whose turn it is. Bookkeeping only: it has no sockets, and is told the time.
 
-An actor starts an unroll on a grant. Unrolls that are granted and not yet trained on stay within a window of
-`target_lag` batches, and that is what bounds the policy lag, however many actors there are.
+An actor starts an unroll on a grant. Unrolls that are granted and not yet trained on stay within the window,
+and that is what bounds the policy lag, however many actors there are.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from impala.config.schema import FleetConfig
+from impala.learner.window import Pace, Window
 from impala.report import ActorState
 from impala.runtime.stopwatch import Share, Stopwatch
 from impala.text import safe_name
@@ -70,6 +71,7 @@ class Fleet:
     def __init__(self, config: FleetConfig) -> None:
         self.hosts: dict[str, Host] = {}
         self.actors: dict[str, Member] = {}
+        self.window = Window(config)
         self._config = config
         self._tickets = itertools.count()
         self._granted = 0  # Tickets in the window.
@@ -134,12 +136,15 @@ class Fleet:
     def silent_hosts(self, now: float) -> list[Host]:
         return [host for host in self.hosts.values() if now - host.heard_at > self._config.timeout]
 
-    def grants(self, now: float) -> Iterator[tuple[Member, int]]:
+    def grants(self, now: float, pace: Pace) -> Iterator[tuple[Member, int]]:
         """Issue tickets while the window has room. Nobody gets a second while another has none."""
         config = self._config
+        wanted = sum(len(turn) * (_GRANTS_AHEAD - held) for held, turn in enumerate(self._turns))
+        capacity = (self._granted + wanted) * config.envs / config.batch
+        self.window.follow(now, pace, self._untrained / config.batch, capacity)
         while actor := next((next(iter(turn)) for turn in self._turns if turn), None):
             outstanding = self._granted * config.envs + self._untrained
-            if outstanding + config.envs > config.target_lag * config.batch and outstanding >= config.batch:
+            if outstanding + config.envs > self.window.batches * config.batch and outstanding >= config.batch:
                 return
             if not actor.tickets:
                 actor.moved_at = now

@@ -9,18 +9,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from impala.config.layers import to_toml
 from impala.config.schema import Config
 from impala.errors import RunError
 from impala.layout import Layout
-from impala.runtime.batching import Arrival
-from impala.runtime.decoding import Decode, Decoder
+from impala.learner.batching import Arrival
+from impala.learner.intake import Intake, Loader
+from impala.learner.window import Pace
 from impala.runtime.fleet import Fleet, Host, Member
 from impala.runtime.throttle import ThrottledLog
 from impala.text import printable, safe_name
 from impala.wire import messages as wire
 from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server
+from impala.wire.welcome import config_for_actors, protocol_needed
 
 _BAD_UNROLLS_A_RESTART = 5  # In a row; fresh envs may cure it.
 _MAX_BAD_UNROLLS = 20
@@ -28,14 +29,14 @@ _MAX_BAD_UNROLLS = 20
 
 class Gateway:
     def __init__(
-        self, server: Server, config: Config, layout: Layout, decode: Decode, deliver: Callable[[Arrival], None]
+        self, server: Server, config: Config, layout: Layout, loader: Loader, deliver: Callable[[Arrival], None]
     ) -> None:
         self.fleet = Fleet(config.fleet)
         self.refused: Counter[str] = Counter()
         self._server = server
         self._config = config
         self._layout = layout
-        self._decoder: Decoder[tuple[Member, float]] = Decoder(decode, server.wake)
+        self._intake: Intake[tuple[Member, float]] = Intake(loader, server.wake)
         self._deliver = deliver
         self._id = secrets.token_hex(8)
         self._log = ThrottledLog()
@@ -75,15 +76,15 @@ class Gateway:
         except BadMessage as bad:
             self._refuse(peer, bad)
 
-    def serve(self, now: float) -> None:
+    def serve(self, now: float, pace: Pace) -> None:
         """Send the grants that the window has room for, and the newest weights to those who will use them."""
         self._collect(now)
-        for actor, ticket in self.fleet.grants(now):
+        for actor, ticket in self.fleet.grants(now, pace):
             host = actor.host
             # A busy host gets weights as fast as its link allows and plays on meanwhile. One that sat idle and missed
             # several versions waits for the newest, or in a fleet that takes turns its age would add to every lag.
             was_idle = sum(len(other.tickets) for other in host.actors) == 1
-            oldest = max(0, self._version - math.ceil(2 * self._config.fleet.target_lag))
+            oldest = max(0, self._version - math.ceil(2 * self.fleet.window.batches))
             min_version = self._version if was_idle and host.version < self._version - 1 else oldest
             host.needs = max(host.needs, min_version)
             self._behind.add(host)
@@ -99,7 +100,7 @@ class Gateway:
             self._drop(host, f"went silent for {self._config.fleet.timeout:g} s", now)
 
     def close(self) -> None:
-        self._decoder.close()
+        self._intake.close()
 
     def say_goodbye(self) -> None:
         for peer in self._hosts:
@@ -107,6 +108,9 @@ class Gateway:
 
     def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
         name = safe_name(hello.name)
+        if hello.protocol < protocol_needed(self._config):
+            remedy = "upgrade it there, or start the learner with --optim.lstm-segment 0"
+            raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's LSTM; {remedy}")
         for host in list(self._hosts.values()):
             if host.id == hello.host or host.peer == peer:
                 self._drop(host, "reconnects", now)
@@ -122,7 +126,7 @@ class Gateway:
             seed=int(seed[0]),
             timeout=self._config.fleet.timeout,
             restart_timeout=self._config.fleet.restart_timeout,
-            config=to_toml(self._config),
+            config=config_for_actors(self._config),
             layout=self._layout.model_dump_json(),
         )
         self._log.write(logging.INFO, "joined", f"{_names(host)} joined")
@@ -137,10 +141,10 @@ class Gateway:
     def _accept(self, actor: Member, delivery: wire.Delivery, payload: memoryview, now: float) -> None:
         self.fleet.redeem(actor, delivery.ticket, now)
         self.fleet.count_untrained(self._config.fleet.envs)
-        self._decoder.start((actor, delivery.version), delivery.signature, payload)
+        self._intake.add((actor, delivery.version), delivery.signature, payload)
 
     def _collect(self, now: float) -> None:
-        for (actor, version), decoded in self._decoder.finished():
+        for (actor, version), decoded in self._intake.finished():
             try:
                 self._deliver(Arrival(actor.name, decoded.result(), version))
                 actor.bad_unrolls = 0

@@ -5,16 +5,17 @@ import queue
 import statistics
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from impala.config.schema import Config
 from impala.layout import Layout
-from impala.report import ActorStatus, FleetStatus
-from impala.runtime.batching import Arrival, Batch, Batcher
+from impala.learner.batching import Arrival, Batcher
+from impala.learner.intake import Loader
+from impala.learner.store import Batch
+from impala.learner.window import Pace
+from impala.report import ActorStatus, Contribution, FleetStatus
 from impala.runtime.bottleneck import Waits, diagnose
-from impala.runtime.decoding import Decode
 from impala.runtime.gateway import Gateway
 from impala.runtime.stopwatch import Share, Stopwatch
 from impala.wire.messages import Goodbye, Hello
@@ -23,44 +24,54 @@ from impala.wire.server import Server
 _TICK = 0.2  # Seconds for which either thread waits before it looks up.
 _TURN_AWAY_SECONDS = 2.0  # Longer than a waiting actor's pause between calls.
 
-
-class Codecs(NamedTuple):
-    decode: Decode
-    snapshot: Callable[[], Callable[[], bytes]]  # Of the weights; what it returns does the slow part of encoding them.
+Snapshot = Callable[[], Callable[[], bytes]]
+"""Copies the weights. What it returns does the slow part of encoding them."""
 
 
 class NetworkFeed:
-    def __init__(self, server: Server, config: Config, layout: Layout, codecs: Codecs) -> None:
+    def __init__(self, server: Server, config: Config, layout: Layout, loader: Loader, snapshot: Snapshot) -> None:
         self._server = server
         self._config = config.fleet
-        self._snapshot = codecs.snapshot
-        self._publisher = ThreadPoolExecutor(1, "impala-publisher")  # Bounded: no new grant goes out until it is done.
-        self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the grants.
-        self._gateway = Gateway(server, config, layout, codecs.decode, self._arrivals.put)
-        self._lock = threading.Lock()  # Guards the gateway.
-        self._batcher = Batcher(config.fleet.batch, layout)
-        self._version = self._taken = self._dropped = 0
+        self._store, self._stages = loader.store, loader.stages
+        self._snapshot = snapshot
+        self._publisher = ThreadPoolExecutor(1, "impala-publisher")
+        self._offered: Future[None] | None = None
+        self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the store.
+        self._gateway = Gateway(server, config, layout, loader, self._arrivals.put)
+        self._lock = threading.Lock()  # Guards the gateway, the store's claims and the pace.
+        self._batcher = Batcher(config.fleet.batch, loader.store)
+        self._version = self._dropped = 0
+        self._taken: list[int] = []  # Slots.
+        self._taken_at: float | None = None
+        self._update_seconds: float | None = None
         self._waiting, self._waiting_share = Stopwatch(), Share()
         self._thread = threading.Thread(target=self._serve, name="impala-network", daemon=True)
         self._closing = threading.Event()
         self._error: BaseException | None = None
 
     def publish(self, version: int) -> None:
-        offered = self._publisher.submit(self._offer, version, self._snapshot(), self._taken)
-        self._version, self._taken = version, 0
+        with self._stages.timing("publish"):
+            encode = self._snapshot()
+        if self._offered:
+            with self._stages.timing("step"):  # It waits for the GPU, and keeps this thread at most an update ahead.
+                self._offered.result()
+        self._offered = self._publisher.submit(self._offer, version, encode, self._taken)
+        self._version, self._taken = version, []
+        if self._taken_at is not None:
+            self._update_seconds = time.monotonic() - self._taken_at
         if self._thread.ident is None:  # Nobody is welcomed before there are weights to play with.
-            offered.result()
+            self._offered.result()
             self._thread.start()
 
-    def take(self) -> Batch | None:
+    def take(self) -> tuple[Batch, list[Contribution]] | None:
         if self._error is not None:
             raise self._error
-        if (batch := self._pop()) is None:
-            with contextlib.suppress(queue.Empty), self._waiting:
-                self._batcher.add(self._arrivals.get(timeout=_TICK))
-            batch = self._pop()
-        self._taken += batch.unroll.width if batch else 0
-        return batch
+        if (taken := self._pop()) is None:
+            self._wait()
+            taken = self._pop()
+        if taken:
+            self._taken, self._taken_at = taken[0].slots.tolist(), time.monotonic()
+        return taken
 
     def count_actors(self) -> int:
         with self._lock:
@@ -75,15 +86,16 @@ class NetworkFeed:
             shares = [
                 (m.idle_share.value, m.ungranted_share.value, m.host.load) for m in members if m.condition == "ready"
             ]
-            refused = dict(self._gateway.refused)
+            refused, window = dict(self._gateway.refused), self._gateway.fleet.window.batches
         waits = Waits(learner_wait, *map(statistics.fmean, zip(*shares, strict=True))) if shares else None
-        bottleneck, advice = diagnose(waits, self._config.target_lag)
+        bottleneck, advice = diagnose(waits, self._config)
         return FleetStatus(
             actors=actors,
             bottleneck=bottleneck,
             advice=advice,
             learner_wait=learner_wait,
             actor_wait=waits.actors if waits else 0.0,
+            window=window,
             refused=refused,
             dropped_unrolls=self._dropped,
             bytes_received=self._server.bytes_received,
@@ -106,9 +118,18 @@ class NetworkFeed:
             self._gateway.say_goodbye()
             turn_away(self._server)
 
-    def _offer(self, version: int, encode: Callable[[], bytes], trained: int) -> None:
+    def _wait(self) -> None:
+        with self._lock:
+            self._waiting.set(True, time.monotonic())
+        with contextlib.suppress(queue.Empty), self._stages.timing("wait"):
+            self._batcher.add(self._arrivals.get(timeout=_TICK))
+        with self._lock:
+            self._waiting.set(False, time.monotonic())
+
+    def _offer(self, version: int, encode: Callable[[], bytes], trained: Sequence[int]) -> None:
         try:
-            weights = encode()
+            with self._stages.timing("publish"):
+                weights = encode()  # Once it returns, the device has finished with the slots too.
         except BaseException as error:
             self.fail(error)
             raise
@@ -116,18 +137,19 @@ class NetworkFeed:
             self._gateway.publish(version, weights)
         self._release(trained)
 
-    def _pop(self) -> Batch | None:
+    def _pop(self) -> tuple[Batch, list[Contribution]] | None:
         while not self._arrivals.empty():
             self._batcher.add(self._arrivals.get())
         if self._config.max_lag is not None:
             dropped = self._batcher.drop_older_than(self._version - self._config.max_lag)
-            self._dropped += dropped
+            self._dropped += len(dropped)
             self._release(dropped)
         return self._batcher.pop(self._version)
 
-    def _release(self, unrolls: int) -> None:
+    def _release(self, slots: Sequence[int]) -> None:
         with self._lock:
-            self._gateway.fleet.count_untrained(-unrolls)
+            self._store.release(slots)
+            self._gateway.fleet.count_untrained(-len(slots))
         self._server.wake()
 
     def _serve(self) -> None:
@@ -140,7 +162,7 @@ class NetworkFeed:
                 with self._lock:
                     if (now := time.monotonic()) > expired_at + _TICK:
                         self._gateway.expire(expired_at := now)
-                    self._gateway.serve(now)
+                    self._gateway.serve(now, Pace(self._waiting.read(now), self._update_seconds))
         except BaseException as error:
             self.fail(error)
 

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from typing import cast
 
 from impala.errors import RunError
-from impala.report import ActorStatus, FleetStatus
+from impala.learner.batching import Arrival, Batcher
+from impala.learner.intake import Loader
+from impala.learner.store import Batch
+from impala.report import ActorStatus, Contribution, FleetStatus
 from impala.runtime.actor import Actor
-from impala.runtime.batching import Arrival, Batch, Batcher
 from impala.runtime.stopwatch import Stopwatch
 from impala.wire.messages import BadMessage
 from impala.wire.tensors import UnrollCodec
@@ -16,34 +19,41 @@ _TICK = 0.2  # Seconds.
 
 
 class SerialFeed:
-    def __init__(self, actor: Actor, codec: UnrollCodec, batcher: Batcher, copy_weights: Callable[[], None]) -> None:
+    def __init__(
+        self, actor: Actor, codec: UnrollCodec, loader: Loader, batch: int, copy_weights: Callable[[], None]
+    ) -> None:
         self._actor = actor
         self._steps = actor.play()
         self._codec = codec
-        self._batcher = batcher
+        self._loader = loader
+        self._batcher = Batcher(batch, loader.store)
         self._copy_weights = copy_weights
         self._version = 0
         self._began = time.monotonic()
         self._acting = Stopwatch()
 
     def publish(self, version: int) -> None:
-        self._copy_weights()
+        with self._loader.stages.timing("publish"):
+            self._copy_weights()
         self._version = version
 
-    def take(self) -> Batch | None:
-        if batch := self._batcher.pop(self._version):
-            return batch
-        with self._acting:
+    def take(self) -> tuple[Batch, list[Contribution]] | None:
+        store = self._loader.store
+        if taken := self._batcher.pop(self._version):
+            store.release(taken[0].slots)  # Nothing is written until it has been trained on.
+            return taken
+        with self._acting, self._loader.stages.timing("wait"):
             deadline = time.monotonic() + _TICK
             if any(time.monotonic() > deadline for _ in self._steps):
                 return None  # In mid-unroll, so that the learner can report and stop however slow the env is.
             self._steps = self._actor.play()
             payload = self._codec.encode(self._actor.buffer)
         try:
-            # By way of the codec, so that it gets the copy and the checks that any other unroll does.
-            self._batcher.add(Arrival(_NAME, self._codec.decode(self._codec.signature, payload), self._version))
+            # By way of the codec, so that it gets the checks that any other unroll does.
+            entries = self._loader.load(cast(range, store.claim()), self._codec.signature, payload)
         except BadMessage as bad:
             raise RunError(f"cannot train on an unroll of the env: {bad}") from None
+        self._batcher.add(Arrival(_NAME, entries, self._version))
         return None
 
     def count_actors(self) -> int:

@@ -8,7 +8,9 @@ from typing import Annotated, Literal
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-PROTOCOL = 1
+PROTOCOL = 2
+"""Since 2, an unroll can hold the recurrent state at each segment's start."""
+OLDEST_PROTOCOL = 1
 MAX_HEADER_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = 2**30
 MAX_ACTORS = 4096
@@ -152,7 +154,8 @@ def decode(header: bytes | memoryview) -> Message:
         fields = msgpack.unpackb(header, max_array_len=MAX_ACTORS_A_HOST, max_map_len=32, max_ext_len=0)
     except (ValueError, msgpack.UnpackException):
         raise BadMessage("malformed", "the header is not msgpack within the limits") from None
-    if isinstance(fields, dict) and fields.get("kind") == "hello" and fields.get("protocol") != PROTOCOL:
+    spoken = range(OLDEST_PROTOCOL, PROTOCOL + 1)
+    if isinstance(fields, dict) and fields.get("kind") == "hello" and fields.get("protocol") not in spoken:
         theirs = fields.get("protocol") if isinstance(fields.get("protocol"), int) else "unknown"
         raise BadMessage(
             "protocol", f"the actor speaks protocol {theirs} and the learner {PROTOCOL}; upgrade the older"

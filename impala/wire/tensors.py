@@ -92,6 +92,7 @@ class WeightsCodec:
         state |= {name: torch.empty(value.shape, dtype=dtype, device="meta") for name, value in like.named_parameters()}
         self._packing = _Packing(state)
         self._signature = self._packing.signature.encode()
+        self._inbox: tuple[memoryview, dict[str, Tensor]] | None = None
 
     def snapshot(self, net: nn.Module, overlap: bool = False) -> Callable[[], bytes]:
         """Copy the weights as they are now. The function returned, which any thread may call, gives their bytes."""
@@ -116,6 +117,9 @@ class WeightsCodec:
         start = len(self._signature)
         if payload[:start] != self._signature or len(payload) - start != self._packing.size:
             raise BadMessage("shapes", "the learner's net is not the one built here; install the same version on both")
-        buffer = torch.empty(self._packing.size, dtype=torch.uint8)
-        buffer.numpy().data[:] = memoryview(payload)[start:]
-        net.load_state_dict(self._packing.views(buffer))
+        if self._inbox is None:  # Kept, for an actor in a large fleet loads at nearly every step.
+            buffer = torch.empty(self._packing.size, dtype=torch.uint8)
+            self._inbox = buffer.numpy().data, self._packing.views(buffer)
+        memory, views = self._inbox
+        memory[:] = memoryview(payload)[start:]
+        net.load_state_dict(views)

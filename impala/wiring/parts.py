@@ -1,6 +1,7 @@
 """Builds actors, trainers and codecs from a config."""
 
 import contextlib
+import math
 import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,17 +10,19 @@ import numpy as np
 import torch
 
 from impala.algorithms import find_algorithm
-from impala.algorithms.trainer import Trainer
 from impala.config.schema import Config
 from impala.envs import make_envs
 from impala.errors import UsageError
 from impala.layout import Layout
+from impala.learner.intake import Loader
+from impala.learner.store import Store
+from impala.learner.trainer import Trainer
 from impala.nets.agent import Agent
 from impala.runtime.actor import Actor
-from impala.runtime.decoding import uploading
-from impala.runtime.network import Codecs
+from impala.runtime.network import Snapshot
 from impala.trajectory import Envs, Unroll
 from impala.wire.tensors import UnrollCodec, WeightsCodec
+from impala.wire.welcome import state_segments
 
 
 class ActorParts(NamedTuple):
@@ -56,7 +59,7 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
         raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
     agent = make_agent(config, layout)
     weights = _weights_codec(config, agent)
-    actor = Actor(envs, agent.for_acting(), config.fleet.unroll, seed)
+    actor = Actor(envs, agent.for_acting(), config.fleet.unroll, state_segments(config), seed)
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 
@@ -68,8 +71,14 @@ def make_trainer(config: Config, layout: Layout, device: torch.device) -> Traine
 
 
 def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
-    sizes = config.fleet.unroll, config.fleet.envs, agent.state_size, len(config.log_info)
-    return UnrollCodec(Unroll.zeros(agent.layout, *sizes, device="meta"), agent.layout)
+    return UnrollCodec(_delivery(config, agent), agent.layout)
+
+
+def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loader:
+    """Make a store, and what fills it. It holds a batch to train on, the next, and a delivery that straddles them."""
+    agent, deliveries = trainer.agent, math.ceil(2 * config.fleet.batch / config.fleet.envs) + 1
+    store = Store(_delivery(config, agent), agent.layout, deliveries, device)
+    return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, device))
 
 
 def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
@@ -77,12 +86,19 @@ def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
     return lambda: codec.snapshot(agent)()
 
 
-def codecs(config: Config, agent: Agent, device: torch.device) -> Codecs:
-    """Make what a learner on `device` needs to trade with actors."""
-    unrolls, weights = unroll_codec(config, agent), _weights_codec(config, agent)
-    overlap = config.fleet.overlap_copies and device.type == "cuda"
-    decode = uploading(unrolls, device) if overlap else unrolls.decode
-    return Codecs(decode, lambda: weights.snapshot(agent, overlap))
+def weights_snapshot(config: Config, agent: Agent, device: torch.device) -> Snapshot:
+    codec = _weights_codec(config, agent)
+    return lambda: codec.snapshot(agent, _overlaps(config, device))
+
+
+def _overlaps(config: Config, device: torch.device) -> bool:
+    return config.fleet.overlap_copies and device.type == "cuda"
+
+
+def _delivery(config: Config, agent: Agent) -> Unroll:
+    """The shapes of what an actor sends for a grant."""
+    sizes = config.fleet.unroll, config.fleet.envs, agent.state_size, len(config.log_info), state_segments(config)
+    return Unroll.zeros(agent.layout, *sizes, device="meta")
 
 
 def _weights_codec(config: Config, agent: Agent) -> WeightsCodec:

@@ -13,7 +13,7 @@ from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
 from impala.config.layers import merge, to_toml, validate
-from impala.config.schema import FAMILY_DEFAULTS, MAX_RECURRENT_UNROLL, Config, Family, Layer
+from impala.config.schema import FAMILY_DEFAULTS, Config, Family, Layer
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import UsageError
 from impala.layout import Layout
@@ -22,11 +22,11 @@ from impala.plugins import choose
 from impala.text import MAX_FILE_BYTES
 from impala.trajectory import Unroll
 from impala.wire.messages import MAX_PAYLOAD_BYTES
+from impala.wiring.device import choose_device
 from impala.wiring.video import check_can_film
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
-_SHORTEST_UNROLL = 16  # Below this, much of an unroll is the row that it shares with the one before.
-_ENOUGH_SEGMENT = 32  # A longer default is cut to this rather than leave actors idle.
+_BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no window.
 
 
 class Plan(NamedTuple):
@@ -52,7 +52,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
             mistakes.append(str(error))
 
     with noting():
-        chosen_device = _device(device)
+        chosen_device = choose_device(device)
 
     layout: Layout | None = None
     family: Family = "atari"
@@ -85,12 +85,8 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
     if mistakes or layout is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
-    if config.model.core == "lstm" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
-        config = _in_short_unrolls(config, MAX_RECURRENT_UNROLL)
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
-    if config.model.core == "none" and not {"unroll", "batch"} & set(asked.get("fleet", {})):
-        config = _cut_for(config, actors, keep_segment="segment" in asked.get("optim", {}))
     _check_sizes(config, layout)
     return Plan(config, layout, chosen_device)
 
@@ -98,16 +94,6 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
 def env_config(asked: Layer) -> Config:
     """Check only the settings that it takes to build the env."""
     return validate(Config, {key: asked[key] for key in ("env", "env_args", "atari", "log_info") if key in asked})
-
-
-def _device(name: str) -> torch.device:
-    name = name.lower()
-    if name not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"unknown device {name!r}; choose from auto, cpu, cuda")
-    if name == "cuda" and not torch.cuda.is_available():
-        why = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
-        raise UsageError(f"--device cuda was asked for, but {why}; use --device cpu")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def usual_choice(name: object) -> str:
@@ -148,30 +134,11 @@ def _check_evaluation(config: Config) -> None:
         check_can_film(config)
 
 
-def _in_short_unrolls(config: Config, longest: int) -> Config:
-    """Keep the steps in a batch as they are."""
-    unroll = min(config.fleet.unroll, longest)
-    sizes = {"unroll": unroll, "batch": config.fleet.batch * config.fleet.unroll // unroll}
-    return config.model_copy(update={"fleet": config.fleet.model_copy(update=sizes)})
-
-
 def _shared_among(config: Config, actors: int) -> Config:
-    """Give each actor few enough envs for all of them to fit in the lag window at once."""
+    """Give each of many actors fewer envs, for all that is at play adds to the lag."""
     fleet = config.fleet
-    share = max(_FEWEST_ENVS, math.floor(fleet.target_lag * fleet.batch / actors))
+    share = max(_FEWEST_ENVS, math.floor((fleet.target_lag or _BATCHES_AT_PLAY) * fleet.batch / actors))
     return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
-
-
-def _cut_for(config: Config, actors: int, keep_segment: bool) -> Config:
-    """Halve the unrolls until every actor fits in the lag window, but not below the segments that are trained on.
-
-    The lag, in frames and in gradient steps, stays the same.
-    """
-    segment = config.optim.segment if keep_segment else min(config.optim.segment, _ENOUGH_SEGMENT)
-    whole = 2 * math.lcm(_SHORTEST_UNROLL, segment)
-    while config.fleet.busy_actors < actors and config.fleet.unroll % whole == 0:
-        config = _in_short_unrolls(config, config.fleet.unroll // 2)
-    return config
 
 
 def _check_sizes(config: Config, layout: Layout) -> None:

@@ -23,13 +23,20 @@ from impala.run.display import Display
 from impala.run.evaluator import Evaluator, Spawn
 from impala.run.folder import RunFolder
 from impala.run.recorder import Recorder, Sources, reached_goal
-from impala.runtime.batching import Batcher
 from impala.runtime.learner import Feed, learn
 from impala.runtime.network import NetworkFeed, turn_away
 from impala.runtime.serial import SerialFeed
 from impala.wire.address import Address
 from impala.wire.server import Server
-from impala.wiring.parts import codecs, make_actor, make_trainer, seeded, unroll_codec, weights_encoder
+from impala.wiring.parts import (
+    make_actor,
+    make_loader,
+    make_trainer,
+    seeded,
+    unroll_codec,
+    weights_encoder,
+    weights_snapshot,
+)
 from impala.wiring.resume import initialize, plan_start
 
 log = logging.getLogger(__name__)
@@ -57,8 +64,9 @@ class Session:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
         self.config, self._layout, self._device = plan
-        if actors > (busy := self.config.fleet.busy_actors):
-            remedy = "for more, lower --fleet.envs or raise --fleet.batch"
+        fleet = self.config.fleet
+        if fleet.target_lag and actors > (busy := max(1, int(fleet.target_lag * fleet.batch / fleet.envs))):
+            remedy = "for more, raise --fleet.target-lag or set it to none"
             log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", busy, actors, remedy)
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -101,7 +109,9 @@ class Session:
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
     def network_feed(self, server: Server) -> NetworkFeed:
-        return NetworkFeed(server, self.config, self._layout, codecs(self.config, self._trainer.agent, self._device))
+        loader = make_loader(self.config, self._trainer, self._device)
+        snapshot = weights_snapshot(self.config, self._trainer.agent, self._device)
+        return NetworkFeed(server, self.config, self._layout, loader, snapshot)
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -109,15 +119,15 @@ class Session:
         self._stack.enter_context(seeded(seed))
         parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
-        batcher = Batcher(self.config.fleet.batch, self._layout)
+        loader, batch = make_loader(self.config, self._trainer, self._device), self.config.fleet.batch
         encode_weights = weights_encoder(self.config, self._trainer.agent)
-        return SerialFeed(parts.actor, parts.codec, batcher, lambda: parts.load_weights(encode_weights()))
+        return SerialFeed(parts.actor, parts.codec, loader, batch, lambda: parts.load_weights(encode_weights()))
 
     def train(self, feed: Feed, is_interrupted: Callable[[], bool], spawn: Spawn) -> Summary:
         self._announce()
         evaluator = Evaluator(self.folder, self.config.eval, spawn)
         with Display(self.config, self._began) as display, contextlib.closing(evaluator):
-            sources = Sources(self._trainer.state, feed.status, is_interrupted, display.show, evaluator)
+            sources = Sources(self._trainer.state, self._figures, feed.status, is_interrupted, display.show, evaluator)
             run = Recorder(self.folder, self.config, self._layout, self._progress, sources, self._began)
             try:
                 learn(self._trainer, feed, run)
@@ -126,6 +136,9 @@ class Session:
                     run.finish("failed", self._about())
                 raise
             return run.finish(run.outcome() or "failed", self._about())
+
+    def _figures(self) -> dict[str, float]:
+        return self._trainer.figures() | self._trainer.stages.drain()
 
     def _announce(self) -> None:
         config, agent = self.config, self._trainer.agent

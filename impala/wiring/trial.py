@@ -1,13 +1,16 @@
-"""Tries an env and a model for a few seconds, with the parts that a run would use."""
+"""Tries an env and a model on a few unrolls, with the parts that a run would use."""
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from impala.config.units import format_count
 from impala.errors import RunError
+from impala.learner.store import stored
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.trajectory import Unroll
@@ -40,19 +43,15 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
         parts.load_weights(encode_weights())
         _play(parts)
         played, (unroll, payload) = _timed(lambda: _play(parts))
-        frames = int(unroll.valid.sum()) * layout.frame_skip or 1
-        stacks, columns = unroll.restacked(layout), torch.arange(unroll.width)
-        rows = [stacks.segments(torch.full_like(columns, t), columns, steps=0) for t in range(config.fleet.unroll)]
-        thought, _ = _timed(lambda: [parts.agent.think(row) for row in rows])
-        yield "actor", f"{frames / played:,.0f} frames/s on one core, {min(1, thought / played):.0%} of it in the net"
         yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
+        store, slots = stored(unroll, layout, torch.device("cpu"))
+        picks = store.pick([(np.full_like(slots, t), slots) for t in range(store.steps)], steps=0)
+        thought = sum(_timed(partial(parts.agent.think, store.gather(row)))[0] for row in picks)
+        yield "acting", f"about {min(1, thought / played):.0%} of an actor's work is in the net"
 
         torch.set_num_threads(plan.threads)
-        batch = Unroll.join([unroll] * max(1, config.fleet.batch // unroll.width))
-        list(trainer.update(batch, 0))
-        trained, _ = _timed(lambda: list(trainer.update(batch, 0)))
-        rate = frames * batch.width / unroll.width / trained
-        yield "learner", f"{rate:,.0f} frames/s on {plan.device}, as much as {rate * played / frames:.1f} actors make"
+        list(trainer.update(stored(unroll, layout, plan.device), 0))
+        trainer.figures()
 
         # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
         parts.load_weights(encode_weights())

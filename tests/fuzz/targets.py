@@ -22,9 +22,14 @@ from impala.config.layers import from_toml, presets, read_layer, to_toml, valida
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
 from impala.layout import Layout
+from impala.learner.batching import summarize
+from impala.learner.intake import Loader
+from impala.learner.stages import Stages
+from impala.learner.store import stored
+from impala.learner.window import Pace
 from impala.run import checkpoints
-from impala.runtime.batching import Arrival, Batcher
 from impala.runtime.gateway import Gateway
+from impala.trajectory import Unroll
 from impala.wire import messages
 from impala.wire.server import Incoming
 from impala.wiring.parts import make_agent, unroll_codec
@@ -56,17 +61,15 @@ def message(data):
         return _converse(config, layout, codec, rest.split(BREAK))
     with contextlib.suppress(messages.BadMessage):
         unroll = codec.decode(codec.signature, zstandard.compress(rest) if depth == 2 else rest)
-        batcher = Batcher(unroll.width, layout)
-        batcher.add(Arrival("actor", unroll, 0))
-        (part,) = batcher.pop(0).contributions
-        json.dumps([part.frames, part.confidence, part.episodes], allow_nan=False)
+        json.dumps(summarize(unroll, range(unroll.width), layout), allow_nan=False)
     return None
 
 
 def _converse(config, layout, codec, headers):
     """Give the headers to a learner's gateway as one peer's, a few seconds apart."""
     server = SimpleNamespace(wake=lambda: None, send=lambda _, reply, *__: messages.decode(messages.encode(reply)))
-    gateway = Gateway(server, config, layout, codec.decode, lambda _: None)
+    store = stored(Unroll.zeros(layout, config.fleet.unroll, config.fleet.envs, 0), layout, torch.device("cpu")).store
+    gateway = Gateway(server, config, layout, Loader(codec, store, layout, Stages(), False), lambda _: None)
     gateway.publish(0, b"")
     logging.disable(logging.WARNING)
     try:
@@ -77,7 +80,7 @@ def _converse(config, layout, codec, headers):
                 received = bad
             gateway.handle(Incoming(b"peer", received), now=3.0 * turn)
             gateway.expire(now=3.0 * turn)
-            gateway.serve(now=3.0 * turn)
+            gateway.serve(3.0 * turn, Pace(turn, 1.0))
     except RunError as error:
         assert "every actor has failed" in str(error)
     finally:

@@ -30,7 +30,7 @@ def test_a_time_limit_bootstraps_and_termination_wins_over_it(also_terminates, v
     loss, fleet = {"discount": 0.9, "lam": 0}, {"unroll": 30}
     rig = Rig(toy("Constant"), env_args={"also_terminates": also_terminates}, loss=loss, fleet=fleet, frames=300)
     for update in range(300):
-        list(rig.trainer.update(unroll := rig.unroll(), frames=update))
+        list(rig.steps(unroll := rig.unroll(), frames=update))
         rig.send_weights()
     assert rig.agent(unroll).value.mean().item() == pytest.approx(value, rel=0.03)
 

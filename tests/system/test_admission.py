@@ -11,7 +11,7 @@ import zmq
 import zstandard
 
 from impala.machine import allow_descriptors
-from impala.run.dashboard import MAX_CHARTED_ACTORS
+from impala.run.dashboard import MAX_NAMED_ACTORS
 from impala.wire import messages
 from impala.wire.client import LinkLost
 from impala.wire.keys import derive_keys
@@ -180,4 +180,5 @@ def test_256_actors_restarting_five_times_leave_the_learner_bounded(learner, run
 
     assert len(run.next_report()["actors"]) == 256
     assert teacher.num_threads() <= threads + 5  # Up to four decoders start when they are first needed.
-    assert sum(tag.endswith("/score") and tag.startswith("actors/") for tag in charts(run.path)) == MAX_CHARTED_ACTORS
+    assert sum(tag.endswith("/score") and tag.startswith("actors/") for tag in charts(run.path)) == MAX_NAMED_ACTORS
+    assert len(list(run.path.glob("tensorboard/actors/*"))) == 256

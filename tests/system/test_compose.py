@@ -183,3 +183,7 @@ def test_the_gpu_override_is_valid_and_reserves_one_for_the_learner_alone(projec
     config = json.loads(project("-f", "compose.yaml", "-f", "docker/compose.gpu.yaml", "config", "--format", "json"))
     assert [name for name, service in config["services"].items() if "nvidia" in json.dumps(service)] == ["learner"]
     assert config["services"]["learner"]["build"]["args"]["TORCH_INDEX"] == ""
+    plain = json.loads(project("config", "--format", "json"))["services"]["learner"]["command"]
+    command = config["services"]["learner"]["command"]
+    at = command.index("--device")
+    assert command[at + 1] == "cuda" and command[:at] + command[at + 2 :] == plain

@@ -63,8 +63,17 @@ def test_actors_outlive_a_killed_learner_and_take_its_older_weights(learner, act
     later = until(lambda: [line for line in run.metrics if line["updates"] > resumed + 3 and "lag" in line])
     assert 0 < later[0]["lag"] <= 2 and player.poll() is None
     assert [line["frames"] for line in run.metrics] == sorted(line["frames"] for line in run.metrics)
-    steps = [step for step, _ in charts(run.path)["actors/box/score"]]
-    assert steps == sorted(set(steps))
+    for series in (charts(run.path)["actors/box/score"], charts(run.path, "actors/box")["actor/score"]):
+        steps = [step for step, _ in series]
+        assert steps == sorted(set(steps))
+
+
+def test_actors_that_nobody_announced_all_get_to_play_at_once(learner, actor, run):
+    learner("--env", toy("Faulty"), "--env-arg", "delay=0.004")
+    actor("first")
+    run.rises()
+    actor("more", "--procs", 4)
+    until(lambda: [actor["state"] for actor in run.status["actors"]] == ["acting"] * 5)
 
 
 def test_an_actor_gives_up_on_a_learner_that_never_returns(learner, actor, run, address):

@@ -102,7 +102,7 @@ def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tm
     until(lambda: not living(children), seconds=5)
 
 
-def test_killed_actors_come_back_under_their_names_and_tensorboard_overlays_them(train, run):
+def test_killed_actors_come_back_under_their_names_and_each_is_a_run_in_tensorboard(train, run):
     command = train(*LIGHT, "--actors", 2, "--tensorboard")
     run.hears_from("local-2")
     command.actors()[0].parent().kill()
@@ -111,12 +111,12 @@ def test_killed_actors_come_back_under_their_names_and_tensorboard_overlays_them
 
     url = re.search(r"http://127\.0\.0\.1:\d+/", command.log)[0]
 
-    def overlaid():
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}data/plugin/custom_scalars/layout") as reply:
-            return json.load(reply).get("category")
+    def runs_with_a_score():
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}data/plugin/scalars/tags") as reply:
+            return {name for name, tags in json.load(reply).items() if "actor/score" in tags}
 
-    (pattern,) = next(chart for chart in until(overlaid)[0]["chart"] if chart["title"] == "score")["multiline"]["tag"]
-    assert {tag for tag in charts(run.path) if re.match(pattern, tag)} == {"actors/local/score", "actors/local-2/score"}
+    until(lambda: runs_with_a_score() == {"actors/local", "actors/local-2"})
+    assert charts(run.path, "actors/local")["actor/score"][0] == charts(run.path)["actors/local/score"][0]
     children = command.children(recursive=True)
     command.terminate()
     assert command.wait(10) == 143

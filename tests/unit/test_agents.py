@@ -10,6 +10,7 @@ from torch import distributions
 from impala.algorithms import ALGORITHMS
 from impala.algorithms.q_learning import action_values
 from impala.nets.heads import Gaussian, MultiCategorical
+from impala.nets.lstm import LSTM
 from tests import toy_envs
 from tests.builders import Rig, toy
 from tests.unit.test_loss import figures, rig_with_policy, unroll_of
@@ -145,10 +146,33 @@ def test_with_an_lstm_the_learners_logits_equal_the_behaviour_logits(env, env_ar
     unrolls = [rig.unroll() for _ in range(5)]
     for unroll in unrolls:
         torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
-        for minibatch in rig.trainer._minibatches(unroll):
+        for minibatch in rig.minibatches(unroll):
             torch.testing.assert_close(rig.agent(minibatch).logits, minibatch.logits, atol=1e-5, rtol=1e-5)
     unrolls[1].state.zero_()
     assert not rig.agent(unrolls[1]).logits.allclose(unrolls[1].logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(("asked", "steps"), [(8, 6), (0, 30), (99, 30)])
+def test_an_lstm_trains_on_segments_from_the_state_that_the_actor_had(asked, steps):
+    settings = {"model": {"core": "lstm"}, "fleet": {"unroll": 30}, "optim": {"lstm_segment": asked, "minibatch": 30}}
+    rig = Rig("Breakout", atari={"max_game_frames": 200, "screen_size": 36}, **settings)
+    rig.shake()
+    for minibatch in [minibatch for _ in range(3) for minibatch in rig.minibatches(rig.unroll())]:
+        assert len(minibatch.valid) == steps
+        with torch.no_grad():
+            torch.testing.assert_close(rig.agent(minibatch).logits, minibatch.logits, atol=1e-5, rtol=1e-5)
+
+
+def test_the_lstms_gradients_match_finite_differences():
+    core = LSTM(2, 3).double()
+    first = torch.zeros(5, 2, dtype=torch.bool)
+    first[[0, 3], [0, 1]] = True
+
+    def run(inputs, state, weight):
+        return torch.func.functional_call(core, {"from_state.weight": weight}, (inputs, first, state))
+
+    given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 2, 2), (2, 6), (12, 3))]
+    assert torch.autograd.gradcheck(run, given)
 
 
 def test_the_lstm_is_torchs_own_and_forgets_at_an_episodes_start():
@@ -165,10 +189,10 @@ def test_the_lstm_is_torchs_own_and_forgets_at_an_episodes_start():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_agent_trains_every_weight_with_an_lstm_and_curiosity(algo):
     rig = Rig("CartPole-v1", algo=algo, curiosity="icm", model={"core": "lstm"})
-    trained = {name: value for name, value in rig.trainer._nets.named_parameters() if value.requires_grad}
+    trained = {name: value for name, value in rig.trainer.step.nets.named_parameters() if value.requires_grad}
     before = {name: value.clone() for name, value in trained.items()}
     for frames in range(2):
-        list(rig.trainer.update(rig.unroll(), frames))
+        list(rig.steps(rig.unroll(), frames))
     assert [name for name, value in trained.items() if value.equal(before[name])] == []
     assert {"algorithm.agent.core.from_state.weight", "icm.ahead.0.weight"} < set(trained)
 
@@ -176,15 +200,15 @@ def test_every_agent_trains_every_weight_with_an_lstm_and_curiosity(algo):
 def test_curiosity_adds_to_valid_rewards_only_and_never_to_scores():
     rig = Rig(toy("Counter"), curiosity="icm", icm={"env_reward_weight": 0}, loss={"discount": 0})
     unroll = rig.unroll()
-    _, got = rig.trainer.loss(unroll)
+    _, got = rig.loss(unroll)
     assert (got["curiosity_bonus"] > 0).equal(unroll.valid)
     torch.testing.assert_close(got["value_target"][unroll.valid], got["curiosity_bonus"][unroll.valid])
-    assert set(unroll.episodes()) == {(7.0, 3)}
+    assert set(rig.episodes(unroll)[0]) == {(7.0, 3)}
 
 
 def test_a_torsos_buffers_travel_with_its_weights():
     rig = Rig("CartPole-v1", model={"torso": toy("restless_torso")})
-    list(rig.trainer.update(rig.unroll(), frames=0))
+    list(rig.steps(rig.unroll(), frames=0))
     rig.send_weights()
     ours, theirs = rig.agent.torsos[0][1], rig.acting_agent.torsos[0][1]
     assert ours.running_mean.any() and ours.running_mean.equal(theirs.running_mean)

@@ -78,7 +78,7 @@ def test_a_game_of_breakout_is_five_lives_and_one_score(life_loss_terminal, zero
     moves = unroll.transitions(0.99)
     end = int((~moves.valid[:, 0]).nonzero()[0])
     assert (moves.discount[: end + 1] == 0).sum() == zeros
-    assert unroll.episodes()[0] == (moves.reward[:end].sum(), end)
+    assert rig.episodes(unroll)[0][0] == (moves.reward[:end].sum(), end)
 
 
 def test_scores_are_raw():
@@ -89,7 +89,7 @@ def test_scores_are_raw():
 def test_restacked_frames_are_the_emulators_own_stacks():
     rig = Rig("Breakout", fleet={"unroll": 7, "envs": 2})
     envs = AtariEnvs("breakout", AtariConfig(max_game_frames=100), [3, 4])
-    actor = Actor(envs, rig.agent, steps=7, seed=0)
+    actor = Actor(envs, rig.agent, steps=7, segments=1, seed=0)
     twin = AtariVectorEnv("breakout", 2, num_threads=1, max_num_frames_per_episode=100)
     stack, resets = twin.reset(seed=3)[0], 0
     for _ in range(10):

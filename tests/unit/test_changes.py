@@ -53,7 +53,7 @@ def plain_calls(agent):
 
 
 def rows(unroll):
-    return [unroll.segments(torch.full((WIDTH,), t), torch.arange(WIDTH), 0) for t in range(STEPS + 1)]
+    return [Unroll.from_tensors({k: v[t : t + 1] for k, v in unroll.tensors().items()}) for t in range(STEPS + 1)]
 
 
 MODELS = [{}, {"torso": "nature"}, {"side": 44}, {"side": 42}, {"normalize_input": False}, {"separate_value": True}]

@@ -187,15 +187,15 @@ def test_envs_without_images_get_an_mlp(env):
         ({}, 1, (8, 128, 8)),
         ({}, 2, (8, 128, 8)),
         ({}, 4, (4, 128, 8)),
-        ({}, 9, (2, 64, 16)),
-        ({}, 1000, (2, 32, 32)),
-        ({"optim": {"segment": 2}}, 1000, (2, 16, 64)),
-        ({"optim": {"segment": 64}}, 1000, (2, 64, 16)),
-        ({"fleet": {"batch": 8}}, 1000, (2, 128, 8)),
-        ({"model": {"core": "lstm"}, "optim": {"segment": 2}}, 1000, (2, 32, 32)),
+        ({}, 9, (2, 128, 8)),
+        ({}, 1000, (2, 128, 8)),
+        ({"fleet": {"envs": 8}}, 1000, (8, 128, 8)),
+        ({"fleet": {"target_lag": 6}}, 8, (6, 128, 8)),
+        ({"model": {"core": "lstm"}}, 2, (8, 128, 8)),
+        ({"model": {"core": "lstm"}}, 1000, (2, 128, 8)),
     ],
 )
-def test_more_actors_get_fewer_envs_and_then_shorter_unrolls(asked, actors, sizes):
+def test_more_actors_get_fewer_envs_and_the_same_unrolls(asked, actors, sizes):
     fleet = resolve(asked, actors=actors).config.fleet
     assert (fleet.envs, fleet.unroll, fleet.batch) == sizes
 

@@ -7,6 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from impala.config.schema import FleetConfig
+from impala.learner.window import Pace
 from impala.run.display import trend
 from impala.runtime.bottleneck import Waits, diagnose
 from impala.runtime.fleet import MAX_ACTORS, Fleet
@@ -38,7 +39,7 @@ def test_the_window_bounds_the_lag_and_every_actor_gets_turns(actors, envs, batc
     join(fleet, "h", actors=actors)
     version, playing, delivered, lags, turns = 0, [], deque(), [], Counter()
     while version < 2000:
-        playing += [(actor, ticket, version) for actor, ticket in fleet.grants(now=0)]
+        playing += [(actor, ticket, version) for actor, ticket in fleet.grants(0, Pace())]
         assert len(playing) * envs + len(delivered) <= max(lag * batch, batch - 1 + envs)
         if len(delivered) >= batch and (not playing or chance.random() < 0.3):
             lags += [version - delivered.popleft() for _ in range(batch)]
@@ -57,28 +58,28 @@ def test_the_window_bounds_the_lag_and_every_actor_gets_turns(actors, envs, batc
 def test_a_lone_actor_gets_its_next_grant_ahead():
     fleet = Fleet(FleetConfig(target_lag=8))
     join(fleet, "h")
-    assert len(list(fleet.grants(now=0))) == 2
+    assert len(list(fleet.grants(0, Pace()))) == 2
 
 
 def test_the_grants_of_the_dead_go_to_the_living():
     fleet = Fleet(FleetConfig())
     dead = join(fleet, "dead")
-    list(fleet.grants(now=0))
+    list(fleet.grants(0, Pace()))
     living = join(fleet, "living")
     living.heard_at = 5
-    assert not list(fleet.grants(now=5)) and fleet.silent_hosts(now=11) == [dead]
+    assert not list(fleet.grants(5, Pace())) and fleet.silent_hosts(now=11) == [dead]
     fleet.leave(dead, now=11)
-    assert [actor for actor, _ in fleet.grants(now=11)] == living.actors * 2
+    assert [actor for actor, _ in fleet.grants(11, Pace())] == living.actors * 2
 
 
 def test_a_slow_actor_keeps_its_grants_and_a_stuck_one_lends_them():
     fleet = Fleet(FleetConfig())
     host = join(fleet, "h")
-    (actor, ticket), _ = fleet.grants(now=0)
+    (actor, ticket), _ = fleet.grants(0, Pace())
     assert not any(beat(fleet, host, steps=second // 8, now=second) for second in range(100))
     other = join(fleet, "other")
     assert beat(fleet, host, steps=99 // 8, now=110) == [actor] and actor.alive
-    assert [actor for actor, _ in fleet.grants(now=110)] == other.actors * 2
+    assert [actor for actor, _ in fleet.grants(110, Pace())] == other.actors * 2
     fleet.redeem(actor, ticket, now=111)
     with pytest.raises(BadMessage, match="not asked for"):
         fleet.redeem(actor, ticket, now=111)
@@ -122,8 +123,10 @@ def test_the_roster_is_bounded():
     ],
 )
 def test_the_bottleneck_comes_with_what_helps(waits, bottleneck, setting):
-    name, advice = diagnose(waits, target_lag=2)
+    name, advice = diagnose(waits, FleetConfig(target_lag=2))
     assert name == bottleneck and setting in advice
+    name, advice = diagnose(waits, FleetConfig())
+    assert name == bottleneck and "target-lag" not in advice
 
 
 def test_a_share_follows_the_last_few_seconds():

@@ -1,13 +1,16 @@
 """IMPALA's loss and the trainer, on unrolls whose right answer can be worked out by hand."""
 
 import math
+from statistics import fmean
 
 import pytest
 import torch
 
 from impala.algorithms.impala import Impala
-from impala.algorithms.optimizers import Adam, Muon, MuonRMS, RMSProp, orthogonalize
+from impala.algorithms.muon import orthogonalize
+from impala.algorithms.optimizers import Adam, Muon, MuonRMS, RMSProp
 from impala.errors import RunError
+from impala.learner.store import stored
 from impala.trajectory import Unroll
 from impala.wiring.parts import weights_encoder
 from tests.builders import Rig, toy
@@ -34,14 +37,14 @@ def unroll_of(rig, mu, rewards, terminal=True):
 def figures(rig, unroll, **settings):
     algorithm = rig.trainer.algorithm
     algorithm.settings = algorithm.Settings(**settings)
-    loss, figures = rig.trainer.loss(unroll)
+    loss, figures = rig.loss(unroll)
     return {name: value.flatten().tolist() for name, value in (figures | {"loss": loss}).items()}
 
 
 @pytest.mark.parametrize(("mu", "pi", "target"), [(0.8, 0.2, 0.25), (0.2, 0.8, 1.0)])
 def test_the_ratio_is_target_over_behaviour(mu, pi, target):
     rig = rig_with_policy(pi)
-    first_step = next(rig.trainer.update(unroll_of(rig, mu, [1.0]), frames=0))
+    first_step = next(rig.steps(unroll_of(rig, mu, [1.0]), frames=0))
     assert first_step["value_target"] == pytest.approx(target)
 
 
@@ -70,7 +73,7 @@ def test_the_loss_is_policy_plus_value_less_entropy():
 @pytest.mark.parametrize(("frames", "weight"), [(0, 0.4), (500, 0.25), (1000, 0.1), (9000, 0.1)])
 def test_the_entropy_boost_falls_to_one_and_stays(frames, weight):
     rig = rig_with_policy(0.5, loss={"entropy_weight": 0.1, "entropy_boost": 4, "boost_frames": "1k"})
-    first_step = next(rig.trainer.update(unroll_of(rig, 0.5, [0.0]), frames))
+    first_step = next(rig.steps(unroll_of(rig, 0.5, [0.0]), frames))
     assert first_step["loss"] == pytest.approx(-weight * math.log(2))
 
 
@@ -85,20 +88,38 @@ def test_an_invalid_transition_has_no_gradient():
     rig = rig_with_policy(0.3)
     unroll = unroll_of(rig, 0.5, [1.0])
     unroll.first[1] = True
-    assert next(rig.trainer.update(unroll, frames=0))["grad_norm"] == 0
+    assert next(rig.steps(unroll, frames=0))["grad_norm"] == 0
+
+
+def test_figures_are_means_over_the_steps_since_they_were_last_read():
+    rigs = [Rig("CartPole-v1", optim={"minibatch": 16, "segment": 8}) for _ in range(2)]
+    unroll = rigs[0].unroll()
+    each = list(rigs[0].steps(unroll))
+    list(rigs[1].trainer.update(stored(unroll, rigs[1].layout, rigs[1].device), 0))
+    assert len(each) == 12
+    assert rigs[1].trainer.figures() == pytest.approx({k: fmean(step[k] for step in each) for k in each[0]}, rel=1e-4)
+    assert rigs[1].trainer.figures() == {}
+
+
+def test_a_long_gradient_is_cut_to_the_limit_and_a_short_one_left():
+    for limit in (1e-3, 1e3):
+        rig = rig_with_policy(0.3, optim={"max_grad_norm": limit})
+        norm = next(rig.steps(unroll_of(rig, 0.5, [1.0])))["grad_norm"]
+        used = torch.cat([parameter.grad.flatten() for parameter in rig.agent.parameters()]).norm()
+        assert 1e-3 < norm < 1e3 and used.item() == pytest.approx(min(norm, limit))
 
 
 def test_a_log_ratio_of_100_gives_a_finite_loss():
     rig = rig_with_policy(0.5)
     unroll = unroll_of(rig, 0.5, [1.0, 1.0])
     unroll.logits[..., 0] = -100
-    assert all(math.isfinite(value) for step in rig.trainer.update(unroll, frames=0) for value in step.values())
+    assert all(math.isfinite(value) for step in rig.steps(unroll, frames=0) for value in step.values())
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     rig = rig_with_policy(0.5)
     with pytest.raises(RunError, match="not finite"):
-        list(rig.trainer.update(unroll_of(rig, 0.5, [math.nan]), frames=0))
+        list(rig.steps(unroll_of(rig, 0.5, [math.nan]), frames=0))
     assert all(tensor.isfinite().all() for tensor in rig.trainer.state().values())
 
 
@@ -113,7 +134,7 @@ def test_each_pass_trains_on_every_transition_once(monkeypatch):
     rig = Rig(toy("Counter"), env_args={"lengths": [99]}, fleet=fleet, optim=optim)
     seen, loss = [], Impala.loss
     monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
-    list(rig.trainer.update(rig.unroll(), frames=0))
+    list(rig.steps(rig.unroll(), frames=0))
     assert [tuple(unroll.valid.shape) for unroll in seen] == [(4, 3)] * 6
     steps = torch.cat([unroll.observation["observation"][:-1, :, 1].flatten() for unroll in seen])
     assert sorted(steps.tolist()) == sorted(list(range(12)) * 6)
@@ -153,7 +174,9 @@ def test_muon_moves_a_hidden_layer_about_equally_in_every_direction(shape):
 
 def last_step(kind, gradients):
     weight = torch.zeros_like(gradients[0])
-    optimizer = kind({"torsos.0.weight": weight, "policy.weight": torch.zeros(1)}, 1e-8, torch.float32)
+    head = torch.zeros(1)
+    head.grad = torch.zeros(1)
+    optimizer = kind({"torsos.0.weight": weight, "policy.weight": head}, 1e-8, torch.float32)
     for weight.grad in gradients:
         weight.zero_()
         optimizer.step(torch.tensor(1.0))
@@ -175,6 +198,23 @@ def test_muon_rms_takes_a_longer_step_on_a_surprise_up_to_a_limit(surprise, leng
     assert ratio.item() == pytest.approx(length, rel=0.03)
 
 
+@pytest.mark.parametrize("kind", [Muon, MuonRMS])
+def test_layers_that_are_stepped_together_move_as_each_would_alone(kind):
+    torch.manual_seed(0)
+    gradients = {
+        f"torsos.{n}": torch.randn(4, *shape) * 10**n for n, shape in enumerate([(3, 20), (12, 5), (6, 2, 2, 2)])
+    }
+    layers = {name: torch.zeros_like(values[0]) for name, values in gradients.items()}
+    optimizer = kind(layers, 1e-8, torch.float32)
+    assert len(optimizer._groups) == 1
+    for step in range(4):
+        for name, layer in layers.items():
+            layer.zero_().grad = gradients[name][step]
+        optimizer.step(torch.tensor(1.0))
+    for name, layer in layers.items():
+        torch.testing.assert_close(layer, last_step(kind, gradients[name]), atol=1e-3, rtol=0)
+
+
 def test_muon_rms_stays_still_without_a_gradient():
     assert not last_step(MuonRMS, torch.zeros(3, 4, 8)).any()
 
@@ -184,7 +224,7 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
     left, _, right = torch.linalg.svd(
         torch.randn(shape, generator=torch.Generator().manual_seed(0)), full_matrices=False
     )
-    result = orthogonalize(left @ torch.logspace(0, -2, min(shape)).diag() @ right, torch.float32)
+    result = orthogonalize((left @ torch.logspace(0, -2, min(shape)).diag() @ right)[None], torch.float32)[0]
     sizes = left.T @ result @ right.T
     assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)
@@ -203,5 +243,5 @@ def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, rewa
 
 def test_the_rate_falls_with_the_root_of_the_frames_and_with_the_schedule():
     rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "decay_frames": 100})
-    rates = [next(rig.trainer.update(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 300)]
+    rates = [next(rig.steps(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 300)]
     assert rates == pytest.approx([0.008, 0.002])

@@ -26,7 +26,7 @@ def test_torsos_have_the_published_sizes(name, parameters):
 def test_every_torso_trains_on_the_smallest_image(torso):
     rig = Rig(toy("Match"), env_args={"form": "image"}, model={"torso": torso, "precision": "auto"})
     before = [parameter.clone() for parameter in rig.agent.parameters()]
-    list(rig.trainer.update(rig.unroll(), frames=0))
+    list(rig.steps(rig.unroll(), frames=0))
     assert not any(old.equal(new) for old, new in zip(before, rig.agent.parameters(), strict=True))
 
 
@@ -37,7 +37,7 @@ def test_a_compiled_torso_is_one_graph_and_trains_as_the_plain_one_does(monkeypa
     monkeypatch.setenv("CXX", "sh")
     rigs = [Rig(toy("Match"), env_args={"form": "image"}, model={"compile": on}) for on in (False, True)]
     unroll = rigs[0].unroll()
-    plain, compiled = (list(rig.trainer.update(unroll, frames=0))[-1] for rig in rigs)
+    plain, compiled = (list(rig.steps(unroll, frames=0))[-1] for rig in rigs)
     assert len(graphs) == 1 and compiled == pytest.approx(plain, rel=1e-3)
 
 
@@ -69,6 +69,14 @@ def test_without_normalising_an_image_is_divided_by_255():
     assert normalizer(screens, torch.float32).unique().tolist() == pytest.approx([0.2])
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_gpus_way_to_standardise_gives_the_cpus_numbers(adaptive):
+    normalizer, screens = Normalizer(SCREEN, adaptive), torch.randint(256, (5, 84, 84, 4), dtype=torch.uint8)
+    normalizer.update(screens[:2])
+    at_once = normalizer._standardize_at_once(screens, torch.float32).permute(0, 3, 1, 2)
+    torch.testing.assert_close(at_once, normalizer(screens, torch.float32), atol=1e-4, rtol=0)
+
+
 def test_each_discrete_entry_gets_its_own_code():
     one_hot = OneHot(Input(kind="discrete", shape=(2,), dtype="int64", classes=(2, 3)))
     assert one_hot(torch.tensor([[1, 0]]), torch.float32).tolist() == [[0, 1, 1, 0, 0]]
@@ -85,10 +93,10 @@ def test_16_bit_weights_keep_actor_and_learner_close(monkeypatch, native, dtype)
 
 
 def test_centred_features_lose_their_mean_and_take_no_push_on_it():
-    center, features = Center(3), (torch.randn(8, 4, 3) + 5).requires_grad_()
+    center, features = Center(3), (torch.randn(32, 3) + 5).requires_grad_()
     for _ in range(400):
         centred = center(features)
-    torch.testing.assert_close(centred, features - features.mean((0, 1)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(centred, features - features.mean(0), atol=1e-3, rtol=0)
     centred.sum().backward()
     assert features.grad.abs().max() < 1e-6
 
@@ -96,7 +104,7 @@ def test_centred_features_lose_their_mean_and_take_no_push_on_it():
 @pytest.mark.parametrize("model", [{}, {"separate_value": True}, {"core": "lstm"}])
 def test_an_actor_centres_features_as_the_learner_does(model):
     rig = Rig(toy("Match"), env_args={"form": "image"}, model=model | {"center_features": True})
-    list(rig.trainer.update(rig.unroll(), frames=0))
+    list(rig.steps(rig.unroll(), frames=0))
     rig.shake()
     rig.unroll()  # Its first row is from the weights before.
     unroll = rig.unroll().restacked(rig.layout)
@@ -110,6 +118,6 @@ def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
     optimizer = Adam(dict(value.named_parameters()), 1e-6, torch.float32)
     for _ in range(100):
         value.zero_grad()
-        (error := (value(torch.zeros(4)) + 1.5).square()).backward()
+        (error := (value(torch.zeros(1, 4)) + 1.5).square()).backward()
         optimizer.step(torch.tensor(1e-3))
     assert error < 0.01

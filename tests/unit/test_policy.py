@@ -17,6 +17,7 @@ import torch
 
 import impala
 from impala.envs import make_env
+from impala.launch import rehearsal
 from impala.run.checkpoints import AGENT, find_checkpoint
 from impala.wiring.resolve import resolve
 from tests.builders import Rig, charts, lines, toy
@@ -156,10 +157,12 @@ def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplo
 @pytest.mark.parametrize(
     "flags", [["--fleet.batch", 2], ["--env", "CartPole-v1", "--algo", "sarsa", "--model.core", "lstm"]]
 )
-def test_check_reports_each_part_and_writes_nothing(cli, tmp_path, flags):
+def test_check_reports_each_part_and_writes_nothing(cli, tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(rehearsal, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(rehearsal, "TIMED_SECONDS", 0.2)
     code, out, _ = cli("check", *flags)
     topics = [line.split()[0] for line in out.splitlines()]
-    assert (code, topics) == (0, ["env", "layout", "net", "actor", "wire", "learner", "agreement"])
+    assert (code, topics) == (0, ["env", "layout", "net", "wire", "acting", "agreement", "actor", "learner", "run"])
     assert not list(tmp_path.iterdir())
 
 

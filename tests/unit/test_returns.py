@@ -45,6 +45,12 @@ def test_vtrace_matches_the_papers_sum(steps, width, lam, rho_max, c_max, seed):
         assert advantage[:, b].tolist() == pytest.approx(slow_advantage)
 
 
+def test_a_long_unroll_gives_the_discounted_sum_across_its_halves():
+    zeros = torch.zeros(301, 2, dtype=torch.float64)
+    target, _ = impala.vtrace(zeros[1:], zeros[1:] + 1, zeros[1:] + 0.99, zeros)
+    assert target[:, 1].tolist() == pytest.approx([(1 - 0.99**left) / 0.01 for left in range(300, 0, -1)])
+
+
 def test_on_policy_vtrace_is_the_n_step_return_and_is_detached():
     value = torch.tensor([[5.0], [6.0], [8.0]], requires_grad=True)
     target, advantage = impala.vtrace(torch.zeros(2, 1), torch.tensor([[1.0], [2.0]]), torch.full((2, 1), 0.5), value)

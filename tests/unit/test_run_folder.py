@@ -10,8 +10,8 @@ import torch
 
 import impala
 from impala.algorithms.impala import Impala
-from impala.algorithms.trainer import Trainer
 from impala.errors import RunError, UsageError
+from impala.learner.trainer import Trainer
 from impala.run import checkpoints, recorder
 from impala.run.checkpoints import read_checkpoint, save_checkpoint
 from impala.run.folder import RunFolder
@@ -61,7 +61,7 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     def spy(self, batch, frames):
         starts.append((frames, {name: value.clone() for name, value in self.state().items()}))
         steps = list(update(self, batch, frames))
-        starts[-1] += (steps[0]["lr"],)
+        starts[-1] += (self.step.lr.item(),)
         yield from steps
         if len(starts) == 5:
             signal.raise_signal(signal.SIGTERM)
@@ -89,7 +89,7 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
 def test_a_restored_agent_computes_what_the_saved_one_did():
     before, after = Rig("CartPole-v1"), Rig("CartPole-v1", seed=5)
     unroll = before.unroll()
-    list(before.trainer.update(unroll, frames=0))
+    list(before.steps(unroll, frames=0))
     after.trainer.restore(before.trainer.state())
     assert after.agent(unroll).value.equal(before.agent(unroll).value)
 

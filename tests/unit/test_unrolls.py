@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from impala.nets.torsos import TORSOS
-from impala.runtime.batching import Arrival, Batcher
-from impala.trajectory import _restack, _restack_at_once
 from tests.builders import Rig, toy
 
 
@@ -20,7 +18,7 @@ def test_every_transition_arrives_once_and_in_order():
         seen, moves = unroll.observation["observation"][:, 1].tolist(), unroll.transitions(1.0)
         for t in moves.valid[:, 1].nonzero().flatten().tolist():
             got.append((seen[t], seen[t + 1], moves.reward[t, 1].item(), moves.discount[t, 1].item()))
-        episodes += unroll.columns(1, 2).episodes()
+        episodes += rig.episodes(unroll)[1]
 
     played = (
         ([episode, t], [episode, t + 1], 7.0 * (t + 1 == length), 1.0 * (t + 1 < length))
@@ -35,7 +33,7 @@ def test_every_transition_arrives_once_and_in_order():
 @pytest.mark.parametrize("steps", [1, 2, 3, 4])
 def test_an_episode_is_reported_once_wherever_unrolls_are_cut(steps):
     rig = Rig(toy("Counter"), fleet={"unroll": steps, "envs": 1})
-    assert [episode for _ in range(12 // steps) for episode in rig.unroll().episodes()] == [(7.0, 3)] * 3
+    assert [episode for _ in range(12 // steps) for episode in rig.episodes(rig.unroll())[0]] == [(7.0, 3)] * 3
 
 
 def test_the_last_row_opens_the_next_unroll():
@@ -85,36 +83,3 @@ def test_actions_are_drawn_from_the_logits():
     rig.send_weights()
     shares = rig.unroll().action.flatten().bincount() / (501 * 8)
     assert shares.tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.025)
-
-
-def test_segments_are_slices_with_the_action_before_them():
-    unroll = Rig("CartPole-v1").unroll()
-    segments = unroll.segments(start=torch.tensor([0, 8]), column=torch.tensor([2, 1]), steps=4)
-    assert segments.logits[:, 0].equal(unroll.logits[0:5, 2]) and segments.logits[:, 1].equal(unroll.logits[8:13, 1])
-    assert segments.previous_action.tolist() == [unroll.previous_action[2], unroll.action[7, 1]]
-
-
-def test_a_gpus_way_to_restack_gives_the_cpus_stacks():
-    frames, first = torch.randint(1, 256, (13, 3, 2, 5), dtype=torch.uint8), torch.zeros(10, 3, dtype=torch.bool)
-    first[[0, 1, 4, 5, 9], [0, 1, 1, 1, 2]] = True
-    stacks = _restack_at_once(frames, first)
-    assert stacks.equal(_restack(frames, first))
-    assert stacks[6, 1, 0, 0].tolist() == [frames[9, 1, 0, 0], frames[8, 1, 0, 0], 0, 0]
-
-
-def test_batches_split_deliveries_and_lose_nothing():
-    rig = Rig("CartPole-v1")
-    unrolls, batcher = (
-        [rig.unroll() for _ in range(4)],
-        Batcher(size=4, layout=rig.layout.model_copy(update={"frame_skip": 4})),
-    )
-    for version, unroll in enumerate(unrolls):
-        batcher.add(Arrival(f"a{version}", unroll, version))
-    batches = [batcher.pop(version=5) for _ in range(3)]
-    parts = [part for batch in batches for part in batch.contributions]
-
-    assert batcher.pop(version=5) is None
-    assert torch.cat([b.unroll.logits for b in batches], 1).equal(torch.cat([u.logits for u in unrolls], 1))
-    assert [(part.actor, part.lag) for part in parts[:3]] == [("a0", 5), ("a1", 4), ("a1", 4)]
-    assert sum(part.frames for part in parts) == 4 * sum((~unroll.first[1:]).sum() for unroll in unrolls)
-    assert sum(len(part.episodes) for part in parts) == sum(len(unroll.episodes()) for unroll in unrolls)

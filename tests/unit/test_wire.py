@@ -29,7 +29,7 @@ def test_a_message_survives_the_trip():
         (b"\x90" * (messages.MAX_HEADER_BYTES + 1), "oversized"),
         (b"\xdd\xff\xff\xff\xff", "malformed"),
         (b"\x91" * 5000, "malformed"),
-        (msgpack.packb({"kind": "hello", "protocol": 2, "whatever": 1}), "protocol"),
+        (msgpack.packb({"kind": "hello", "protocol": 99, "whatever": 1}), "protocol"),
         (msgpack.packb(HELLO.model_dump() | {"actors": 10**6}), "malformed"),
         (msgpack.packb(Grant(actor=0, ticket=1, min_version=0).model_dump() | {"ticket": "1"}), "malformed"),
         (msgpack.packb({"kind": [1]}), "malformed"),

@@ -54,9 +54,8 @@ class Layers:
 
     def _standardizer(self) -> tuple[Array, Array]:
         """Return the mean and the scale of each run."""
-        mean, scale = (
-            part.numpy()[:, : self._width].reshape(-1, RUN * STACK) for part in self._normalizer.mean_and_scale()
-        )
+        parts = self._normalizer.mean, self._normalizer.scale
+        mean, scale = (part.numpy()[:, : self._width].reshape(-1, RUN * STACK) for part in parts)
         return mean, scale
 
     def _runs(self, pixels: Array, image: Array, place: Array, mean: Array, scale: Array) -> Array:

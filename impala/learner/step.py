@@ -1,0 +1,84 @@
+"""One gradient step. Its shapes are fixed, it reads nothing back, and what changes between steps is in tensors."""
+
+from collections import defaultdict
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from impala.algorithms.base import Algorithm, Loss
+from impala.algorithms.curiosity import Curiosity
+from impala.algorithms.optimizers import OPTIMIZERS
+from impala.config.schema import Config
+from impala.errors import UsageError
+from impala.returns import clip_reward
+from impala.trajectory import Transitions, Unroll
+
+
+class Figures(NamedTuple):
+    names: tuple[str, ...]
+    values: Tensor  # One for each name, and then the gradient's norm for each net.
+
+
+class GradientStep:
+    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device) -> None:
+        self.lr = torch.zeros((), device=device)
+        self._algorithm = algorithm.to(device)
+        self._curiosity = Curiosity(algorithm.agent, config.icm).to(device) if config.curiosity == "icm" else None
+        self._optim = config.optim
+        self.nets = nn.ModuleDict({"algorithm": algorithm} | ({"icm": self._curiosity} if self._curiosity else {}))
+        trained = {name: parameter for name, parameter in self.nets.named_parameters() if parameter.requires_grad}
+        self.optimizer = OPTIMIZERS[config.optim.name](dict(trained), config.optim.eps, algorithm.agent.dtype)
+        # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
+        self._gradients = [_joined_gradients(net) for net in self.nets.values()]
+
+    def __call__(self, minibatch: Unroll) -> Figures:
+        moves = self.transitions(minibatch)
+        losses, figures = self.loss(minibatch, moves)
+        figures = {"loss": losses} | figures
+        if wrong := [name for name, value in figures.items() if getattr(value, "shape", None) != moves.valid.shape]:
+            raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
+        shares = moves.valid / moves.valid.sum().clamp_(min=1)
+
+        torch._foreach_zero_([gradient for of_net in self._gradients for gradient in of_net])
+        losses.backward(shares if self._optim.reduction == "mean" else moves.valid.float())
+        with torch.no_grad():
+            norms = [self._clip(of_net) for of_net in self._gradients]
+            self.optimizer.step(self.lr)
+            means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
+            return Figures(tuple(figures), torch.cat([means, *norms]))
+
+    def transitions(self, unroll: Unroll) -> Transitions:
+        settings = self._algorithm.settings
+        moves = unroll.transitions(settings.discount)
+        if settings.reward_ends_return:
+            moves = moves._replace(discount=moves.discount * (moves.reward == 0))
+        return moves._replace(reward=clip_reward(moves.reward, settings.reward_clip))
+
+    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+        if self._curiosity is None:
+            return self._algorithm.loss(unroll, moves)
+        reward, (own_loss, own_figures) = self._curiosity(self._algorithm.agent, unroll, moves)
+        loss, figures = self._algorithm.loss(unroll, moves._replace(reward=reward))
+        return loss + own_loss, figures | own_figures
+
+    def _clip(self, gradients: list[Tensor]) -> Tensor:
+        norm: Tensor = reduce(torch.hypot, [torch.linalg.vector_norm(part, dim=0, keepdim=True) for part in gradients])
+        excess = (norm / self._optim.max_grad_norm).clamp_(min=1)
+        for gradient in gradients:
+            gradient.div_(excess).nan_to_num_()  # So that the weights stay finite until the norm is read.
+        return norm
+
+
+def _joined_gradients(net: nn.Module) -> list[Tensor]:
+    """Give the parameters gradients that lie end to end, a tensor for each type, so that one operation serves all."""
+    by_type = defaultdict(list)
+    for parameter in net.parameters():
+        if parameter.requires_grad:
+            by_type[parameter.dtype].append(parameter)
+    joined = [group[0].new_zeros(sum(p.numel() for p in group)) for group in by_type.values()]
+    for group, gradients in zip(by_type.values(), joined, strict=True):
+        for parameter, part in zip(group, gradients.split([p.numel() for p in group]), strict=True):
+            parameter.grad = part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+    return joined

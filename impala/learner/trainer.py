@@ -1,0 +1,106 @@
+"""Turns a batch into gradient steps, and keeps their figures on the device until they are asked for."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from impala.algorithms.base import Algorithm
+from impala.config.schema import Config
+from impala.errors import RunError
+from impala.learner.graphs import Graphed
+from impala.learner.stages import Stages
+from impala.learner.step import Figures, GradientStep
+from impala.learner.store import Batch, Picks, Store
+from impala.trajectory import segment_length
+
+_STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
+
+
+class Trainer:
+    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device) -> None:
+        self.algorithm = algorithm
+        self.agent = algorithm.agent
+        self.step = GradientStep(algorithm, config, device)
+        self.stages = Stages()
+        if config.model.compile:
+            self.agent.compile_torsos()
+        graphed = config.optim.cuda_graph and device.type == "cuda"
+        self._train = Graphed(self._gather_and_step, self.step.nets, self.stages) if graphed else None
+        self._optim = config.optim
+        self._total_frames = config.frames
+        self._shuffler = np.random.default_rng(config.seed)
+        self._lr = 0.0
+        self._sums: dict[tuple[str, ...], Tensor] = {}  # By their names, which a user's loss may vary.
+        self._steps: Counter[tuple[str, ...]] = Counter()
+
+    def update(self, batch: Batch, frames: int) -> Iterator[None]:
+        """Train on a batch, given the frames trained on before it. Yields after each gradient step."""
+        with self.stages.timing("gather"):
+            self.agent.observe(batch.store.gather(self._sample(batch)))
+            minibatches = self.deal(batch)
+        self.algorithm.begin_batch(frames)
+        self._lr = self._rate(frames)
+        self.step.lr.fill_(self._lr)
+        for picks in minibatches:
+            names, values = (self._train or self._gather_and_step)(batch.store, picks)
+            self._sums[names] = values + self._sums.get(names, 0)
+            self._steps[names] += 1
+            yield
+
+    def figures(self) -> dict[str, float]:
+        """Return the means since the last call. It waits for the device, and raises if a gradient was not finite."""
+        sums, steps, self._sums, self._steps = self._sums, self._steps, {}, Counter()
+        totals: defaultdict[str, float] = defaultdict(float)
+        counts: Counter[str] = Counter()
+        for names, tensor in sums.items():
+            values = tensor.tolist()
+            if not math.isfinite(sum(values[len(names) :])):
+                raise RunError("the gradient is not finite; lower --optim.lr, or clip rewards with --loss.reward-clip")
+            for name, value in zip((*names, "grad_norm"), values, strict=False):
+                totals[name] += value
+                counts[name] += steps[names]
+        return {name: total / counts[name] for name, total in totals.items()} | ({"lr": self._lr} if sums else {})
+
+    def state(self) -> dict[str, Tensor]:
+        """Name every tensor that training changes. They are the live ones, not copies."""
+        state = dict(self.step.nets.state_dict())
+        for kind, values in self.step.optimizer.state.items():
+            state |= {f"optimizer.{kind}.{name}": value for name, value in values.items()}
+        return state
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        for name, value in self.state().items():
+            value.copy_(saved[name])
+        self.step.nets.load_state_dict(self.step.nets.state_dict())  # So that modules derive what they do not save.
+
+    def deal(self, batch: Batch) -> list[Picks]:
+        """Deal every pass out in short runs of steps: they mix more envs and moments than whole unrolls do."""
+        store, width = batch.store, len(batch.slots)
+        segment = store.state_every if self.agent.state_size else segment_length(store.steps, self._optim.segment)
+        segments = store.steps // segment * width
+        count = min(segments, max(1, round(store.steps * width / self._optim.minibatch)))
+        orders = (self._shuffler.permutation(segments) for _ in range(self._optim.passes))
+        hands = (hand for order in orders for hand in np.array_split(order, count))
+        return store.pick([(hand // width * segment, batch.slots[hand % width]) for hand in hands], segment)
+
+    def _gather_and_step(self, store: Store, picks: Picks) -> Figures:
+        with self.stages.timing("gather"):
+            minibatch = store.gather(picks)
+        with self.stages.timing("step"):
+            return self.step(minibatch)
+
+    def _sample(self, batch: Batch) -> Picks:
+        """Pick the rows for the inputs' statistics. An even stride would keep to the same few envs."""
+        rows = (batch.store.steps + 1) * len(batch.slots)
+        largest = max(math.prod(item.shape) for item in self.agent.layout.inputs.values())
+        row, env = np.divmod(np.arange(0, rows, rows * largest // _STATISTICS_BUDGET | 1), len(batch.slots))
+        return batch.store.pick([(row, batch.slots[env])], steps=0)[0]
+
+    def _rate(self, frames: int) -> float:
+        optim = self._optim
+        remaining = max(0.0, 1 - frames / self._total_frames) if optim.schedule == "linear" else 1
+        return optim.lr * remaining / math.sqrt(1 + frames / (optim.decay_frames or math.inf))

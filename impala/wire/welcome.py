@@ -1,0 +1,22 @@
+"""What a run asks of its actors, so that those of an earlier release are turned away only if they cannot play it."""
+
+import tomli_w
+
+from impala.config.schema import Config
+from impala.trajectory import segment_length
+
+
+def state_segments(config: Config) -> int:
+    """How many times in an unroll an actor sends its recurrent state."""
+    steps, longest = config.fleet.unroll, config.optim.lstm_segment
+    return steps // segment_length(steps, longest) if config.model.core == "lstm" and longest else 1
+
+
+def protocol_needed(config: Config) -> int:
+    return 2 if state_segments(config) > 1 else 1
+
+
+def config_for_actors(config: Config) -> str:
+    """An actor refuses keys that it does not know, so those that came after protocol 1 go only where they matter."""
+    newer = {"cuda_graph"} if protocol_needed(config) > 1 else {"cuda_graph", "lstm_segment"}
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"optim": newer}))
