@@ -48,7 +48,7 @@ def as_file(data):
 
 @functools.cache
 def recorded_run():
-    sent = [messages.decode(header) for _, header, _ in exchange()]
+    sent = [messages.decode(header) for _, header, _ in exchange(1)]
     welcome = next(message for message in sent if message.kind == "welcome")
     config, layout = from_toml(welcome.config), Layout.model_validate_json(welcome.layout)
     return config, layout, unroll_codec(config, make_agent(config, layout))
@@ -89,11 +89,11 @@ def _converse(config, layout, codec, headers):
 
 
 def message_seeds():
-    from_host = [(header, payload) for side, header, payload in exchange() if side == "host"]
+    from_host = [(header, payload) for side, header, payload in exchange(1) if side == "host"]
     headers = [header for header, _ in from_host]
     payload = next(payload for _, payload in from_host if payload)
     crash = messages.encode(messages.Failure(actor=0, text="Traceback\nKeyError", verdict="crashed"))
-    talks = [headers, [*headers[:3], crash], *([header] for _, header, _ in exchange())]
+    talks = [headers, [*headers[:3], crash], *([header] for _, header, _ in exchange(1))]
     return [b"\0" + BREAK.join(talk) for talk in talks] + [b"\1" + payload, b"\2" + zstandard.decompress(payload)]
 
 

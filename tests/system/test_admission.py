@@ -136,6 +136,20 @@ def test_ipv6_and_a_port_or_folder_in_use(learner, actor, run, tmp_path):
     assert not (tmp_path / "other").exists()
 
 
+def test_an_actor_that_is_refused_for_its_protocol_offers_each_earlier_one(actor, address):
+    offered = []
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.linger, router.rcvtimeo = 1000, 30_000
+        router.bind(f"tcp://{address}")
+        player = actor("a", IMPALA_TOKEN="")
+        while len(offered) < 2:
+            peer, header, _ = router.recv_multipart()
+            offered.append(messages.decode(header).protocol)
+            refusal = messages.Refusal(text="the actor speaks protocol 2 and the learner 1", remedy="leave")
+            router.send_multipart([peer, messages.encode(refusal), b""])
+        assert offered == [2, 1] and player.wait(30) == 2 and "protocol" in player.log
+
+
 def test_a_closed_port_is_named_with_the_likely_fix(actor, address):
     player = actor("a", "--patience", "2s")
     assert player.wait(30) == 1 and address in player.log and "nothing listens there" in player.log
