@@ -15,7 +15,7 @@ import torch
 
 import impala
 from impala.algorithms import ALGORITHMS
-from impala.wiring.evaluate import evaluate
+from impala.policy.evaluate import evaluate
 
 SUITES = {
     "classic": [f"--env {env} --algo {algo}" for env in ("CartPole-v1", "Acrobot-v1") for algo in ALGORITHMS],

@@ -19,15 +19,15 @@ import torch
 from learner import Swarm, measure, record
 
 from impala import machine
+from impala.build.parts import make_actor, make_trainer
+from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge
 from impala.errors import UsageError
 from impala.launch.learner import train_with_actors
+from impala.launch.session import Request
 from impala.learner.store import stored
 from impala.trajectory import Unroll
-from impala.wiring.parts import make_actor, make_trainer
-from impala.wiring.resolve import resolve
-from impala.wiring.session import Request
 
 TOP_KERNELS = 20
 PROFILED_UPDATES = 3

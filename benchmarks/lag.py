@@ -17,12 +17,12 @@ from pathlib import Path
 from unittest import mock
 
 from impala import machine
+from impala.build.parts import weights_encoder
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge
+from impala.launch import session
 from impala.launch.learner import train_with_actors
-from impala.wiring import session
-from impala.wiring.parts import weights_encoder
-from impala.wiring.session import Request
+from impala.launch.session import Request
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 

@@ -29,17 +29,17 @@ import torch
 from processes import kill_tree
 
 from impala import machine
+from impala.build.parts import make_actor
+from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.layers import merge
 from impala.launch.learner import serve
+from impala.launch.session import Request
 from impala.learner.store import Batch
 from impala.learner.trainer import Trainer
 from impala.report import Status
 from impala.wire.address import Address
 from impala.wire.keys import TOKEN_VARIABLE, new_token
-from impala.wiring.parts import make_actor
-from impala.wiring.resolve import resolve
-from impala.wiring.session import Request
 
 RECORDED = 4  # Deliveries.
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgpack
 import zmq
 
-from impala.launch.host import heartbeat_interval
+from impala.actor.host import heartbeat_interval
 from impala.wire import messages as wire
 from impala.wire.keys import TOKEN_VARIABLE, derive_keys
 

@@ -24,8 +24,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.units import parse_count
+from impala.launch.session import Request
 from impala.run.recorder import Recorder
-from impala.wiring.session import Request
 
 HEADINGS = "Actors", "Machines", "Frames/s", "Lag", "Fewest turns", "Mean turns", "MB/s sent", "Cores", "MB", "Files"
 HEADINGS += "Charts", "Seconds to load them"

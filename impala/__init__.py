@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from impala.algorithms.base import Algorithm
     from impala.config.schema import Config
     from impala.launch.learner import train
+    from impala.policy.load import load_policy
     from impala.returns import vtrace
-    from impala.wiring.policy import load_policy
 
 __all__ = ["Algorithm", "Config", "load_policy", "train", "vtrace"]
 
 # Loaded on first use: torch costs seconds and 500 MB, and `impala status` and an actor's supervisor need none of it.
 _HOMES = {
     "Algorithm": "impala.algorithms.base",
-    "load_policy": "impala.wiring.policy",
+    "load_policy": "impala.policy.load",
     "Config": "impala.config.schema",
     "train": "impala.launch.learner",
     "vtrace": "impala.returns",

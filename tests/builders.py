@@ -5,11 +5,11 @@ import json
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from impala.build.parts import make_actor, make_trainer, weights_encoder
+from impala.build.resolve import resolve
 from impala.config.layers import merge
 from impala.learner.batching import summarize
 from impala.learner.store import stored
-from impala.wiring.parts import make_actor, make_trainer, weights_encoder
-from impala.wiring.resolve import resolve
 
 
 def toy(name):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from impala.cli import main
-from impala.launch.process import STOP_SIGNALS
+from impala.processes import STOP_SIGNALS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,9 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from impala.build.parts import make_loader, make_trainer
+from impala.build.resolve import resolve
 from impala.learner.store import Batch
-from impala.wiring.parts import make_loader, make_trainer
-from impala.wiring.resolve import resolve
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.item, aten.nonzero, aten.masked_select, aten.is_nonzero, aten.equal}

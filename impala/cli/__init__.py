@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from impala.errors import Interrupted, RunError, UsageError
 from impala.launch.console import logging_to_stderr
-from impala.launch.process import heeded_signals
+from impala.processes import heeded_signals
 from impala.text import printable, suggest
 
 log = logging.getLogger(__name__)

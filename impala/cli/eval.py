@@ -9,12 +9,12 @@ import torch
 
 from impala.cli.arguments import add_checkpoint_argument, whole_number
 from impala.config.schema import EvalConfig
-from impala.launch.process import raising_on_signals
 from impala.plugins import require
+from impala.policy.evaluate import evaluate
+from impala.policy.load import load_policy
+from impala.policy.video import check_can_film, frames_a_second, video_file, window
+from impala.processes import raising_on_signals
 from impala.text import user_path
-from impala.wiring.evaluate import evaluate
-from impala.wiring.policy import load_policy
-from impala.wiring.video import check_can_film, frames_a_second, video_file, window
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

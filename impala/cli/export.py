@@ -5,9 +5,9 @@ import logging
 
 from impala.cli.arguments import add_checkpoint_argument
 from impala.plugins import require
+from impala.policy.export import export_onnx
+from impala.policy.load import load_policy
 from impala.text import printable, user_path
-from impala.wiring.export import export_onnx
-from impala.wiring.policy import load_policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

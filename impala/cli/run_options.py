@@ -5,13 +5,13 @@ import contextlib
 from typing import Any
 
 from impala.algorithms import ALGORITHMS, find_algorithm
+from impala.build.resolve import usual_choice
 from impala.config.layers import merge, parse_value, preset_layer, read_layer
 from impala.config.schema import Config, Layer, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
+from impala.launch.session import Request, Summary
 from impala.text import printable, user_path
-from impala.wiring.resolve import usual_choice
-from impala.wiring.session import Request, Summary
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

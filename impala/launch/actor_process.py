@@ -9,12 +9,13 @@ from statistics import fmean
 import torch
 
 from impala import machine
+from impala.actor.channel import Noticeboard, Pipe
+from impala.build.parts import make_actor
 from impala.config.layers import from_toml
 from impala.errors import UsageError
-from impala.launch.channel import Noticeboard, Pipe
 from impala.layout import Layout
+from impala.seeds import seeded
 from impala.wire.messages import MAX_TEXT, Ack, BadMessage, Delivery, Failure, Grant, Welcome
-from impala.wiring.parts import make_actor, seeded
 
 
 def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:

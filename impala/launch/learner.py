@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Literal
 
 from impala import machine
+from impala.actor.host import supervised_command
+from impala.build.device import will_use_gpu
+from impala.build.resolve import names_main
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
 from impala.launch.cluster import Cluster
 from impala.launch.console import logging_to_stderr
-from impala.launch.host import supervised_command
-from impala.launch.process import Child, StopSignals
-from impala.runtime.network import NetworkFeed
+from impala.launch.session import Request, Session, Summary
+from impala.learner.feed import NetworkFeed
+from impala.processes import Child, StopSignals
 from impala.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.messages import MAX_ACTORS, MAX_ACTORS_A_HOST
-from impala.wiring.device import will_use_gpu
-from impala.wiring.resolve import names_main
-from impala.wiring.session import Request, Session, Summary
 
 log = logging.getLogger(__name__)
 

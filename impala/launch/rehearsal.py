@@ -14,16 +14,16 @@ from typing import NamedTuple
 import torch
 
 from impala import machine
-from impala.launch.host import supervised_command
+from impala.actor.host import supervised_command
+from impala.build.parts import make_loader, make_trainer, unroll_codec, weights_snapshot
+from impala.build.resolve import Plan
+from impala.build.resume import initialize
 from impala.launch.learner import kept_running
+from impala.learner.feed import NetworkFeed
 from impala.learner.trainer import Trainer
-from impala.runtime.network import NetworkFeed
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.server import Server
-from impala.wiring.parts import make_loader, make_trainer, unroll_codec, weights_snapshot
-from impala.wiring.resolve import Plan
-from impala.wiring.resume import initialize
 
 WARM_UP_SECONDS, TIMED_SECONDS = 2.0, 6.0
 

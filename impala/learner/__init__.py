@@ -1,1 +1,1 @@
-"""The learner's side: from unrolls that arrive to batches that are ready on its device."""
+"""The learner's side: the fleet's turns, unrolls on their way to a gradient, and weights on their way out."""

@@ -18,21 +18,21 @@ import torch
 import zstandard
 
 from impala.algorithms import ALGORITHMS
+from impala.build.parts import make_agent, unroll_codec
 from impala.config.layers import from_toml, presets, read_layer, to_toml, validate
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
 from impala.layout import Layout
 from impala.learner.batching import summarize
+from impala.learner.gateway import Gateway
 from impala.learner.intake import Loader
 from impala.learner.stages import Stages
 from impala.learner.store import stored
 from impala.learner.window import Pace
 from impala.run import checkpoints
-from impala.runtime.gateway import Gateway
 from impala.trajectory import Unroll
 from impala.wire import messages
 from impala.wire.server import Incoming
-from impala.wiring.parts import make_agent, unroll_codec
 from tests.fixtures.record import RUN, exchange
 
 BREAK = b"\xc1\xc1"  # Between the parts of one input; neither msgpack nor UTF-8 has this byte.

@@ -4,7 +4,7 @@ import pytest
 
 import impala
 from impala.algorithms import ALGORITHMS
-from impala.wiring.evaluate import evaluate
+from impala.policy.evaluate import evaluate
 from tests.builders import toy
 
 

@@ -13,9 +13,9 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 import impala
+from impala.build.parts import make_loader, weights_encoder, weights_snapshot
 from impala.config.layers import merge
 from impala.learner.store import Batch, stored
-from impala.wiring.parts import make_loader, weights_encoder, weights_snapshot
 from tests.builders import Rig, played
 
 pytestmark = pytest.mark.gpu

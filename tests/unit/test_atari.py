@@ -4,14 +4,14 @@ import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
 
+from impala.actor.loop import Actor
+from impala.build.resolve import resolve
 from impala.config.schema import AtariConfig
 from impala.envs import make_envs
 from impala.envs.atari import AtariEnvs
 from impala.envs.atari_ids import games, parse_atari_id
 from impala.envs.gym import GymEnvs
 from impala.errors import UsageError
-from impala.runtime.actor import Actor
-from impala.wiring.resolve import resolve
 from tests.builders import Rig, played
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import impala
 from impala.algorithms.impala import Impala
+from impala.build.resolve import resolve
 from impala.config.layers import (
     from_toml,
     parse_layer,
@@ -19,7 +20,6 @@ from impala.config.layers import (
 )
 from impala.config.units import parse_count, parse_duration
 from impala.errors import UsageError
-from impala.wiring.resolve import resolve
 from tests.builders import toy
 
 TEXT = '# Réglages\nenv = "CartPole-v1"\nframes = 2e6\n\n[optim]\nlr = 0.5\n'

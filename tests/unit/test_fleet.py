@@ -7,12 +7,12 @@ from collections import Counter, deque
 import pytest
 
 from impala.config.schema import FleetConfig
+from impala.learner.bottleneck import Waits, diagnose
+from impala.learner.roster import MAX_ACTORS, Fleet
 from impala.learner.window import Pace
 from impala.run.display import trend
-from impala.runtime.bottleneck import Waits, diagnose
-from impala.runtime.fleet import MAX_ACTORS, Fleet
-from impala.runtime.stopwatch import Share
-from impala.runtime.throttle import ThrottledLog
+from impala.stopwatch import Share
+from impala.throttle import ThrottledLog
 from impala.wire.messages import BadMessage, Heartbeat, Hello, Pulse
 
 

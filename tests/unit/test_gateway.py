@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from impala.build.resolve import resolve
+from impala.learner.gateway import Gateway
 from impala.learner.window import Pace
-from impala.runtime.gateway import Gateway
 from impala.wire import messages
 from impala.wire.server import Incoming
-from impala.wiring.resolve import resolve
 from tests.fixtures.record import exchange
 
 

@@ -9,10 +9,10 @@ import torch
 from impala.algorithms.impala import Impala
 from impala.algorithms.muon import orthogonalize
 from impala.algorithms.optimizers import Adam, Muon, MuonRMS, RMSProp
+from impala.build.parts import weights_encoder
 from impala.errors import RunError
 from impala.learner.store import stored
 from impala.trajectory import Unroll
-from impala.wiring.parts import weights_encoder
 from tests.builders import Rig, toy
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from impala import machine
+from impala.build.device import choose_device
 from impala.errors import UsageError
 from impala.launch.learner import auto_actors
-from impala.wiring.device import choose_device
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_run_is_sized_to_the_machine(monkeypatch, cores, actors, threads):
 @pytest.mark.parametrize(("cores", "actors"), [(1, 1), (4, 3), (16, 14), (64, 59), (512, 256)])
 def test_beside_a_gpu_actors_take_the_cores_that_the_learner_leaves(monkeypatch, cores, actors):
     monkeypatch.setattr(machine, "cores", lambda: cores)
-    monkeypatch.setattr("impala.wiring.device._try_cuda", lambda: None)
+    monkeypatch.setattr("impala.build.device._try_cuda", lambda: None)
     assert auto_actors("auto") == actors and auto_actors("cpu") <= 8
 
 

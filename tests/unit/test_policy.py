@@ -16,10 +16,10 @@ import pytest
 import torch
 
 import impala
+from impala.build.resolve import resolve
 from impala.envs import make_env
 from impala.launch import rehearsal
 from impala.run.checkpoints import AGENT, find_checkpoint
-from impala.wiring.resolve import resolve
 from tests.builders import Rig, charts, lines, toy
 
 
@@ -112,7 +112,7 @@ def test_evaluation_gives_the_standard_error_and_repeats_with_its_seed(cli):
 def test_a_breakout_policy_that_never_fires_ends_at_the_reported_cap_and_is_filmed_in_colour(
     cli, breakout, monkeypatch
 ):
-    monkeypatch.setattr("impala.wiring.policy.Policy.act", lambda *_: 0)
+    monkeypatch.setattr("impala.policy.load.Policy.act", lambda *_: 0)
     code, out, _ = cli("eval", breakout, "--max-steps", 300, "--video", "a: é.MP4")
     assert code == 0 and "1 cut short at 300 steps" in out
     frames = [frame.to_ndarray(format="rgb24").astype(int) for frame in frames_of("./a: é.MP4")]
@@ -134,7 +134,7 @@ def test_the_colour_twin_stays_in_lockstep():
 def test_a_27000_step_game_streams_to_disk_in_flat_memory(cli, monkeypatch):
     train("run", toy("Endless"))
     sizes, process = [], psutil.Process()
-    monkeypatch.setattr("impala.wiring.policy.Policy.act", lambda *_: sizes.append(process.memory_info().rss) or 0)
+    monkeypatch.setattr("impala.policy.load.Policy.act", lambda *_: sizes.append(process.memory_info().rss) or 0)
     assert json.loads(cli("eval", "run", "--video", "v.mp4", "--json")[1])["capped"] == 1
     assert sum(1 for _ in frames_of("v.mp4")) == 27_000
     assert sizes[-1] - sizes[1000] < 30e6  # The frames are 690 MB.

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from impala.build.parts import make_loader
 from impala.learner import store as store_module
 from impala.learner.batching import Arrival, Batcher
 from impala.learner.intake import Intake
 from impala.wire.messages import BadMessage
-from impala.wiring.parts import make_loader
 from tests.builders import Rig, played
 
 

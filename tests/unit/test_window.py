@@ -9,9 +9,9 @@ from statistics import fmean
 import pytest
 
 from impala.config.schema import FleetConfig
+from impala.learner.roster import Fleet
 from impala.learner.window import Pace
-from impala.runtime.fleet import Fleet
-from impala.runtime.stopwatch import Stopwatch
+from impala.stopwatch import Stopwatch
 from tests.unit.test_fleet import join
 
 

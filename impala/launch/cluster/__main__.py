@@ -13,7 +13,7 @@ from typing import Any
 from impala.errors import RunError, UsageError
 from impala.launch.cluster.shipping import files_to_ship
 from impala.launch.console import logging_to_stderr
-from impala.launch.process import StopSignals
+from impala.processes import StopSignals
 from impala.wire.address import Address
 from impala.wire.keys import TOKEN_VARIABLE
 

@@ -3,8 +3,8 @@
 import socket
 import time
 
-from impala.launch.host import supervised_command
-from impala.launch.process import Child
+from impala.actor.host import supervised_command
+from impala.processes import Child
 from impala.wire.address import Address
 
 

@@ -14,10 +14,10 @@ from impala.errors import RunError
 from impala.layout import Layout
 from impala.learner.batching import Arrival
 from impala.learner.intake import Intake, Loader
+from impala.learner.roster import Fleet, Host, Member
 from impala.learner.window import Pace
-from impala.runtime.fleet import Fleet, Host, Member
-from impala.runtime.throttle import ThrottledLog
 from impala.text import printable, safe_name
+from impala.throttle import ThrottledLog
 from impala.wire import messages as wire
 from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server

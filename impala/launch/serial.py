@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+from impala.actor.loop import Actor
 from impala.errors import RunError
 from impala.learner.batching import Arrival, Batcher
 from impala.learner.intake import Loader
 from impala.learner.store import Batch
 from impala.report import ActorStatus, Contribution, FleetStatus
-from impala.runtime.actor import Actor
-from impala.runtime.stopwatch import Stopwatch
+from impala.stopwatch import Stopwatch
 from impala.wire.messages import BadMessage
 from impala.wire.tensors import UnrollCodec
 

@@ -1,25 +1,23 @@
 """Builds actors, trainers and codecs from a config."""
 
-import contextlib
 import math
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from impala.algorithms import find_algorithm
+from impala.actor.loop import Actor
+from impala.algorithms import find_algorithm, make_agent
 from impala.config.schema import Config
 from impala.envs import make_envs
 from impala.errors import UsageError
 from impala.layout import Layout
+from impala.learner.feed import Snapshot
 from impala.learner.intake import Loader
 from impala.learner.store import Store
 from impala.learner.trainer import Trainer
 from impala.nets.agent import Agent
-from impala.runtime.actor import Actor
-from impala.runtime.network import Snapshot
+from impala.seeds import seeded
 from impala.trajectory import Envs, Unroll
 from impala.wire.tensors import UnrollCodec, WeightsCodec
 from impala.wire.welcome import state_segments
@@ -31,25 +29,6 @@ class ActorParts(NamedTuple):
     envs: Envs
     codec: UnrollCodec
     load_weights: Callable[[bytes], None]
-
-
-def make_agent(config: Config, layout: Layout, device: torch.device | None = None) -> Agent:
-    return Agent(layout, config.model, device or torch.device("cpu"), find_algorithm(config.algo).epsilon_greedy)
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which many envs draw from instead of their own, and afterwards put them back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:

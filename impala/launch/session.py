@@ -13,31 +13,24 @@ import psutil
 import torch
 
 from impala import machine
+from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_encoder, weights_snapshot
+from impala.build.resume import initialize, plan_start
 from impala.config.schema import Layer
 from impala.config.units import format_count
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import RunError
+from impala.launch.serial import SerialFeed
+from impala.learner.feed import NetworkFeed, turn_away
+from impala.learner.loop import Feed, learn
 from impala.report import Progress
 from impala.run.checkpoints import check_fit
 from impala.run.display import Display
 from impala.run.evaluator import Evaluator, Spawn
 from impala.run.folder import RunFolder
 from impala.run.recorder import Recorder, Sources, reached_goal
-from impala.runtime.learner import Feed, learn
-from impala.runtime.network import NetworkFeed, turn_away
-from impala.runtime.serial import SerialFeed
+from impala.seeds import seeded
 from impala.wire.address import Address
 from impala.wire.server import Server
-from impala.wiring.parts import (
-    make_actor,
-    make_loader,
-    make_trainer,
-    seeded,
-    unroll_codec,
-    weights_encoder,
-    weights_snapshot,
-)
-from impala.wiring.resume import initialize, plan_start
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from impala import envs
+from impala.algorithms import make_agent
 from impala.envs.actions import ActionMap
 from impala.envs.gym import Env
 from impala.envs.spaces import Leaf, observation_leaves
@@ -17,9 +18,9 @@ from impala.errors import UsageError
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint
+from impala.seeds import seeded
 from impala.text import user_path
 from impala.trajectory import Unroll
-from impala.wiring.parts import make_agent, seeded
 
 _EPSILON = 0.01  # How a Q agent plays when it is not greedy.
 

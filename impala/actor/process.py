@@ -7,9 +7,9 @@ import socket
 from collections import deque
 from collections.abc import Iterator
 
-from impala.launch.channel import Noticeboard, Pipe
-from impala.launch.process import Child
-from impala.runtime.stopwatch import Stopwatch
+from impala.actor.channel import Noticeboard, Pipe
+from impala.processes import Child
+from impala.stopwatch import Stopwatch
 from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Verdict, Welcome
 
 MAX_FAILURES = 4  # In a row, with no unroll between.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import psutil
 
+from impala.actor.channel import Noticeboard
+from impala.actor.process import Slot
 from impala.errors import RunError, UsageError
-from impala.launch.channel import Noticeboard
-from impala.launch.slot import Slot
-from impala.runtime.throttle import ThrottledLog
 from impala.text import printable, safe_name
+from impala.throttle import ThrottledLog
 from impala.wire import messages as wire
 from impala.wire.address import Address
 from impala.wire.client import Link, LinkLost

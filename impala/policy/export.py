@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from impala.errors import RunError, UsageError
-from impala.wiring.policy import Network, Policy
+from impala.policy.load import Network, Policy
 
 
 class _Flat(nn.Module):

@@ -8,6 +8,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from impala.build.parts import ActorParts, make_actor, make_trainer, weights_encoder
+from impala.build.resolve import Plan
+from impala.build.resume import initialize
 from impala.config.units import format_count
 from impala.errors import RunError
 from impala.learner.store import stored
@@ -15,9 +18,6 @@ from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.trajectory import Unroll
 from impala.wire.messages import BadMessage
-from impala.wiring.parts import ActorParts, make_actor, make_trainer, weights_encoder
-from impala.wiring.resolve import Plan
-from impala.wiring.resume import initialize
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from impala.envs.gym import Env
+from impala.policy.load import Policy
+from impala.policy.video import Show, colour_frame
 from impala.report import Evaluation
-from impala.wiring.parts import seeded
-from impala.wiring.policy import Policy
-from impala.wiring.video import Show, colour_frame
+from impala.seeds import seeded
 
 
 def evaluate(

@@ -12,6 +12,7 @@ import torch
 from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
+from impala.build.device import choose_device
 from impala.config.layers import merge, to_toml, validate
 from impala.config.schema import FAMILY_DEFAULTS, Config, Family, Layer
 from impala.envs.atari_ids import parse_atari_id
@@ -19,11 +20,10 @@ from impala.errors import UsageError
 from impala.layout import Layout
 from impala.nets.torsos import TORSOS
 from impala.plugins import choose
+from impala.policy.video import check_can_film
 from impala.text import MAX_FILE_BYTES
 from impala.trajectory import Unroll
 from impala.wire.messages import MAX_PAYLOAD_BYTES
-from impala.wiring.device import choose_device
-from impala.wiring.video import check_can_film
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
 _BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no window.

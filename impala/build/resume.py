@@ -4,6 +4,7 @@ import os
 
 from impala import envs
 from impala.algorithms import ALGORITHMS
+from impala.build.resolve import Plan, env_config, resolve, usual_choice
 from impala.config.layers import merge, read_layer
 from impala.config.schema import Config, Layer
 from impala.errors import UsageError
@@ -11,7 +12,6 @@ from impala.nets.agent import Agent
 from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint, newest_checkpoint
 from impala.run.folder import RunFolder
 from impala.text import user_path
-from impala.wiring.resolve import Plan, env_config, resolve, usual_choice
 
 
 def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int) -> tuple[Plan, Checkpoint | None]:

@@ -13,7 +13,7 @@ from typing import Literal
 from impala.config.schema import FleetConfig
 from impala.learner.window import Pace, Window
 from impala.report import ActorState
-from impala.runtime.stopwatch import Share, Stopwatch
+from impala.stopwatch import Share, Stopwatch
 from impala.text import safe_name
 from impala.wire.messages import MAX_ACTORS, BadMessage, Heartbeat, Hello
 

@@ -11,13 +11,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from impala.config.schema import Config
 from impala.layout import Layout
 from impala.learner.batching import Arrival, Batcher
+from impala.learner.bottleneck import Waits, diagnose
+from impala.learner.gateway import Gateway
 from impala.learner.intake import Loader
 from impala.learner.store import Batch
 from impala.learner.window import Pace
 from impala.report import ActorStatus, Contribution, FleetStatus
-from impala.runtime.bottleneck import Waits, diagnose
-from impala.runtime.gateway import Gateway
-from impala.runtime.stopwatch import Share, Stopwatch
+from impala.stopwatch import Share, Stopwatch
 from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
 

@@ -1,0 +1,1 @@
+"""From settings to a config, and from a config to parts."""

@@ -1,0 +1,1 @@
+"""A trained agent on its own: loading, evaluating, filming and exporting it."""
