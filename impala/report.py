@@ -1,4 +1,4 @@
-"""The records that pass from the runtime to the run folder, and from there to people."""
+"""The records that pass from the learner to the run folder, and from there to people."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 MIN_WINDOW = 20  # Episodes in a score.
+COUNTERS = "frames", "seconds", "updates", "episodes", "score"  # What every line of metrics opens with.
 
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
@@ -40,6 +41,13 @@ class Progress:
     @property
     def score(self) -> float | None:
         return sum(self.scores) / len(self.scores) if self.scores else None
+
+    def add_batch(self, parts: list[Contribution], window: int) -> None:
+        scores = [score for part in parts for score, _ in part.episodes]
+        self.updates += 1
+        self.frames += sum(part.frames for part in parts)
+        self.episodes += len(scores)
+        self.scores, self.window = (self.scores + scores)[-window:], window
 
     def has_reached(self, score: float | None) -> bool:
         """Say whether the mean over a full window of episodes is at least `score`."""

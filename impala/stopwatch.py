@@ -1,6 +1,6 @@
 """Measures how long something waits."""
 
-import time
+from impala import clock
 
 
 class Stopwatch:
@@ -14,17 +14,9 @@ class Stopwatch:
     def read(self, now: float) -> float:
         return self._total + (0.0 if self._since is None else now - self._since)
 
-    def __enter__(self) -> None:
-        self.set(True, time.monotonic())
 
-    def __exit__(self, *_: object) -> None:
-        self.set(False, time.monotonic())
-
-
-class Share:
+class RecentShare:
     """Given readings of a stopwatch, tells what share of the last few seconds it ran."""
-
-    _MEMORY = 4.0  # Seconds.
 
     def __init__(self) -> None:
         self.value = 0.0
@@ -33,7 +25,7 @@ class Share:
 
     def update(self, reading: float, now: float) -> float:
         if self._last is not None and (elapsed := now - self._last[1]) > 0:
-            self._span = min(self._span, self._MEMORY) + elapsed
+            self._span = min(self._span, clock.SHARE_MEMORY) + elapsed
             self.value += (reading - self._last[0] - self.value * elapsed) / self._span
             self.value = min(1.0, max(0.0, self.value))
         self._last = reading, now

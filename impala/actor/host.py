@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import psutil
 
+from impala import clock
 from impala.actor.channel import Noticeboard
-from impala.actor.process import Slot
+from impala.actor.process import ActorProcess
 from impala.errors import RunError, UsageError
 from impala.text import printable, safe_name
 from impala.throttle import ThrottledLog
@@ -26,7 +27,6 @@ from impala.wire.client import Link, LinkLost
 log = logging.getLogger(__name__)
 
 _TICK = 0.1  # Seconds.
-_RETRY_SECONDS = 0.5
 _FIRST_TIMEOUT = 10.0  # Until a learner says otherwise.
 _MAX_REJECTIONS = 3  # One alone could be a learner that was just then stopping.
 _DOWNLOAD_TIMEOUTS = 6  # A download shows no sign of life until it is complete, so it is given longer.
@@ -42,7 +42,7 @@ class HostOptions(NamedTuple):
 
 def heartbeat_interval(timeout: float, has_work: bool) -> float:
     """Most of a large fleet is waiting for its turn, and need only show that it is there."""
-    return min(1.0, timeout / 5) if has_work else timeout / 3
+    return min(clock.HEARTBEAT_EVERY, timeout / 5) if has_work else timeout / 3
 
 
 def supervised_command(learner: Address, actors: int, name: str) -> list[str]:
@@ -56,7 +56,7 @@ class Host:
         self._is_interrupted = is_interrupted
         self._id = secrets.token_hex(8)
         self._board = Noticeboard()
-        self._slots = [Slot(index, self._board) for index in range(options.actors)]
+        self._actors = [ActorProcess(index, self._board) for index in range(options.actors)]
         self._log = ThrottledLog()
         self._names: list[str] = []
         self._timeout = _FIRST_TIMEOUT
@@ -70,11 +70,11 @@ class Host:
         try:
             self._keep_connected()
         finally:
-            for slot in self._slots:
-                slot.dismiss()
+            for actor in self._actors:
+                actor.dismiss()
             deadline = time.monotonic() + 2
-            for slot in self._slots:
-                slot.stop(max(0.0, deadline - time.monotonic()))
+            for actor in self._actors:
+                actor.stop(max(0.0, deadline - time.monotonic()))
 
     def _keep_connected(self) -> None:
         address, said = self._options.address, ""
@@ -99,7 +99,7 @@ class Host:
                 if self._welcomed or (str(lost) != said and not lost.rejected):
                     log.info("waiting for a learner at %s: %s", address, said := str(lost))
             self._welcomed = False
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(clock.RECONNECT_AFTER)
             if self._is_interrupted():
                 break
         return None
@@ -118,7 +118,7 @@ class Host:
                 self._tend(link, now)
                 if now - max(called_at, self._heard_at) > min(self._timeout, self._options.patience):
                     raise LinkLost("it does not answer; check the address and any firewall")
-                link.wait([descriptor for slot in self._slots for descriptor in slot.descriptors], _TICK)
+                link.wait([descriptor for actor in self._actors for descriptor in actor.descriptors], _TICK)
         except (UsageError, RunError):
             linger = 1.0  # The learner should hear why.
             raise
@@ -130,7 +130,7 @@ class Host:
             link.close(linger)
 
     def _greet(self, link: Link, protocol: int) -> None:
-        self._protocol, name, count = protocol, safe_name(self._options.name), len(self._slots)
+        self._protocol, name, count = protocol, safe_name(self._options.name), len(self._actors)
         link.send(wire.Hello(protocol=protocol, host=self._id, name=name, actors=count, had_names=self._names))
 
     def _handle(self, link: Link, message: wire.Message, payload: bytes) -> None:
@@ -138,20 +138,20 @@ class Host:
             case wire.Welcome():
                 self._welcomed, self._names, self._timeout = True, message.names, message.timeout
                 self._beat_at, self._supplied_at = 0.0, time.monotonic()
-                for slot in self._slots:
-                    slot.assign(message)
-                    if slot.failure:
-                        link.send(slot.failure)
+                for actor in self._actors:
+                    actor.assign(message)
+                    if actor.failure:
+                        link.send(actor.failure)
                 link.send(wire.Fetch(host=self._id))
                 log.info("joined the learner at %s as %s", self._options.address, ", ".join(self._names))
             case wire.Weights():
                 self._board.post(message.version, payload)
                 self._version, self._supplied_at = message.version, time.monotonic()
                 link.send(wire.Fetch(host=self._id))
-            case wire.Grant() if message.actor < len(self._slots):
-                self._slots[message.actor].grant(message)
-            case wire.Failure() if message.actor < len(self._slots):
-                link.send(self._slots[message.actor].fail(message.text, time.monotonic(), message.verdict))
+            case wire.Grant() if message.actor < len(self._actors):
+                self._actors[message.actor].grant(message)
+            case wire.Failure() if message.actor < len(self._actors):
+                link.send(self._actors[message.actor].fail(message.text, time.monotonic(), message.verdict))
             case wire.Refusal(remedy="leave") if "protocol" in message.text and self._protocol > wire.OLDEST_PROTOCOL:
                 self._greet(link, self._protocol - 1)  # The learner may be of an earlier release.
             case wire.Refusal(remedy="leave"):
@@ -167,8 +167,8 @@ class Host:
     def _tend(self, link: Link, now: float) -> None:
         if not self._welcomed:
             return
-        for slot in self._slots:
-            for message, payload in slot.tend(self._version, now):
+        for actor in self._actors:
+            for message, payload in actor.tend(self._version, now):
                 if isinstance(message, wire.Ack):
                     self._beat_at = 0.0
                     continue
@@ -177,18 +177,18 @@ class Host:
                     text = textwrap.indent(printable(message.text).strip(), "  | ")
                     self._log.write(logging.WARNING, "failure", f"an actor failed and will restart:\n{text}")
 
-        failures = [slot.failure for slot in self._slots if slot.failure]
-        if len(failures) == len(self._slots):
+        failures = [actor.failure for actor in self._actors if actor.failure]
+        if len(failures) == len(self._actors):
             if failures[-1].verdict == "unfit":
                 raise UsageError(f"cannot play this run: {failures[-1].text}")
             raise RunError(f"every actor keeps failing; the last with:\n{failures[-1].text.strip()}")
 
-        has_work = any(slot.has_work for slot in self._slots)
+        has_work = any(actor.has_work for actor in self._actors)
         if now - self._beat_at >= heartbeat_interval(self._timeout, has_work):
             self._beat_at = now
-            pulses = [slot.pulse(now) for slot in self._slots]
+            pulses = [actor.pulse(now) for actor in self._actors]
             link.send(wire.Heartbeat(actors=pulses, load=psutil.cpu_percent() / 100))
-        if not any(slot.awaits_weights for slot in self._slots):
+        if not any(actor.awaits_weights for actor in self._actors):
             self._supplied_at = now
         elif now - self._supplied_at > _DOWNLOAD_TIMEOUTS * self._timeout:
             raise LinkLost("its weights do not arrive; on a slow link, raise --fleet.timeout on the learner")

@@ -12,7 +12,7 @@ from impala.layout import STACK
 from impala.trajectory import Envs, Step, Unroll, push_frame
 
 
-class Policy(Protocol):
+class ActingAgent(Protocol):
     state_size: int
 
     def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -20,10 +20,10 @@ class Policy(Protocol):
 
 
 class Actor:
-    def __init__(self, envs: Envs, policy: Policy, steps: int, segments: int, seed: int) -> None:
+    def __init__(self, envs: Envs, agent: ActingAgent, steps: int, segments: int, seed: int) -> None:
         """`segments` is how many times in an unroll the recurrent state is kept."""
         self._envs = envs
-        self._policy = policy
+        self._agent = agent
         self._steps = steps
         self._generator = torch.Generator().manual_seed(seed)
         self._opening: Step | None = envs.reset()
@@ -31,7 +31,7 @@ class Actor:
         self._score, self._length = np.zeros(width), np.zeros(width, np.int32)
 
         # Every buffer, and every view of one, is made here rather than at each step.
-        self.buffer = Unroll.zeros(envs.layout, steps, width, policy.state_size, self._opening.info.shape[1], segments)
+        self.buffer = Unroll.zeros(envs.layout, steps, width, agent.state_size, self._opening.info.shape[1], segments)
         self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
         stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
         self._stacks = {key: np.zeros((width, *shape), np.uint8) for key, shape in stacked.items()}
@@ -43,7 +43,7 @@ class Actor:
 
     @torch.inference_mode()
     def play(self) -> Iterator[None]:
-        """Fill `buffer` with the next unroll. Yields before each action, when the policy's weights may be changed."""
+        """Fill `buffer` with the next unroll. Yields before each action, when the agent's weights may be changed."""
         if self._opening is None:
             self._carry_over()
         else:
@@ -77,7 +77,7 @@ class Actor:
 
     def _act(self, t: int) -> None:
         row = self._rows[t]
-        action, logits, state = self._policy.act(row, self._generator)
+        action, logits, state = self._agent.act(row, self._generator)
         row.action.copy_(action)
         row.logits.copy_(logits)
         self._state.copy_(state)

@@ -7,17 +7,17 @@ import socket
 from collections import deque
 from collections.abc import Iterator
 
+from impala import clock
 from impala.actor.channel import Noticeboard, Pipe
 from impala.processes import Child
 from impala.stopwatch import Stopwatch
 from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Verdict, Welcome
 
 MAX_FAILURES = 4  # In a row, with no unroll between.
-_FIRST_BACKOFF = 0.25  # Seconds; it doubles with each failure in a row.
 _IMPORT_SECONDS = 60.0  # Allowed on top of the restart time-out while a process starts.
 
 
-class Slot:
+class ActorProcess:
     def __init__(self, index: int, board: Noticeboard) -> None:
         self.index = index
         self.failure: Failure | None = None  # Set once it is given up.
@@ -99,7 +99,7 @@ class Slot:
         """End the process, to be restarted unless that is hopeless, and return what to tell the learner."""
         self.stop()
         self._failures += 1
-        self._start_at = now + _FIRST_BACKOFF * 2 ** (self._failures - 1)
+        self._start_at = now + clock.FIRST_BACKOFF * 2 ** (self._failures - 1)
         if verdict == "restarting" and self._failures >= MAX_FAILURES:
             verdict = "crashed"
         failure = Failure(actor=self.index, text=text, verdict=verdict)

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ from impala.errors import RunError, UsageError
 from impala.launch.cluster import Cluster
 from impala.launch.console import logging_to_stderr
 from impala.launch.session import Request, Session, Summary
-from impala.learner.feed import NetworkFeed
+from impala.learner.feed import FleetFeed
 from impala.processes import Child, StopSignals
 from impala.text import user_path
 from impala.wire.address import Address
@@ -78,7 +78,7 @@ def train_with_actors(
         if tensorboard:
             stack.enter_context(_tensorboard(session.folder.tensorboard))
         if serial:
-            return session.train(session.serial_feed(), stop.received, _spawn)
+            return session.train(session.serial_feed(), stop.received)
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
         if cluster:
             machine.allow_descriptors(_DESCRIPTORS)
@@ -87,10 +87,10 @@ def train_with_actors(
         else:
             server = session.listen(Address("127.0.0.1", 0), token)
             command = [*supervised_command(server.address, count, "local"), "--quiet"]
-        feed = session.network_feed(server)
+        feed = session.fleet_feed(server)
         stack.enter_context(kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
-        return session.train(feed, stop.received, _spawn)
+        return session.train(feed, stop.received)
 
 
 def serve(
@@ -105,16 +105,12 @@ def serve(
             return summary
         stop = stack.enter_context(StopSignals())
         announce(server.address)
-        feed = session.network_feed(server)
+        feed = session.fleet_feed(server)
         try:
-            summary = session.train(feed, stop.received, _spawn)
+            summary = session.train(feed, stop.received)
             return summary
         finally:
             feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")
-
-
-def _spawn(arguments: Sequence[str], stdout: int) -> Child:
-    return Child(arguments, stdout=stdout)
 
 
 def auto_actors(device: str) -> int:
@@ -127,7 +123,7 @@ def auto_actors(device: str) -> int:
 
 
 @contextlib.contextmanager
-def kept_running(arguments: list[str], token: str, feed: NetworkFeed) -> Iterator[None]:
+def kept_running(arguments: list[str], token: str, feed: FleetFeed) -> Iterator[None]:
     """Keep the process that supplies the actors running."""
     done = threading.Event()
 

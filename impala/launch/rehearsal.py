@@ -13,19 +13,17 @@ from typing import NamedTuple
 
 import torch
 
-from impala import machine
+from impala import clock, machine
 from impala.actor.host import supervised_command
 from impala.build.parts import make_loader, make_trainer, unroll_codec, weights_snapshot
 from impala.build.resolve import Plan
 from impala.build.resume import initialize
 from impala.launch.learner import kept_running
-from impala.learner.feed import NetworkFeed
+from impala.learner.feed import FleetFeed
 from impala.learner.trainer import Trainer
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.server import Server
-
-WARM_UP_SECONDS, TIMED_SECONDS = 2.0, 6.0
 
 
 class Speeds(NamedTuple):
@@ -44,7 +42,7 @@ class _Update(NamedTuple):
 
 def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
     """Yield findings: first with a core for each actor, and then with all of them."""
-    config, layout, device = plan
+    config, _, device = plan
     torch.set_num_threads(plan.threads)
     machine.reuse_freed_memory()
     trainer, token = make_trainer(*plan), new_token()
@@ -53,7 +51,7 @@ def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
         max_payload = unroll_codec(config, trainer.agent).max_payload
         server = stack.enter_context(contextlib.closing(Server(Address("127.0.0.1", 0), token, max_payload)))
         loader, snapshot = make_loader(config, trainer, device), weights_snapshot(config, trainer.agent, device)
-        feed = NetworkFeed(server, config, layout, loader, snapshot)
+        feed = FleetFeed(server, config, loader, snapshot)
         hosts = stack.enter_context(contextlib.ExitStack())
         stack.callback(feed.close, run_is_over=False)
         updates = _train(trainer, feed)
@@ -73,7 +71,7 @@ def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
         yield "run", f"{speeds.run:,.0f} frames/s with --actors {actors}"
 
 
-def _train(trainer: Trainer, feed: NetworkFeed) -> Iterator[_Update]:
+def _train(trainer: Trainer, feed: FleetFeed) -> Iterator[_Update]:
     feed.publish(0)
     for version in itertools.count(1):
         while (taken := feed.take()) is None:
@@ -84,16 +82,16 @@ def _train(trainer: Trainer, feed: NetworkFeed) -> Iterator[_Update]:
         yield _Update(sum(part.frames for part in taken[1]), began, time.monotonic())
 
 
-def _measure(updates: Iterator[_Update], feed: NetworkFeed, actors: int) -> Speeds:
+def _measure(updates: Iterator[_Update], feed: FleetFeed, actors: int) -> Speeds:
     first = next(u for u in updates if sum(actor.state != "starting" for actor in feed.status().actors) >= actors)
-    warm = next(u for u in itertools.chain([first], updates) if u.ended - first.began >= WARM_UP_SECONDS)
+    warm = next(u for u in itertools.chain([first], updates) if u.ended - first.began >= clock.WARM_UP)
     timed, waits, asked_at = [], [], 0.0
     for update in updates:
         timed.append(update)
         if update.ended > asked_at + 0.5:
             waits.append(feed.status().actor_wait)
             asked_at = update.ended
-        if update.ended - warm.ended >= TIMED_SECONDS:
+        if update.ended - warm.ended >= clock.REHEARSAL:
             break
     frames = sum(update.frames for update in timed) or 1
     run = frames / (timed[-1].ended - warm.ended)

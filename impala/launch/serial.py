@@ -10,7 +10,6 @@ from impala.learner.batching import Arrival, Batcher
 from impala.learner.intake import Loader
 from impala.learner.store import Batch
 from impala.report import ActorStatus, Contribution, FleetStatus
-from impala.stopwatch import Stopwatch
 from impala.wire.messages import BadMessage
 from impala.wire.tensors import UnrollCodec
 
@@ -30,7 +29,6 @@ class SerialFeed:
         self._copy_weights = copy_weights
         self._version = 0
         self._began = time.monotonic()
-        self._acting = Stopwatch()
 
     def publish(self, version: int) -> None:
         with self._loader.stages.timing("publish"):
@@ -42,7 +40,7 @@ class SerialFeed:
         if taken := self._batcher.pop(self._version):
             store.release(taken[0].slots)  # Nothing is written until it has been trained on.
             return taken
-        with self._acting, self._loader.stages.timing("wait"):
+        with self._loader.stages.timing("wait"):
             deadline = time.monotonic() + _TICK
             if any(time.monotonic() > deadline for _ in self._steps):
                 return None  # In mid-unroll, so that the learner can report and stop however slow the env is.
@@ -60,8 +58,7 @@ class SerialFeed:
         return 1
 
     def status(self) -> FleetStatus:
-        now = time.monotonic()
-        acting = self._acting.read(now) / (now - self._began)
+        acting = self._loader.stages.totals["wait"] / (time.monotonic() - self._began)
         return FleetStatus(
             actors=[ActorStatus(name=_NAME, alive=True, state="acting")],
             bottleneck="actors" if acting > 0.5 else "learner",

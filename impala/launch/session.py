@@ -20,14 +20,15 @@ from impala.config.units import format_count
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import RunError
 from impala.launch.serial import SerialFeed
-from impala.learner.feed import NetworkFeed, turn_away
+from impala.learner.feed import FleetFeed, turn_away
 from impala.learner.loop import Feed, learn
 from impala.report import Progress
-from impala.run.checkpoints import check_fit
+from impala.run.checkpoints import Checkpoint, check_fit
 from impala.run.display import Display
-from impala.run.evaluator import Evaluator, Spawn
+from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
-from impala.run.recorder import Recorder, Sources, reached_goal
+from impala.run.recorder import Recorder, Sources
+from impala.run.stopping import Stopping, reached_goal
 from impala.seeds import seeded
 from impala.wire.address import Address
 from impala.wire.server import Server
@@ -101,10 +102,10 @@ class Session:
         max_payload = unroll_codec(self.config, self._trainer.agent).max_payload
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
-    def network_feed(self, server: Server) -> NetworkFeed:
+    def fleet_feed(self, server: Server) -> FleetFeed:
         loader = make_loader(self.config, self._trainer, self._device)
         snapshot = weights_snapshot(self.config, self._trainer.agent, self._device)
-        return NetworkFeed(server, self.config, self._layout, loader, snapshot)
+        return FleetFeed(server, self.config, loader, snapshot)
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -116,19 +117,22 @@ class Session:
         encode_weights = weights_encoder(self.config, self._trainer.agent)
         return SerialFeed(parts.actor, parts.codec, loader, batch, lambda: parts.load_weights(encode_weights()))
 
-    def train(self, feed: Feed, is_interrupted: Callable[[], bool], spawn: Spawn) -> Summary:
+    def train(self, feed: Feed, is_interrupted: Callable[[], bool]) -> Summary:
         self._announce()
-        evaluator = Evaluator(self.folder, self.config.eval, spawn)
+        evaluator = Evaluator(self.folder, self.config.eval)
         with Display(self.config, self._began) as display, contextlib.closing(evaluator):
-            sources = Sources(self._trainer.state, self._figures, feed.status, is_interrupted, display.show, evaluator)
-            run = Recorder(self.folder, self.config, self._layout, self._progress, sources, self._began)
+            sources = Sources(self._checkpoint, self._figures, feed.status, display.show)
+            run = Recorder(self.folder, sources, evaluator, self._began)
             try:
-                learn(self._trainer, feed, run)
+                outcome = learn(self._trainer, feed, run, Stopping(self.config, self._began, is_interrupted))
             except Exception:
                 with contextlib.suppress(RunError):  # The first error is the one to report.
                     run.finish("failed", self._about())
                 raise
-            return run.finish(run.outcome() or "failed", self._about())
+            return run.finish(outcome, self._about())
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.config, self._layout, self._progress, self._trainer.state())
 
     def _figures(self) -> dict[str, float]:
         return self._trainer.figures() | self._trainer.stages.drain()

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from impala import clock
 from impala.config.schema import Config
-from impala.layout import Layout
 from impala.learner.batching import Arrival, Batcher
 from impala.learner.bottleneck import Waits, diagnose
 from impala.learner.gateway import Gateway
@@ -17,19 +17,18 @@ from impala.learner.intake import Loader
 from impala.learner.store import Batch
 from impala.learner.window import Pace
 from impala.report import ActorStatus, Contribution, FleetStatus
-from impala.stopwatch import Share, Stopwatch
+from impala.stopwatch import RecentShare, Stopwatch
 from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
 
 _TICK = 0.2  # Seconds for which either thread waits before it looks up.
-_TURN_AWAY_SECONDS = 2.0  # Longer than a waiting actor's pause between calls.
 
 Snapshot = Callable[[], Callable[[], bytes]]
 """Copies the weights. What it returns does the slow part of encoding them."""
 
 
-class NetworkFeed:
-    def __init__(self, server: Server, config: Config, layout: Layout, loader: Loader, snapshot: Snapshot) -> None:
+class FleetFeed:
+    def __init__(self, server: Server, config: Config, loader: Loader, snapshot: Snapshot) -> None:
         self._server = server
         self._config = config.fleet
         self._store, self._stages = loader.store, loader.stages
@@ -37,14 +36,14 @@ class NetworkFeed:
         self._publisher = ThreadPoolExecutor(1, "impala-publisher")
         self._offered: Future[None] | None = None
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the store.
-        self._gateway = Gateway(server, config, layout, loader, self._arrivals.put)
+        self._gateway = Gateway(server, config, loader, self._arrivals.put)
         self._lock = threading.Lock()  # Guards the gateway, the store's claims and the pace.
         self._batcher = Batcher(config.fleet.batch, loader.store)
         self._version = self._dropped = 0
         self._taken: list[int] = []  # Slots.
         self._taken_at: float | None = None
         self._update_seconds: float | None = None
-        self._waiting, self._waiting_share = Stopwatch(), Share()
+        self._waiting, self._waiting_share = Stopwatch(), RecentShare()
         self._thread = threading.Thread(target=self._serve, name="impala-network", daemon=True)
         self._closing = threading.Event()
         self._error: BaseException | None = None
@@ -75,18 +74,17 @@ class NetworkFeed:
 
     def count_actors(self) -> int:
         with self._lock:
-            return sum(actor.alive for actor in self._gateway.fleet.actors.values())
+            return sum(actor.alive for actor in self._gateway.roster.actors.values())
 
     def status(self) -> FleetStatus:
         now = time.monotonic()
         learner_wait = self._waiting_share.update(self._waiting.read(now), now)
         with self._lock:
-            members = list(self._gateway.fleet.actors.values())
-            actors = [ActorStatus(name=m.name, alive=m.alive, state=m.state, restarts=m.restarts) for m in members]
-            shares = [
-                (m.idle_share.value, m.ungranted_share.value, m.host.load) for m in members if m.condition == "ready"
-            ]
-            refused, window = dict(self._gateway.refused), self._gateway.fleet.window.batches
+            known = list(self._gateway.roster.actors.values())
+            actors = [ActorStatus(name=a.name, alive=a.alive, state=a.state, restarts=a.restarts) for a in known]
+            ready = [a for a in known if a.condition == "ready"]
+            shares = [(a.idle_share.value, a.ungranted_share.value, a.host.load) for a in ready]
+            refused, window = dict(self._gateway.peers.refused), self._gateway.turns.window.batches
         waits = Waits(learner_wait, *map(statistics.fmean, zip(*shares, strict=True))) if shares else None
         bottleneck, advice = diagnose(waits, self._config)
         return FleetStatus(
@@ -115,7 +113,8 @@ class NetworkFeed:
         self._publisher.shutdown()
         self._gateway.close()
         if run_is_over:
-            self._gateway.say_goodbye()
+            for peer in self._gateway.peers.hosts:
+                self._server.send(peer, Goodbye())
             turn_away(self._server)
 
     def _wait(self) -> None:
@@ -149,7 +148,7 @@ class NetworkFeed:
     def _release(self, slots: Sequence[int]) -> None:
         with self._lock:
             self._store.release(slots)
-            self._gateway.fleet.count_untrained(-len(slots))
+            self._gateway.turns.untrained -= len(slots)
         self._server.wake()
 
     def _serve(self) -> None:
@@ -169,7 +168,7 @@ class NetworkFeed:
 
 def turn_away(server: Server) -> None:
     """Tell any actor that calls in the next moments that the run is over."""
-    deadline = time.monotonic() + _TURN_AWAY_SECONDS
+    deadline = time.monotonic() + clock.TURN_AWAY_FOR
     while time.monotonic() < deadline:
         for peer, message, _ in server.receive(_TICK):
             if peer and isinstance(message, Hello):

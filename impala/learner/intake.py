@@ -26,7 +26,7 @@ class Loader:
         self.store = store
         self.stages = stages
         self._codec = codec
-        self._layout = layout
+        self.layout = layout
         self._stream = torch.cuda.Stream(store.device) if overlap else None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(store.device))  # Which fills the store with zeros.
@@ -34,7 +34,7 @@ class Loader:
     def load(self, slots: range, signature: str, payload: bytes | memoryview) -> list[Entry]:
         with self.stages.timing("decode"):
             unroll = self._codec.decode(signature, payload, pinned=self._stream is not None)
-            entries = summarize(unroll, slots, self._layout)
+            entries = summarize(unroll, slots, self.layout)
         with self.stages.timing("copy"):
             if self._stream is None:
                 self.store.write(slots, unroll)

@@ -1,15 +1,12 @@
 """The learner loop."""
 
-from collections.abc import Iterator
 from typing import Protocol
 
 from impala.learner.store import Batch
-from impala.report import Contribution, FleetStatus
+from impala.learner.trainer import Trainer
+from impala.report import Contribution, FleetStatus, Outcome
 from impala.run.recorder import Recorder
-
-
-class Trainer(Protocol):
-    def update(self, batch: Batch, frames: int) -> Iterator[None]: ...
+from impala.run.stopping import Stopping
 
 
 class Feed(Protocol):
@@ -26,16 +23,17 @@ class Feed(Protocol):
     def status(self) -> FleetStatus: ...
 
 
-def learn(trainer: Trainer, feed: Feed, run: Recorder) -> None:
+def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Outcome:
     """Train until the run is over."""
     feed.publish(run.progress.updates)
-    while run.outcome() is None:
+    while (outcome := stopping.outcome(run.progress)) is None:
         if taken := feed.take():
             batch, contributions = taken
             for _ in trainer.update(batch, run.progress.frames):
                 run.report_if_due()
-                if run.is_interrupted():  # A whole update can outlast the time that a supervisor allows for stopping.
+                if stopping.is_interrupted():  # A whole update can outlast the time that a supervisor allows.
                     break
             feed.publish(run.progress.updates + 1)
             run.record_batch(contributions, feed.count_actors())
         run.keep_up()
+    return outcome

@@ -9,42 +9,42 @@ import torch
 from torch import Tensor, nn
 
 from impala.errors import RunError, UsageError
-from impala.policy.load import Network, Policy
+from impala.policy.load import EnvAgent, Policy
 
 
 class _Flat(nn.Module):
     """Takes each tensor as an argument of its own, and leaves out what an agent with no memory does not use."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, agent: EnvAgent) -> None:
         super().__init__()
-        self.network = network
+        self.agent = agent
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self.network.agent.state_size:
-            return tuple(self.network(list(inputs[:-2]), *inputs[-2:]))
-        state = torch.zeros(inputs[0].shape[0], self.network.state_size)
-        return tuple(self.network(list(inputs), state[:, 0], state)[:2])
+        if self.agent.inner.state_size:
+            return tuple(self.agent(list(inputs[:-2]), *inputs[-2:]))
+        state = torch.zeros(inputs[0].shape[0], self.agent.state_size)
+        return tuple(self.agent(list(inputs), state[:, 0], state)[:2])
 
 
 def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
     """Write the greedy policy, for any batch size. Return the type and shape of each input."""
-    network = policy._network
+    agent = policy._agent
     # A batch of two, for the exporter would take a batch of one to be fixed.
     inputs = {
         key: torch.zeros(2, *leaf.space.shape or (), dtype=getattr(torch, leaf.input.dtype))
-        for key, leaf in network.leaves.items()
+        for key, leaf in agent.leaves.items()
     }
     reserved = {"reward", "state", "action", "logits", "next_state"}
     inputs = {f"observation.{key}" if key in reserved else key: value for key, value in inputs.items()}
     outputs = ["action", "logits"]
-    if network.agent.state_size:
-        inputs |= {"reward": torch.zeros(2), "state": torch.zeros(2, network.state_size)}
+    if agent.inner.state_size:
+        inputs |= {"reward": torch.zeros(2), "state": torch.zeros(2, agent.state_size)}
         outputs.append("next_state")
 
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             program = torch.onnx.export(
-                _Flat(network).eval(),
+                _Flat(agent).eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=outputs,

@@ -25,7 +25,7 @@ from impala.trajectory import Unroll
 _EPSILON = 0.01  # How a Q agent plays when it is not greedy.
 
 
-class Network(nn.Module):
+class EnvAgent(nn.Module):
     """The agent, from observations as the env gives them to actions as the env takes them, for a batch.
 
     Its state is all that it remembers: the core's state, the last action, and a 1. Zeros start an episode.
@@ -33,7 +33,7 @@ class Network(nn.Module):
 
     def __init__(self, agent: Agent, leaves: dict[str, Leaf], actions: ActionMap) -> None:
         super().__init__()
-        self.agent = agent
+        self.inner = agent
         self.leaves = leaves
         self.actions = actions
         self._parts = [agent.state_size, math.prod(agent.layout.actions.shape), 1]
@@ -43,7 +43,7 @@ class Network(nn.Module):
         self, arrays: list[Tensor], reward: Tensor, state: Tensor, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the action, the logits and the next state. With no generator, the action is the best one."""
-        policy, actions = self.agent.policy, self.agent.layout.actions
+        policy, actions = self.inner.policy, self.inner.layout.actions
         core_state, previous, begun = state.split(self._parts, -1)
         previous = previous.reshape(-1, *actions.shape).to(torch.float32 if actions.kind == "Box" else torch.int64)
         first = begun.T == 0
@@ -59,13 +59,13 @@ class Network(nn.Module):
             **unused,
         )
 
-        logits, core_state = self.agent.think(row)
+        logits, core_state = self.inner.think(row)
         action = policy.sample(policy.behaviour(logits, generator), generator) if generator else policy.best(logits)
         flat = action.reshape(-1, self._parts[1])
         return self._for_env(flat), logits[0], torch.cat([core_state, flat.float(), torch.ones_like(begun)], -1)
 
     def _arrange(self, key: str, array: Tensor) -> Tensor:
-        leaf, item = self.leaves[key], self.agent.layout.inputs[key]
+        leaf, item = self.leaves[key], self.inner.layout.inputs[key]
         if leaf.channel_axis is not None:
             array = array.movedim(leaf.channel_axis + 1, -1)
             return array.flip(-1) if item.stacked else array
@@ -99,7 +99,7 @@ class Policy:
             agent.policy.final_epsilon = torch.tensor([[_EPSILON]])
         with contextlib.closing(self.make_env()) as env:
             leaves, actions = observation_leaves(env.observation_space), ActionMap(env.action_space)
-        self._network = Network(agent.for_acting(), leaves, actions)
+        self._agent = EnvAgent(agent.for_acting(), leaves, actions)
         self._generator = torch.Generator()
         self._generator.seed()
         self.reset()
@@ -110,7 +110,7 @@ class Policy:
 
     def reset(self, seed: int | None = None) -> None:
         """Forget the last episode. A seed makes the actions that follow repeatable."""
-        self._state = torch.zeros(1, self._network.state_size)
+        self._state = torch.zeros(1, self._agent.state_size)
         if seed is not None:
             self._generator.manual_seed(seed)
 
@@ -118,14 +118,14 @@ class Policy:
     def act(self, observation: Any, reward: float = 0.0, greedy: bool = False) -> Any:
         """Return an action for the env, given its observation and the reward that came with it."""
         arrays = []
-        for key, leaf in self._network.leaves.items():
+        for key, leaf in self._agent.leaves.items():
             array = np.array(leaf.find(observation), leaf.input.dtype, order="C")
             if array.shape != leaf.space.shape:
                 raise ValueError(f"{key} should have the shape {leaf.space.shape}, not {array.shape}")
             arrays.append(torch.from_numpy(array)[None])
         paid = torch.tensor([np.asarray(reward).item()], dtype=torch.float32)
-        action, _, self._state = self._network(arrays, paid, self._state, None if greedy else self._generator)
-        actions = self._network.actions
+        action, _, self._state = self._agent(arrays, paid, self._state, None if greedy else self._generator)
+        actions = self._agent.actions
         return int(action) if actions.layout.kind == "Discrete" else action[0].numpy().astype(actions.space.dtype)
 
 

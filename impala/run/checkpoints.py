@@ -64,7 +64,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     """Return the newest checkpoint that is whole, or None for a run that has not saved yet."""
-    paths = _paths(folder)
+    paths = checkpoint_paths(folder)
     for path in reversed(paths):
         try:
             return read_checkpoint(path)
@@ -101,13 +101,6 @@ def check_fit(saved: dict[str, Tensor], needed: dict[str, Tensor]) -> None:
             raise UsageError(f"the model's code has changed since the checkpoint: {name} was {had} and is now {has}")
 
 
-def set_aside_later_checkpoints(folder: RunFolder, frames: int) -> None:
-    """Those later than the one resumed from are damaged, and must not count among the last few."""
-    for path in _paths(folder):
-        if int(path.stem) > frames:
-            path.replace(folder.aside(path.name))
-
-
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     # Always copied, for safetensors refuses tensors that share memory, as those of a layer used twice do.
     tensors = {
@@ -129,14 +122,14 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
     """Write it, and then delete all but the last few and the best."""
     folder.replace(folder.checkpoints / f"{checkpoint.progress.frames:015}.safetensors", checkpoint_bytes(checkpoint))
-    paths = _paths(folder)
+    paths = checkpoint_paths(folder)
     best = max(reversed(paths), key=_score)
     for path in paths[:-KEEP_LAST]:
         if path != best:
             path.unlink()
 
 
-def _paths(folder: RunFolder) -> list[Path]:
+def checkpoint_paths(folder: RunFolder) -> list[Path]:
     return sorted(path for path in folder.checkpoints.glob("*") if _NAME.fullmatch(path.name))
 
 

@@ -15,9 +15,6 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import custom_scalars
 
-from impala.run.folder import RunFolder
-from impala.run.logs import cut
-
 MAX_CHARTED_ACTORS = 1024  # In each start.
 MAX_NAMED_ACTORS = 128  # The first of them, which also have tags of their own in the learner's folder.
 
@@ -27,12 +24,8 @@ _CRC = struct.Struct("<I")
 
 
 class Dashboard:
-    def __init__(self, folder: RunFolder, frames: int) -> None:
-        """Go on from `frames`. Later events are moved aside, for TensorBoard's loaders differ on purge marks."""
-        folder.tensorboard.mkdir(exist_ok=True)
-        for path in [*folder.tensorboard.glob("*.tfevents.*"), *folder.tensorboard.glob("actors/*/*.tfevents.*")]:
-            cut(folder, path, _bytes_up_to(path, frames))
-        self._folder = folder.tensorboard
+    def __init__(self, folder: Path, frames: int) -> None:
+        self._folder = folder
         self._path = _new_file(self._folder)
         self._actor_paths: dict[str, Path] = {}
         self._named: set[str] = set()
@@ -77,7 +70,7 @@ def _write(path: Path, **fields: Any) -> None:
         file.write(length + _CRC.pack(masked_crc32c(length)) + event + _CRC.pack(masked_crc32c(event)))
 
 
-def _bytes_up_to(path: Path, frames: int) -> int:
+def bytes_up_to(path: Path, frames: int) -> int:
     """Count the bytes before the first event that is torn or later than `frames`."""
     size, keep = path.stat().st_size, 0
     with path.open("rb") as file:

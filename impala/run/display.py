@@ -11,13 +11,13 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from impala import clock
 from impala.config.schema import Config
 from impala.config.units import format_count, format_duration
 from impala.report import Progress, Status
 
 log = logging.getLogger(__name__)
 
-_LINE_EVERY = 10.0  # Seconds.
 _TREND_WIDTH = 40
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -56,7 +56,7 @@ class Display:
             headline = Text.assemble((score, "bold"), "  ", (trend(list(self._scores)), "cyan"))
             bar = ProgressBar(self._config.frames, status.frames, width=72)
             self._live.update(Group(headline, bar, Text("\n" + "  ".join(facts)), Text(advice, "dim")), refresh=True)
-        elif time.monotonic() - self._line_at >= _LINE_EVERY:
+        elif time.monotonic() - self._line_at >= clock.PLAIN_LINE_EVERY:
             self._line_at = time.monotonic()
             log.info("%s", "  ".join([score, *facts]))
             if not status.frames_per_second and advice != self._advice:

@@ -4,13 +4,15 @@ import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from impala.config.schema import EvalConfig
+from impala.config.units import format_count
+from impala.processes import Child
 from impala.report import Evaluation
 from impala.run.checkpoints import Checkpoint, checkpoint_bytes
 from impala.run.folder import RunFolder
@@ -21,38 +23,27 @@ _SCRATCH = ".evaluating-"
 _TIME_LIMIT = 3600.0  # Seconds.
 
 
-class Process(Protocol):
-    def exit_code(self) -> int | None: ...
-
-    def close(self) -> None: ...
-
-
-Spawn = Callable[[Sequence[str], int], Process]
-"""Starts a Python module with these arguments, and with its stdout on this descriptor."""
-
-
-class Verdict(NamedTuple):
+class Evaluated(NamedTuple):
     frames: int
-    evaluation: Evaluation
+    result: Evaluation
     checkpoint: bytes  # What was evaluated.
 
 
 class Evaluator:
     """Runs one job at a time. One that is due while another runs starts as soon as that one ends."""
 
-    def __init__(self, folder: RunFolder, config: EvalConfig, spawn: Spawn) -> None:
+    def __init__(self, folder: RunFolder, config: EvalConfig) -> None:
         self._folder = folder
         self._config = config
-        self._spawn = spawn
         self._every = {kind: every for kind, every in (("score", config.every), ("video", config.video_every)) if every}
         self._due = {kind: time.monotonic() + every for kind, every in self._every.items()}
         self._frames = dict.fromkeys(self._every, 0)  # Of the last snapshot that each kind of job had.
         for left in folder.path.glob(f"{_SCRATCH}*"):  # By a learner that was killed.
             shutil.rmtree(left, ignore_errors=True)
         self._started_at = 0.0
-        self._job: tuple[str, Process, tempfile.TemporaryDirectory[str]] | None = None
+        self._job: tuple[str, Child, tempfile.TemporaryDirectory[str]] | None = None
 
-    def tend(self, frames: int, snapshot: Callable[[], Checkpoint]) -> Verdict | None:
+    def tend(self, frames: int, snapshot: Callable[[], Checkpoint]) -> Evaluated | None:
         """Start a job if one is due, or return the result of an evaluation that has ended."""
         now = time.monotonic()
         if self._job and now - self._started_at > _TIME_LIMIT:
@@ -84,15 +75,18 @@ class Evaluator:
         arguments += ["--greedy"] * config.greedy + [f"--episodes={config.episodes if kind == 'score' else 1}"]
         arguments += [f"--video={self._folder.videos / f'{frames:015}.mp4'}"] * (kind == "video")
         with Path(scratch.name, "result").open("wb") as result:
-            self._job = kind, self._spawn(arguments, result.fileno()), scratch
+            self._job = kind, Child(arguments, stdout=result.fileno()), scratch
 
-    def _collect(self, kind: str, scratch: Path) -> Verdict | None:
+    def _collect(self, kind: str, scratch: Path) -> Evaluated | None:
         try:
             # The last line, for an env's C code may have printed others.
             result = Evaluation.model_validate_json((scratch / "result").read_bytes().strip().rpartition(b"\n")[2])
-            return Verdict(self._frames[kind], result, (scratch / "snapshot").read_bytes()) if kind == "score" else None
+            if kind == "score":
+                frames = self._frames[kind]
+                log.info("evaluation at %s frames: %.4g ± %.2g", format_count(frames), result.mean, result.stderr)
+                return Evaluated(frames, result, (scratch / "snapshot").read_bytes())
         except ValidationError:
             log.warning("an evaluation failed, and its error is above; training goes on")
-            return None
         finally:
             self.close()
+        return None

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -88,3 +89,11 @@ class RunFolder:
         folder.mkdir(exist_ok=True)
         name = name.replace("tfevents", "events")  # Or a TensorBoard pointed at runs/ would read it.
         return next(path for number in itertools.count(1) if not (path := folder / f"{number}-{name}").exists())
+
+    def cut(self, path: Path, keep: int) -> None:
+        """Move all but the first `keep` bytes of a file aside."""
+        if path.stat().st_size > keep:
+            with path.open("rb") as file, self.aside(path.name).open("wb") as tail:
+                file.seek(keep)
+                shutil.copyfileobj(file, tail)
+            os.truncate(path, keep)

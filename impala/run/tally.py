@@ -9,27 +9,13 @@ _RECENT_EPISODES = 20
 _RATE_REPORTS = 5  # An actor may deliver less often than once a report.
 
 
-class Means:
-    def __init__(self) -> None:
-        self._values: defaultdict[str, list[float]] = defaultdict(list)
-
-    def add(self, **figures: float) -> None:
-        for name, value in figures.items():
-            self._values[name].append(value)
-
-    def drain(self) -> dict[str, float]:
-        means = {name: fmean(values) for name, values in self._values.items()}
-        self._values.clear()
-        return means
-
-
 class Tally:
     """What one actor, or all of them together, have contributed lately."""
 
     def __init__(self, now: float) -> None:
         self.lag: float | None = None
         self.frames_per_second = 0.0
-        self._means = Means()
+        self._values: defaultdict[str, list[float]] = defaultdict(list)
         self._scores: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._frames = 0
         self._marks = deque([(0, now)], maxlen=_RATE_REPORTS)
@@ -40,11 +26,11 @@ class Tally:
 
     def add(self, part: Contribution, infos: list[dict[str, float]]) -> None:
         self._frames += part.frames
-        self._means.add(lag=part.lag)
+        self._note(lag=part.lag)
         if part.confidence is not None:
-            self._means.add(highest_action_probability=part.confidence)
+            self._note(highest_action_probability=part.confidence)
         for (score, length), info in zip(part.episodes, infos, strict=True):
-            self._means.add(score=score, episode_length=length, **{f"info/{key}": info[key] for key in info})
+            self._note(score=score, episode_length=length, **{f"info/{key}": info[key] for key in info})
             self._scores.append(score)
 
     def drain(self, now: float) -> dict[str, float]:
@@ -52,6 +38,11 @@ class Tally:
         frames, then = self._marks[0]
         self.frames_per_second = (self._frames - frames) / (now - then) if now > then else 0.0
         self._marks.append((self._frames, now))
-        means = self._means.drain()
+        means = {name: fmean(values) for name, values in self._values.items()}
+        self._values.clear()
         self.lag = means.get("lag", self.lag)
         return means and means | {"frames_per_second": self.frames_per_second}
+
+    def _note(self, **figures: float) -> None:
+        for name, value in figures.items():
+            self._values[name].append(value)

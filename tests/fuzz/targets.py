@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 import zstandard
 
-from impala.algorithms import ALGORITHMS
-from impala.build.parts import make_agent, unroll_codec
+from impala.algorithms import ALGORITHMS, make_agent
+from impala.build.parts import unroll_codec
 from impala.config.layers import from_toml, presets, read_layer, to_toml, validate
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
@@ -69,7 +69,7 @@ def _converse(config, layout, codec, headers):
     """Give the headers to a learner's gateway as one peer's, a few seconds apart."""
     server = SimpleNamespace(wake=lambda: None, send=lambda _, reply, *__: messages.decode(messages.encode(reply)))
     store = stored(Unroll.zeros(layout, config.fleet.unroll, config.fleet.envs, 0), layout, torch.device("cpu")).store
-    gateway = Gateway(server, config, layout, Loader(codec, store, layout, Stages(), False), lambda _: None)
+    gateway = Gateway(server, config, Loader(codec, store, layout, Stages(), False), lambda _: None)
     gateway.publish(0, b"")
     logging.disable(logging.WARNING)
     try:

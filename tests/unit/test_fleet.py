@@ -8,23 +8,29 @@ import pytest
 
 from impala.config.schema import FleetConfig
 from impala.learner.bottleneck import Waits, diagnose
-from impala.learner.roster import MAX_ACTORS, Fleet
+from impala.learner.roster import Roster
+from impala.learner.turns import Turns
 from impala.learner.window import Pace
 from impala.run.display import trend
-from impala.stopwatch import Share
+from impala.stopwatch import RecentShare
 from impala.throttle import ThrottledLog
-from impala.wire.messages import BadMessage, Heartbeat, Hello, Pulse
+from impala.wire.messages import MAX_ACTORS, BadMessage, Heartbeat, Hello, Pulse
 
 
-def join(fleet, host_id, name="a", actors=1, had=()):
-    host = fleet.join(Hello(host=host_id, name=name, actors=actors, had_names=list(had)), host_id.encode(), now=0)
-    beat(fleet, host, steps=0, now=0)
+def make_fleet(**settings):
+    turns = Turns(config := FleetConfig(**settings))
+    return Roster(turns, config.timeout), turns
+
+
+def join(roster, host_id, name="a", actors=1, had=()):
+    host = roster.join(Hello(host=host_id, name=name, actors=actors, had_names=list(had)), host_id.encode(), now=0)
+    beat(roster, host, steps=0, now=0)
     return host
 
 
-def beat(fleet, host, steps, now):
+def beat(roster, host, steps, now):
     pulses = [Pulse(ready=True, steps=steps, waited=0.0)] * len(host.actors)
-    return fleet.hear(host, Heartbeat(actors=pulses, load=0.0), now)
+    return roster.hear(host, Heartbeat(actors=pulses, load=0.0), now)
 
 
 def names(host):
@@ -35,80 +41,79 @@ def names(host):
     ("actors", "envs", "batch", "lag"), [(256, 8, 8, 2), (30, 2, 8, 4), (5, 3, 8, 1), (4, 16, 4, 1)]
 )
 def test_the_window_bounds_the_lag_and_every_actor_gets_turns(actors, envs, batch, lag):
-    fleet, chance = Fleet(FleetConfig(envs=envs, batch=batch, target_lag=lag)), random.Random(0)
-    join(fleet, "h", actors=actors)
-    version, playing, delivered, lags, turns = 0, [], deque(), [], Counter()
+    (roster, turns), chance = make_fleet(envs=envs, batch=batch, target_lag=lag), random.Random(0)
+    join(roster, "h", actors=actors)
+    version, playing, delivered, lags, taken = 0, [], deque(), [], Counter()
     while version < 2000:
-        playing += [(actor, ticket, version) for actor, ticket in fleet.grants(0, Pace())]
+        playing += [(actor, ticket, version) for actor, ticket in turns.grants(0, Pace())]
         assert len(playing) * envs + len(delivered) <= max(lag * batch, batch - 1 + envs)
         if len(delivered) >= batch and (not playing or chance.random() < 0.3):
             lags += [version - delivered.popleft() for _ in range(batch)]
-            fleet.count_untrained(-batch)
+            turns.untrained -= batch
             version += 1
         else:
             actor, ticket, granted_at = playing.pop(chance.randrange(len(playing)))
-            fleet.redeem(actor, ticket, now=0)
-            fleet.count_untrained(envs)
+            turns.redeem(actor, ticket, now=0)
             delivered += [granted_at] * envs
-            turns[actor.name] += 1
+            taken[actor.name] += 1
     assert sum(lags) / len(lags) <= max(lag, envs / batch)
-    assert len(turns) == actors and min(turns.values()) >= 0.7 * max(turns.values())
+    assert len(taken) == actors and min(taken.values()) >= 0.7 * max(taken.values())
 
 
 def test_a_lone_actor_gets_its_next_grant_ahead():
-    fleet = Fleet(FleetConfig(target_lag=8))
-    join(fleet, "h")
-    assert len(list(fleet.grants(0, Pace()))) == 2
+    roster, turns = make_fleet(target_lag=8)
+    join(roster, "h")
+    assert len(list(turns.grants(0, Pace()))) == 2
 
 
 def test_the_grants_of_the_dead_go_to_the_living():
-    fleet = Fleet(FleetConfig())
-    dead = join(fleet, "dead")
-    list(fleet.grants(0, Pace()))
-    living = join(fleet, "living")
+    roster, turns = make_fleet()
+    dead = join(roster, "dead")
+    list(turns.grants(0, Pace()))
+    living = join(roster, "living")
     living.heard_at = 5
-    assert not list(fleet.grants(5, Pace())) and fleet.silent_hosts(now=11) == [dead]
-    fleet.leave(dead, now=11)
-    assert [actor for actor, _ in fleet.grants(11, Pace())] == living.actors * 2
+    assert not list(turns.grants(5, Pace())) and roster.silent_hosts(now=11) == [dead]
+    roster.leave(dead, now=11)
+    assert [actor for actor, _ in turns.grants(11, Pace())] == living.actors * 2
 
 
 def test_a_slow_actor_keeps_its_grants_and_a_stuck_one_lends_them():
-    fleet = Fleet(FleetConfig())
-    host = join(fleet, "h")
-    (actor, ticket), _ = fleet.grants(0, Pace())
-    assert not any(beat(fleet, host, steps=second // 8, now=second) for second in range(100))
-    other = join(fleet, "other")
-    assert beat(fleet, host, steps=99 // 8, now=110) == [actor] and actor.alive
-    assert [actor for actor, _ in fleet.grants(110, Pace())] == other.actors * 2
-    fleet.redeem(actor, ticket, now=111)
+    roster, turns = make_fleet()
+    host = join(roster, "h")
+    (actor, ticket), _ = turns.grants(0, Pace())
+    assert not any(beat(roster, host, steps=second // 8, now=second) for second in range(100))
+    other = join(roster, "other")
+    assert beat(roster, host, steps=99 // 8, now=110) == [actor] and actor.alive
+    assert [actor for actor, _ in turns.grants(110, Pace())] == other.actors * 2
+    turns.redeem(actor, ticket, now=111)
     with pytest.raises(BadMessage, match="not asked for"):
-        fleet.redeem(actor, ticket, now=111)
+        turns.redeem(actor, ticket, now=111)
 
 
 def test_a_restarted_actor_gets_its_name_back():
-    fleet = Fleet(FleetConfig())
-    first, second = join(fleet, "1", "box", actors=2), join(fleet, "2", "box")
+    roster, _ = make_fleet()
+    first, second = join(roster, "1", "box", actors=2), join(roster, "2", "box")
     assert (names(first), names(second)) == (["box", "box-2"], ["box-3"])
-    fleet.leave(first, now=0)
-    assert names(join(fleet, "3", "box", actors=2)) == ["box", "box-2"]
-    assert [actor.restarts for actor in fleet.actors.values()] == [1, 1, 0]
+    roster.leave(first, now=0)
+    assert names(join(roster, "3", "box", actors=2)) == ["box", "box-2"]
+    assert [actor.restarts for actor in roster.actors.values()] == [1, 1, 0]
 
 
 def test_names_outlast_the_learner_but_cannot_be_taken():
-    fleet = Fleet(FleetConfig())
-    assert names(join(fleet, "2", "box", had=["box-3"])) == ["box-3"]
-    assert names(join(fleet, "1", "box", actors=2, had=["box", "box-2"])) == ["box", "box-2"]
-    assert names(join(fleet, "3", "box", had=["box-3", "../x"])) == ["box-4"]
+    roster, _ = make_fleet()
+    assert names(join(roster, "2", "box", had=["box-3"])) == ["box-3"]
+    assert names(join(roster, "1", "box", actors=2, had=["box", "box-2"])) == ["box", "box-2"]
+    assert names(join(roster, "3", "box", had=["box-3", "../x"])) == ["box-4"]
 
 
 def test_the_roster_is_bounded():
-    fleet = Fleet(FleetConfig())
+    roster, _ = make_fleet()
     for number in range(20):
-        fleet.leave(join(fleet, str(number), f"gone{number}", actors=256), now=0)
-    assert len(fleet.actors) == MAX_ACTORS
+        roster.leave(join(roster, str(number), f"gone{number}", actors=256), now=0)
+    assert len(roster.actors) == MAX_ACTORS
     with pytest.raises(BadMessage, match="at most"):
         for number in range(17):
-            join(fleet, str(number), f"here{number}", actors=256)
+            join(roster, str(number), f"here{number}", actors=256)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +135,7 @@ def test_the_bottleneck_comes_with_what_helps(waits, bottleneck, setting):
 
 
 def test_a_share_follows_the_last_few_seconds():
-    share = Share()
+    share = RecentShare()
     assert [share.update(second / 4, second) for second in range(30)][1:] == pytest.approx([0.25] * 29)
     assert [share.update(29 / 4 + second, 29 + second) for second in range(15)][-1] > 0.95
 

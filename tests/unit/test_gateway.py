@@ -19,10 +19,10 @@ def test_a_host_that_sat_out_several_versions_waits_for_the_newest(missed, waits
     config, layout, _ = resolve({"env": "CartPole-v1", "fleet": {"target_lag": 6}})
     sent = []
     server = SimpleNamespace(wake=None, send=lambda _, message, *__: sent.append(message) or True)
-    with contextlib.closing(Gateway(server, config, layout, SimpleNamespace(store=None), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(store=None, layout=layout), None)) as gateway:
         gateway.publish(20, b"")
         gateway.handle(Incoming(b"peer", messages.Hello(host="h", name="h", actors=1)), now=0)
-        gateway.fleet.hosts["h"].version = 20 - missed
+        gateway.roster.hosts["h"].version = 20 - missed
         pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
         gateway.handle(Incoming(b"peer", messages.Heartbeat(actors=[pulse], load=0.0)), now=0)
         gateway.serve(0, Pace())
@@ -35,7 +35,7 @@ def test_weights_go_only_to_hosts_whose_turn_it_is():
     supplied = []
     server = SimpleNamespace(wake=None, send=lambda peer, _, weights=b"": not weights or not supplied.append(peer))
     pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
-    with contextlib.closing(Gateway(server, config, layout, SimpleNamespace(store=None), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(store=None, layout=layout), None)) as gateway:
         gateway.publish(0, b"weights")
         for name in "abcdef":
             hello, beat = messages.Hello(host=name, name=name, actors=1), messages.Heartbeat(actors=[pulse], load=0.0)
@@ -61,7 +61,7 @@ def test_an_actor_of_an_earlier_release_is_turned_away_only_from_a_run_that_it_c
     config, layout, _ = resolve(settings)
     sent = []
     server = SimpleNamespace(wake=None, send=lambda _, message: sent.append(message) or True)
-    with contextlib.closing(Gateway(server, config, layout, None, None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(layout=layout), None)) as gateway:
         gateway.publish(0, b"")
         gateway.handle(Incoming(b"peer", messages.Hello(protocol=protocol, host="h", name="h", actors=1)), now=0)
     if not admitted:

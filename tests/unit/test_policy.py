@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import impala
+from impala import clock
 from impala.build.resolve import resolve
 from impala.envs import make_env
-from impala.launch import rehearsal
 from impala.run.checkpoints import AGENT, find_checkpoint
 from tests.builders import Rig, charts, lines, toy
 
@@ -53,7 +53,7 @@ def test_a_loaded_policy_thinks_as_the_actor_did(tmp_path, env, settings):
     rig = Rig(env, **settings | {"fleet": {"envs": 1, "unroll": 6}})
     rig.trainer.restore(find_checkpoint(tmp_path).tensors)
     rig.send_weights()
-    unroll, network = rig.unroll().restacked(rig.layout), policy._network
+    unroll, network = rig.unroll().restacked(rig.layout), policy._agent
     state = torch.zeros(1, network.state_size)
     for t in range(7):
         ((key, leaf),), seen = network.leaves.items(), unroll.observation["observation"][t]
@@ -158,8 +158,8 @@ def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplo
     "flags", [["--fleet.batch", 2], ["--env", "CartPole-v1", "--algo", "sarsa", "--model.core", "lstm"]]
 )
 def test_check_reports_each_part_and_writes_nothing(cli, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr(rehearsal, "WARM_UP_SECONDS", 0)
-    monkeypatch.setattr(rehearsal, "TIMED_SECONDS", 0.2)
+    monkeypatch.setattr(clock, "WARM_UP", 0)
+    monkeypatch.setattr(clock, "REHEARSAL", 0.2)
     code, out, _ = cli("check", *flags)
     topics = [line.split()[0] for line in out.splitlines()]
     assert (code, topics) == (0, ["env", "layout", "net", "wire", "acting", "agreement", "actor", "learner", "run"])

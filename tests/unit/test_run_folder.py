@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import impala
+from impala import clock
 from impala.algorithms.impala import Impala
 from impala.errors import RunError, UsageError
 from impala.learner.trainer import Trainer
-from impala.run import checkpoints, recorder
+from impala.run import checkpoints
 from impala.run.checkpoints import read_checkpoint, save_checkpoint
 from impala.run.folder import RunFolder
 from tests.builders import Rig, charts, lines, toy
@@ -36,7 +37,7 @@ def contents(run):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A finished run of about ten batches, with a report and a checkpoint after each."""
-    monkeypatch.setattr(recorder, "REPORT_EVERY", 1e9)
+    monkeypatch.setattr(clock, "REPORT_EVERY", 1e9)
     train(tmp_path / "ma course é", env="CartPole-v1", frames=10 * BATCH, checkpoint_every=1e-6)
     return tmp_path / "ma course é"
 

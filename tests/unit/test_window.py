@@ -9,10 +9,9 @@ from statistics import fmean
 import pytest
 
 from impala.config.schema import FleetConfig
-from impala.learner.roster import Fleet
 from impala.learner.window import Pace
 from impala.stopwatch import Stopwatch
-from tests.unit.test_fleet import join
+from tests.unit.test_fleet import join, make_fleet
 
 
 class World:
@@ -20,7 +19,7 @@ class World:
 
     def __init__(self, update, link=0.0, **fleet):
         self.config = FleetConfig(**fleet)
-        self.fleet, self.update, self.link = Fleet(self.config), update, link
+        (self.roster, self.turns), self.update, self.link = make_fleet(**fleet), update, link
         self.now, self.version, self.last_update = 0.0, 0, None
         self.events, self.order, self.chance = [], itertools.count(), random.Random(0)
         self.queue, self.training, self.waiting = deque(), False, Stopwatch()
@@ -28,7 +27,7 @@ class World:
         self.waiting.set(True, 0)
 
     def add(self, actors, seconds):
-        host = join(self.fleet, str(next(self.order)), actors=actors)
+        host = join(self.roster, str(next(self.order)), actors=actors)
         self.unroll_seconds |= dict.fromkeys(host.actors, seconds)
         return host
 
@@ -36,7 +35,7 @@ class World:
         """Return the batches a second, and their mean lag."""
         end, began_with, self.lags = self.now + seconds, self.version, []
         while self.now < end:
-            for actor, ticket in self.fleet.grants(self.now, Pace(self.waiting.read(self.now), self.last_update)):
+            for actor, ticket in self.turns.grants(self.now, Pace(self.waiting.read(self.now), self.last_update)):
                 start = max(self.now + self.link, self.free_at.get(actor, 0))
                 self.free_at[actor] = start + self.about(self.unroll_seconds[actor])
                 self.at((start + self.free_at[actor]) / 2, self.play, actor, ticket, self.free_at[actor] + self.link)
@@ -61,8 +60,7 @@ class World:
 
     def deliver(self, actor, ticket, version):
         if actor.alive:
-            self.fleet.redeem(actor, ticket, self.now)
-            self.fleet.count_untrained(self.config.envs)
+            self.turns.redeem(actor, ticket, self.now)
             self.queue += [version] * self.config.envs
             self.train()
 
@@ -75,7 +73,7 @@ class World:
 
     def publish(self, seconds):
         self.training, self.version, self.last_update = False, self.version + 1, seconds
-        self.fleet.count_untrained(-self.config.batch)
+        self.turns.untrained -= self.config.batch
         self.train()
 
 
@@ -127,7 +125,7 @@ def test_a_fleet_that_doubles_and_then_halves_is_followed_within_seconds():
     more = world.add(12, seconds=1)
     world.run(3)
     assert world.run(10)[0] == pytest.approx(2 * rate, rel=0.1)
-    world.fleet.leave(more, world.now)
+    world.roster.leave(more, world.now)
     world.run(3)
     assert world.run(20) == pytest.approx((rate, lag), rel=0.15)
 

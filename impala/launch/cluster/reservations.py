@@ -10,10 +10,10 @@ from collections import Counter
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
-_PINNED_SECONDS = 3.0  # After which a seat that its node cannot hold may go anywhere.
+_PINNED_SECONDS = 3.0  # After which one that its node cannot hold may go anywhere.
 
 
-class Seats:
+class Reservations:
     def __init__(self, count: int) -> None:
         """Deal them round the nodes: left to itself, Ray would fill the largest first."""
         self.count = count

@@ -1,0 +1,39 @@
+"""The hosts' connections: sending on them, refusing, and letting go of one that is dead."""
+
+import logging
+from collections import Counter
+
+from impala.learner.records import HostRecord
+from impala.learner.roster import Roster
+from impala.text import printable
+from impala.throttle import ThrottledLog
+from impala.wire.messages import BadMessage, Message, Refusal
+from impala.wire.server import Server
+
+
+class Peers:
+    def __init__(self, server: Server, roster: Roster) -> None:
+        self.hosts: dict[bytes, HostRecord] = {}
+        self.refused: Counter[str] = Counter()
+        self._server = server
+        self._roster = roster
+        self._log = ThrottledLog()
+
+    def send(self, host: HostRecord, message: Message, now: float) -> None:
+        if not self._server.send(host.peer, message):
+            self.drop(host, "disconnected", now)
+
+    def drop(self, host: HostRecord, why: str, now: float) -> None:
+        del self.hosts[host.peer]
+        host.fetcher = None
+        self._roster.leave(host, now)
+        self._log.write(logging.INFO, "left", f"{host} {why}")
+
+    def refuse(self, peer: bytes | None, bad: BadMessage) -> None:
+        self.refused[bad.cause] += 1
+        text = printable(str(bad)).replace("\n", " ")
+        self._log.write(logging.WARNING, bad.cause, f"refused: {text}")
+        if peer:
+            final = bad.cause in ("protocol", "full")
+            refusal = Refusal(text=text, remedy="leave" if final else "none" if peer in self.hosts else "rejoin")
+            self._server.send(peer, refusal)
