@@ -22,7 +22,7 @@ from impala import machine
 from impala.build.parts import make_actor, make_trainer
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
-from impala.config.layers import merge
+from impala.config.defaults import merge
 from impala.errors import UsageError
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request

@@ -19,7 +19,7 @@ from unittest import mock
 from impala import machine
 from impala.build.parts import weights_encoder
 from impala.cli.run_options import add_run_options, read_request
-from impala.config.layers import merge
+from impala.config.defaults import merge
 from impala.launch import session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request

@@ -32,7 +32,7 @@ from impala import machine
 from impala.build.parts import make_actor
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
-from impala.config.layers import merge
+from impala.config.defaults import merge
 from impala.launch.learner import serve
 from impala.launch.session import Request
 from impala.learner.store import Batch

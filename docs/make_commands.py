@@ -11,7 +11,8 @@ from impala.config.schema import Config
 HEAD = """# Commands
 
 `impala COMMAND --help` prints the same. `python -m impala` is `impala`, and `learner_main.py` and `actor_main.py` are
-`impala learner` and `impala actor`. Results go to stdout and progress to stderr.
+`impala learner` and `impala actor`. `impala --version` prints the version.
+Results go to stdout and progress to stderr.
 
 | Exit code | Means |
 |---|---|

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from impala.build.parts import make_actor, make_trainer, weights_encoder
 from impala.build.resolve import resolve
-from impala.config.layers import merge
+from impala.config.defaults import merge
 from impala.learner.batching import summarize
 from impala.learner.store import stored
 

@@ -5,21 +5,14 @@ The paper's workers shipped gradients; these ship unrolls. n is `optim.segment`.
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.config.defaults import algorithm_defaults
 from impala.returns import lambda_return
 from impala.trajectory import Transitions, Unroll
 
 
 class A3C(Algorithm):
     Settings = ActorCriticSettings
-    defaults = {
-        "atari": {"optim": {"passes": 1, "minibatch": 160, "segment": 20}, "fleet": {"unroll": 20}},
-        "pixels": {
-            "loss": {"entropy_weight": 0.02},
-            "optim": {"passes": 1, "minibatch": 80, "segment": 5},
-            "fleet": {"unroll": 20},
-        },
-        "vector": {"loss": {"entropy_weight": 5e-4}, "optim": {"passes": 1}},
-    }
+    defaults = algorithm_defaults("a3c")
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         output = self.agent(unroll)

@@ -1,17 +1,17 @@
 """What the actor-critics share: the value and entropy terms."""
 
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from impala.algorithms.base import Loss, LossSettings
+from impala.config.defaults import default
 from impala.nets.agent import Agent
 
 
 class ActorCriticSettings(LossSettings):
-    value_weight: float = Field(0.5, ge=0)
+    value_weight: float = default("loss.value_weight", ge=0)
     """The weight of ½(target − V)²."""
-    entropy_weight: float = Field(0.005, ge=0)
+    entropy_weight: float = default("loss.entropy_weight", ge=0)
     """The weight of the entropy bonus."""
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pydantic import Field
 from torch import Tensor, nn
 
-from impala.config.schema import Family, Layer, Section
+from impala.config.defaults import Layer, default
+from impala.config.schema import Section
 from impala.nets.agent import Agent
 from impala.returns import RewardClip
 from impala.trajectory import Transitions, Unroll
@@ -14,11 +14,11 @@ Loss = tuple[Tensor, dict[str, Tensor]]
 
 
 class LossSettings(Section):
-    discount: float = Field(0.99, ge=0, le=1)
+    discount: float = default("loss.discount", ge=0, le=1)
     """γ."""
-    reward_clip: RewardClip = "sign"
+    reward_clip: RewardClip = default("loss.reward_clip")
     """How rewards are clipped for learning. Scores stay raw."""
-    reward_ends_return: bool = False
+    reward_ends_return: bool = default("loss.reward_ends_return")
     """End the return at every non-zero reward, as is often done in Pong."""
 
 
@@ -27,7 +27,7 @@ class Algorithm(nn.Module):
 
     Settings: ClassVar[type[LossSettings]] = LossSettings
     """The [loss] table."""
-    defaults: ClassVar[dict[Family, Layer]] = {}
+    defaults: ClassVar[dict[str, Layer]] = {}
     """Where this algorithm departs from the defaults of a family of envs."""
     epsilon_greedy: ClassVar[bool] = False
     """Whether actors take the action with the highest logit, rather than draw from the logits."""

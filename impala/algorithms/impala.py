@@ -3,10 +3,10 @@
 from typing import Literal
 
 import torch
-from pydantic import Field
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.returns import vtrace
@@ -14,38 +14,25 @@ from impala.trajectory import Transitions, Unroll
 
 
 class ImpalaSettings(ActorCriticSettings):
-    lam: float = Field(0.9, ge=0, le=1)
+    lam: float = default("loss.lam", ge=0, le=1)
     """λ: below 1, returns lean more on the value."""
-    rho_max: float = Field(1.0, gt=0, le=1000)
+    rho_max: float = default("loss.rho_max", gt=0, le=1000)
     """The clip on the importance ratio in each temporal difference."""
-    c_max: float = Field(1.0, gt=0, le=1000)
+    c_max: float = default("loss.c_max", gt=0, le=1000)
     """The clip on the importance ratio in the trace."""
-    trust_region: float = Field(0.0, ge=0)
+    trust_region: float = default("loss.trust_region", ge=0)
     """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
-    entropy_boost: float = Field(1.0, ge=1, le=1000)
+    entropy_boost: float = default("loss.entropy_boost", ge=1, le=1000)
     """The entropy weight starts this many times higher, so that the agent tries much before it settles."""
-    boost_frames: Count = 2_000_000
+    boost_frames: Count = default("loss.boost_frames")
     """Frames over which that boost falls to 1."""
-    correction: Literal["vtrace", "one-step", "epsilon", "none"] = "vtrace"
+    correction: Literal["vtrace", "one-step", "epsilon", "none"] = default("loss.correction")
     """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
 
 
 class Impala(Algorithm):
     Settings = ImpalaSettings
-    defaults = {
-        "atari": {
-            "model": {"center_features": True},
-            "loss": {
-                "lam": 0.95,
-                "trust_region": 0.2,
-                "value_weight": 1.0,
-                "entropy_weight": 0.002,
-                "entropy_boost": 4.0,
-            },
-            "optim": {"name": "muon-rms", "max_grad_norm": 5.0, "lr": 1.6e-3, "decay_frames": 1_000_000, "segment": 64},
-        },
-        "vector": {"loss": {"lam": 0.97, "entropy_weight": 5e-4}},
-    }
+    defaults = algorithm_defaults("impala")
 
     boost: torch.Tensor
 

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from impala.algorithms.q_learning import QLearning, q_defaults
+from impala.algorithms.q_learning import QLearning
+from impala.config.defaults import algorithm_defaults
 from impala.returns import lambda_return
 from impala.trajectory import Transitions
 
 
 class NStepQ(QLearning):
-    defaults = q_defaults(segment=8)
+    defaults = algorithm_defaults("q", "nstep-q")
 
     def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
         return lambda_return(best, moves.reward, moves.discount, moves.valid, lam=1.0)

@@ -4,26 +4,26 @@ Advantages are recomputed in each minibatch, from the newest values.
 """
 
 import torch
-from pydantic import Field
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.config.defaults import algorithm_defaults, default
 from impala.returns import lambda_return
 from impala.trajectory import Transitions, Unroll
 
 _MAX_RATIO = 3.0
 
 
-class Settings(ActorCriticSettings):
-    lam: float = Field(0.9, ge=0, le=1)
+class PPOSettings(ActorCriticSettings):
+    lam: float = default("loss.lam", ge=0, le=1)
     """λ: below 1, returns lean more on the value."""
-    ratio_clip: float = Field(0.2, gt=0)
+    ratio_clip: float = default("loss.ratio_clip", gt=0)
     """The policy gains nothing by taking an importance ratio further than this from 1."""
 
 
 class PPO(Algorithm):
-    Settings = Settings
-    defaults = {"vector": {"loss": {"lam": 0.95, "entropy_weight": 2e-4}, "optim": {"passes": 4}}}
+    Settings = PPOSettings
+    defaults = algorithm_defaults("ppo")
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from impala.algorithms.base import Algorithm, Loss, LossSettings
-from impala.config.schema import Family, Layer
+from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
@@ -19,34 +19,18 @@ from impala.trajectory import Transitions, Unroll
 
 
 class QSettings(LossSettings):
-    target_frames: Count = 16_000
+    target_frames: Count = default("loss.target_frames")
     """Frames between copies of the agent to the target network."""
-    anneal_frames: Count = 500_000
+    anneal_frames: Count = default("loss.anneal_frames")
     """Frames over which each env's ε falls from 1 to its own final value: 0.1, 0.01 or 0.5."""
-    double: bool = True
+    double: bool = default("loss.double")
     """Let the agent choose the best next action, and the target network only value it."""
-
-
-def q_defaults(segment: int) -> dict[Family, Layer]:
-    optim = {"minibatch": 128, "segment": segment}
-    return {
-        "atari": {"optim": optim | {"passes": 1}, "fleet": {"unroll": 32}},
-        "pixels": {
-            "loss": {"target_frames": 1000, "anneal_frames": 30_000},
-            "optim": optim | {"passes": 1, "segment": min(segment, 4)},
-            "fleet": {"unroll": 16},
-        },
-        "vector": {
-            "loss": {"target_frames": 2000, "anneal_frames": 150_000},
-            "optim": optim | {"lr": 1e-3, "eps": 1e-6},
-        },
-    }
 
 
 class QLearning(Algorithm):
     Settings = QSettings
     epsilon_greedy = True
-    defaults = q_defaults(segment=2)  # A one-step target gains nothing from long runs of similar steps.
+    defaults = algorithm_defaults("q")
 
     copied_at: Tensor
 

@@ -1,6 +1,7 @@
 """From what a user asked for to a complete, checked config. Every mistake is reported at once."""
 
 import contextlib
+import logging
 import math
 import os
 import shutil
@@ -13,9 +14,10 @@ from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
 from impala.build.device import choose_device
-from impala.config.layers import merge, to_toml, validate
-from impala.config.schema import FAMILY_DEFAULTS, Config, Family, Layer
-from impala.envs.atari_ids import parse_atari_id
+from impala.build.unread import unread
+from impala.config.defaults import DEFAULTS, Layer, merge
+from impala.config.layers import to_toml, validate
+from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.nets.torsos import TORSOS
@@ -24,6 +26,8 @@ from impala.policy.video import check_can_film
 from impala.text import MAX_FILE_BYTES
 from impala.trajectory import Unroll
 from impala.wire.messages import MAX_PAYLOAD_BYTES
+
+log = logging.getLogger(__name__)
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
 _BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no window.
@@ -55,22 +59,20 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
         chosen_device = choose_device(device)
 
     layout: Layout | None = None
-    family: Family = "atari"
-    env_defaults: Layer = {}
+    family, implied = "atari", Layer()
     with noting():
-        asked = asked | {"env": envs.usual_name(env_config(asked).env)}
-        if atari := parse_atari_id(asked["env"]):
-            env_defaults = {"atari": {"frame_skip": atari.frame_skip, "sticky": atari.sticky}}
-        layout = envs.probe(env_config(merge(env_defaults, asked)))
-        family = "atari" if atari else "pixels" if layout.has_images else "vector"
+        found, implied = envs.identify(env_config(asked).env)
+        asked = asked | {"env": implied["env"]}
+        layout = envs.probe(env_config(merge(implied, asked)))
+        family = found if found in DEFAULTS["family"] else "pixels" if layout.has_images else "vector"
 
     algorithm = None
     asked = asked | {"algo": usual_choice(asked.get("algo", Config().algo))}
     with noting():
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, layout)
-    own_defaults = algorithm.defaults.get(family, {}) if algorithm else {}
-    merged = merge(FAMILY_DEFAULTS[family], own_defaults, env_defaults, asked)
+    usual = merge(DEFAULTS["family"][family], algorithm.defaults.get(family, {}) if algorithm else {}, implied)
+    merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}
         with noting():
@@ -80,14 +82,15 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
             merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
     with noting():
         config = validate(Config, merged)
-        _check_compiler(config)
-        _check_evaluation(config)
+        _check_needs(config)
     if mistakes or layout is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     _check_sizes(config, layout)
+    for warning in unread(config, family, merge(DEFAULTS["all"], usual)):
+        log.warning("%s", warning)
     return Plan(config, layout, chosen_device)
 
 
@@ -119,12 +122,9 @@ def _check_torso(torso: str, layout: Layout | None) -> None:
         raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {layout}; use --model.torso mlp")
 
 
-def _check_compiler(config: Config) -> None:
+def _check_needs(config: Config) -> None:
     if config.model.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise UsageError(f"model.compile needs a C++ compiler, and {compiler!r} is not there; install it, or set CXX")
-
-
-def _check_evaluation(config: Config) -> None:
     if config.eval.decides and config.eval.every is None:
         raise UsageError("eval.decides needs evaluations; set --eval.every too")
     evaluated = config.eval.every or config.eval.video_every

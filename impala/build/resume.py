@@ -3,10 +3,10 @@
 import os
 
 from impala import envs
-from impala.algorithms import ALGORITHMS
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
-from impala.config.layers import merge, read_layer
-from impala.config.schema import Config, Layer
+from impala.config.defaults import Layer, merge
+from impala.config.layers import read_layer
+from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.nets.agent import Agent
 from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint, newest_checkpoint
@@ -27,7 +27,8 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
         return resolve(merge(saved, asked) if same_task else asked, device, actors), None
 
     trained = checkpoint.config.model_dump(exclude_none=True)
-    asked = merge(_recipe(checkpoint.config), saved or trained, asked)
+    # So that a key which the saved config lacks stays as the run was trained, whatever its default has become.
+    asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
     _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
@@ -53,19 +54,16 @@ def initialize(agent: Agent, plan: Plan) -> None:
     agent.load_state_dict(saved, strict=False)
 
 
-def _recipe(config: Config) -> Layer:
-    """With it, a key that is newer than a run takes its class's default, which is how the run was trained."""
-    loss = ALGORITHMS[config.algo].Settings().model_dump() if config.algo in ALGORITHMS else {}
-    return {"model": config.model.model_dump(), "optim": config.optim.model_dump(), "loss": loss | config.loss}
-
-
 def _model(config: Config) -> dict[str, object]:
     how_it_computes = ("precision", "skip_unchanged", "compile")
     return {f"model.{name}": value for name, value in config.model if name not in how_it_computes}
 
 
 def _task(layer: Layer) -> dict[str, object]:
-    return {"env": envs.usual_name(env_config(layer).env), "algo": usual_choice(layer.get("algo", Config().algo))}
+    return {
+        "env": envs.identify(env_config(layer).env)[1]["env"],
+        "algo": usual_choice(layer.get("algo", Config().algo)),
+    }
 
 
 def _fixed(config: Config) -> dict[str, object]:

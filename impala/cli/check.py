@@ -6,7 +6,8 @@ import logging
 
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
-from impala.config.layers import merge, read_layer
+from impala.config.defaults import merge
+from impala.config.layers import read_layer
 from impala.launch.learner import auto_actors
 from impala.launch.rehearsal import rehearse
 from impala.launch.trial import trial

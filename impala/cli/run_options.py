@@ -6,8 +6,9 @@ from typing import Any
 
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.build.resolve import usual_choice
-from impala.config.layers import merge, parse_value, preset_layer, read_layer
-from impala.config.schema import Config, Layer, Section
+from impala.config.defaults import Layer, merge
+from impala.config.layers import parse_value, preset_layer, read_layer
+from impala.config.schema import Config, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.launch.session import Request, Summary

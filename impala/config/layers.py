@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import tomli_w
 from pydantic import ValidationError
 
-from impala.config.schema import Config, Layer, Section
+from impala.config.defaults import Layer, as_stored
+from impala.config.schema import Config, Section
 from impala.errors import UsageError
 from impala.text import read_text, suggest
 
@@ -53,8 +54,8 @@ def to_toml(config: Config) -> str:
 
 
 def from_toml(text: str) -> Config:
-    """Read back what `to_toml` wrote."""
-    return validate(Config, parse_layer(text, "the run's config"))
+    """Read back a run's config, which an earlier release may have written."""
+    return validate(Config, as_stored(parse_layer(text, "the run's config")))
 
 
 def presets() -> dict[str, str]:
@@ -68,15 +69,6 @@ def preset_layer(name: str) -> Layer:
     if name.lower() not in known:
         raise UsageError(f"unknown preset {name!r}; choose from {', '.join(known)}")
     return parse_layer(known[name.lower()], name)
-
-
-def merge(*layers: Layer) -> Layer:
-    merged: Layer = {}
-    for layer in layers:
-        for key, value in layer.items():
-            both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = merged[key] | value if both_tables else value
-    return merged
 
 
 def validate(section: type[SectionT], layer: Layer, table: str = "") -> SectionT:

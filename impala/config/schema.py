@@ -1,4 +1,4 @@
-"""The settings of a run. The defaults here are for Atari, and an algorithm may depart from them."""
+"""The settings of a run. Their defaults are in defaults.toml."""
 
 import os
 import tomllib
@@ -7,11 +7,8 @@ from typing import Annotated, Any, Literal, get_origin
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
+from impala.config.defaults import default
 from impala.config.units import Count, Duration, parse_count
-
-Family = Literal["atari", "pixels", "vector"]
-Layer = dict[str, Any]
-"""Some of a config's keys, unchecked: one source's share of the settings."""
 
 
 class Section(BaseModel):
@@ -33,110 +30,110 @@ class Section(BaseModel):
 
 
 class AtariConfig(Section):
-    frame_skip: int = Field(4, ge=1, le=64)
+    frame_skip: int = default("atari.frame_skip", ge=1, le=64)
     """Emulator frames for each action. The env's id sets it."""
-    sticky: float = Field(0.0, ge=0, le=1)
+    sticky: float = default("atari.sticky", ge=0, le=1)
     """The chance that the emulator repeats the last action instead. The env's id sets it."""
-    life_loss_terminal: bool = True
+    life_loss_terminal: bool = default("atari.life_loss_terminal")
     """End the return, but neither the game nor its score, at each lost life."""
-    screen_size: int = Field(84, ge=36, le=160)
+    screen_size: int = default("atari.screen_size", ge=36, le=160)
     """The side of the square, grey frame."""
-    full_action_space: bool = False
+    full_action_space: bool = default("atari.full_action_space")
     """Offer all 18 actions rather than the game's own."""
-    max_game_frames: Count = Field(108_000, ge=100, le=10**9)
+    max_game_frames: Count = default("atari.max_game_frames", ge=100, le=10**9)
     """The time limit of a game."""
 
 
 class ModelConfig(Section):
-    torso: str = "shallow"
+    torso: str = default("model.torso")
     """The net for images: shallow, nature, deep, small, mlp or module:name. Inputs beside it get an mlp."""
-    core: Literal["none", "lstm"] = "none"
+    core: Literal["none", "lstm"] = default("model.core")
     """An LSTM gives the agent memory. It also sees the previous action and reward."""
-    core_size: int = Field(256, ge=1, le=4096)
+    core_size: int = default("model.core_size", ge=1, le=4096)
     """The LSTM's units."""
-    normalize_input: bool = True
+    normalize_input: bool = default("model.normalize_input")
     """Standardise each input by its running mean and variance; if false, only scale images to 0–1."""
-    layer_norm: bool = True
+    layer_norm: bool = default("model.layer_norm")
     """Put a LayerNorm on the linear layer of an image torso."""
-    center_features: bool = False
+    center_features: bool = default("model.center_features")
     """Take each feature's running mean from it, so that a step on some states does not shift the policy in all."""
-    separate_value: bool = False
+    separate_value: bool = default("model.separate_value")
     """Give the value a torso of its own."""
-    scale_value: bool = False
+    scale_value: bool = default("model.scale_value")
     """Learn the value in units of the returns' running size, for rewards of any scale."""
-    precision: Literal["auto", "fp32"] = "auto"
+    precision: Literal["auto", "fp32"] = default("model.precision")
     """With auto, torsos compute in bfloat16 on hardware that has it natively."""
-    skip_unchanged: bool = True
+    skip_unchanged: bool = default("model.skip_unchanged")
     """On a CPU, let shallow and nature convolve only what changed since the step before. The result is the same."""
-    compile: bool = False
+    compile: bool = default("model.compile")
     """Run the learner's torsos through torch.compile, which needs a C++ compiler and takes a minute to start."""
 
 
 class OptimConfig(Section):
-    name: Literal["muon", "muon-rms", "adam", "rmsprop"] = "muon"
+    name: Literal["muon", "muon-rms", "adam", "rmsprop"] = default("optim.name")
     """Muon leaves heads and biases to Adam; muon-rms favours what is rare. RMSProp has its epsilon inside the root."""
-    lr: float = Field(7e-4, ge=0)
+    lr: float = default("optim.lr", ge=0)
     """The learning rate at the first frame."""
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Literal["constant", "linear"] = default("optim.schedule")
     """With linear, the rate falls to zero at the run's last frame."""
-    decay_frames: Annotated[int, BeforeValidator(parse_count)] = Field(0, ge=0, le=10**15)
+    decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)
     """Also divide the rate by √(1 + frames ÷ this), so that early steps are bold and later ones steady; 0 does not."""
-    eps: float = Field(1e-6, gt=0)
+    eps: float = default("optim.eps", gt=0)
     """The optimiser's epsilon."""
-    max_grad_norm: float = Field(0.5, gt=0)
+    max_grad_norm: float = default("optim.max_grad_norm", gt=0)
     """Longer gradients are scaled down to this norm."""
-    reduction: Literal["mean", "sum"] = "mean"
+    reduction: Literal["mean", "sum"] = default("optim.reduction")
     """How the losses of a minibatch's steps combine."""
-    passes: int = Field(2, ge=1, le=100)
+    passes: int = default("optim.passes", ge=1, le=100)
     """Passes over each batch."""
-    minibatch: Count = 256
+    minibatch: Count = default("optim.minibatch")
     """Steps for each gradient step."""
-    segment: int = Field(16, ge=1)
+    segment: int = default("optim.segment", ge=1)
     """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
-    lstm_segment: int = Field(0, ge=0)
+    lstm_segment: int = default("optim.lstm_segment", ge=0)
     """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
-    cuda_graph: bool = False
+    cuda_graph: bool = default("optim.cuda_graph")
     """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 
 
 class FleetConfig(Section):
-    unroll: int = Field(128, ge=1, le=4096)
+    unroll: int = default("fleet.unroll", ge=1, le=4096)
     """Steps in an unroll."""
-    batch: int = Field(8, ge=1, le=65536)
+    batch: int = default("fleet.batch", ge=1, le=65536)
     """Unrolls in a batch."""
-    envs: int = Field(8, ge=1, le=1024)
+    envs: int = default("fleet.envs", ge=1, le=1024)
     """Envs in each actor; each gives one unroll for a grant."""
     target_lag: float | None = Field(None, ge=1, le=1024)
     """Fix how many batches may be granted and not yet trained on. With none, as few as keep the learner fed."""
     max_lag: float | None = Field(None, ge=0)
     """Drop unrolls whose weights are more batches old than this."""
-    weights: Literal["bf16", "fp32"] = "bf16"
+    weights: Literal["bf16", "fp32"] = default("fleet.weights")
     """The precision in which parameters travel to actors."""
-    overlap_copies: bool = False
+    overlap_copies: bool = default("fleet.overlap_copies")
     """On a GPU, copy unrolls and weights while it computes, with pinned memory and a second stream."""
-    timeout: Duration = Field(10.0, ge=0.5)
+    timeout: Duration = default("fleet.timeout", ge=0.5)
     """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
-    restart_timeout: Duration = Field(120.0, ge=0.5)
+    restart_timeout: Duration = default("fleet.restart_timeout", ge=0.5)
     """An actor that takes longer than this over one step, or over building its envs, is restarted."""
 
 
 class IcmConfig(Section):
-    bonus_weight: float = Field(0.01, ge=0)
+    bonus_weight: float = default("icm.bonus_weight", ge=0)
     """The weight of the curiosity bonus."""
-    env_reward_weight: float = Field(1.0, ge=0)
+    env_reward_weight: float = default("icm.env_reward_weight", ge=0)
     """The weight of the env's own reward beside it; 0 gives pure exploration."""
 
 
 class EvalConfig(Section):
     every: Duration | None = None
     """Evaluate the newest weights this often, in a process beside the learner."""
-    episodes: int = Field(10, ge=1, le=100_000)
+    episodes: int = default("eval.episodes", ge=1, le=100_000)
     """Episodes in an evaluation."""
-    greedy: bool = False
+    greedy: bool = default("eval.greedy")
     """Take the best action rather than draw one."""
-    max_steps: Count = 27_000
+    max_steps: Count = default("eval.max_steps")
     """Cut an episode short after this many steps."""
-    decides: bool = False
+    decides: bool = default("eval.decides")
     """Compare `stop_at_score` with the evaluations rather than with the actors' scores."""
     video_every: Duration | None = None
     """Record an episode to videos/ this often."""
@@ -145,25 +142,25 @@ class EvalConfig(Section):
 class Config(Section):
     """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
 
-    env: str = Field("PongNoFrameskip-v4", min_length=1, max_length=256)
+    env: str = default("env", min_length=1, max_length=256)
     """An Atari game, a Gymnasium id, or module:factory."""
-    algo: str = "impala"
+    algo: str = default("algo")
     """The agent to train: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
-    curiosity: Literal["none", "icm"] = "none"
+    curiosity: Literal["none", "icm"] = default("curiosity")
     """With icm, the agent is also rewarded for what it fails to predict."""
     init_from: str | None = None
     """Start from the agent of this run or checkpoint. A run that resumes ignores it."""
     log_info: list[Annotated[str, Field(pattern=r"^[\w.-]{1,48}$")]] = Field([], max_length=16)
     """Keys of the env's info whose values at the end of each episode are logged. The flag repeats."""
-    frames: Count = 10_000_000
+    frames: Count = default("frames")
     """Frames to train on in all, such as 10M."""
     max_time: Duration | None = None
     """Stop this long after each start, such as 15m."""
     stop_at_score: float | None = None
     """Stop when the mean score of the last max(20, number of envs) episodes reaches this."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = default("seed", ge=0, lt=2**63)
     """Seeds the net, the envs and the actions."""
-    checkpoint_every: Duration = 60.0
+    checkpoint_every: Duration = default("checkpoint_every")
     """The most training that a kill should lose. Saves start early enough to be done by then."""
     env_args: dict[str, Any] = {}
     """Keyword arguments for the env."""
@@ -197,21 +194,3 @@ class Config(Section):
             return tomllib.loads(tomli_w.dumps(value))
         except (TypeError, RecursionError):
             raise ValueError("should hold only text, numbers, booleans, lists and dicts") from None
-
-
-FAMILY_DEFAULTS: dict[Family, Layer] = {
-    "atari": {"optim": {"lstm_segment": 32}},
-    "pixels": {
-        "frames": 2_000_000,
-        "model": {"scale_value": True},
-        "loss": {"reward_clip": "none"},
-        "fleet": {"unroll": 32, "batch": 16},
-    },
-    "vector": {
-        "frames": 500_000,
-        "model": {"torso": "mlp", "core_size": 64, "separate_value": True, "scale_value": True, "precision": "fp32"},
-        "loss": {"reward_clip": "none"},
-        "optim": {"name": "adam", "lr": 2e-3, "eps": 1e-4, "segment": 32},
-        "fleet": {"unroll": 32, "batch": 16, "envs": 16, "weights": "fp32"},
-    },
-}

@@ -15,7 +15,7 @@ import torch
 from impala import machine
 from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_encoder, weights_snapshot
 from impala.build.resume import initialize, plan_start
-from impala.config.schema import Layer
+from impala.config.defaults import Layer
 from impala.config.units import format_count
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import RunError

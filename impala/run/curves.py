@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from impala.config.defaults import flatten
 from impala.config.layers import read_layer
 from impala.errors import UsageError
 from impala.run.folder import RunFolder
@@ -82,11 +83,8 @@ def draw(curves: list[Curve], axis: Axis, path: Path) -> None:
 
 
 def _settings(folder: RunFolder) -> frozenset[tuple[str, str]]:
-    flat = {"env": "?", "algo": "?"}
-    for key, value in read_layer(folder.config).items():
-        table = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
-        flat |= {name: str(item) for name, item in table.items() if not name.startswith(_NOT_COMPARED)}
-    return frozenset(flat.items())
+    flat = {"env": "?", "algo": "?"} | flatten(read_layer(folder.config))
+    return frozenset((key, str(value)) for key, value in flat.items() if not key.startswith(_NOT_COMPARED))
 
 
 def _points(folder: RunFolder, axis: Axis) -> NDArray[Any]:

@@ -19,7 +19,7 @@ import zstandard
 
 from impala.algorithms import ALGORITHMS, make_agent
 from impala.build.parts import unroll_codec
-from impala.config.layers import from_toml, presets, read_layer, to_toml, validate
+from impala.config.layers import from_toml, parse_layer, presets, read_layer, to_toml, validate
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
 from impala.layout import Layout
@@ -126,7 +126,7 @@ def config(data):
     except UsageError as error:
         assert str(error)
     else:
-        assert to_toml(from_toml(to_toml(read))) == to_toml(read)
+        assert to_toml(validate(Config, parse_layer(to_toml(read), "file"))) == to_toml(read)
 
 
 def config_seeds():

@@ -14,7 +14,7 @@ from torch.nn.functional import cosine_similarity
 
 import impala
 from impala.build.parts import make_loader, weights_encoder, weights_snapshot
-from impala.config.layers import merge
+from impala.config.defaults import merge
 from impala.learner.store import Batch, stored
 from tests.builders import Rig, played
 

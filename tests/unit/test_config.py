@@ -1,4 +1,6 @@
+import argparse
 import codecs
+import tomllib
 
 import pytest
 import torch
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 import impala
 from impala.algorithms.impala import Impala
 from impala.build.resolve import resolve
+from impala.cli.run_options import add_run_options, read_request, sections
+from impala.config import defaults
+from impala.config.defaults import DEFAULTS, as_stored, flatten
 from impala.config.layers import (
-    from_toml,
     parse_layer,
     parse_value,
     preset_layer,
@@ -21,6 +25,7 @@ from impala.config.layers import (
 from impala.config.units import parse_count, parse_duration
 from impala.errors import UsageError
 from tests.builders import toy
+from tests.fixtures.record import RUN
 
 TEXT = '# Réglages\nenv = "CartPole-v1"\nframes = 2e6\n\n[optim]\nlr = 0.5\n'
 MEANING = {"env": "CartPole-v1", "frames": 2e6, "optim": {"lr": 0.5}}
@@ -75,7 +80,7 @@ def test_any_file_gives_a_config_or_a_clear_error(settings):
     except UsageError as error:
         assert str(error)
     else:
-        assert to_toml(from_toml(to_toml(config))) == to_toml(config)
+        assert validate(impala.Config, parse_layer(to_toml(config), "file")) == config
 
 
 @pytest.mark.parametrize(
@@ -170,10 +175,70 @@ def test_the_atari_rules_are_printed_and_saved(cli, tmp_path, caplog):
     assert (saved["frame_skip"], saved["sticky"], saved["life_loss_terminal"]) == (4, 0.25, True)
 
 
+PRESETS = {  # From the papers that they follow, and from what the manual says of them.
+    "gpu": {"fleet.unroll": 128, "fleet.batch": 256, "optim.passes": 1, "fleet.target_lag": None},
+    "mario": {"algo": "a3c", "curiosity": "icm", "model.core": "lstm", "model.torso": "small"},
+    "paper": {"fleet.unroll": 20, "fleet.batch": 32, "optim.name": "rmsprop", "optim.lr": 6e-4, "optim.eps": 0.01},
+    "throughput": {"atari.screen_size": 44, "optim.passes": 1},
+}
+
+
 @pytest.mark.parametrize("name", presets())
-def test_every_preset_is_listed_and_valid(cli, name):
+def test_a_preset_is_listed_and_gives_what_it_promises_with_no_setting_wasted(cli, caplog, name):
     assert name in cli("presets")[1]
-    assert resolve(preset_layer(name) | {"env": "Pong", "log_info": []}).config != resolve({}).config
+    config = flatten(resolve(preset_layer(name) | {"env": "Pong", "log_info": []}).config.model_dump())
+    assert PRESETS[name].items() <= config.items() and "no effect" not in caplog.text
+
+
+def test_the_defaults_file_has_every_setting_that_is_not_unset_and_no_other():
+    declared = {
+        f"{table}.{name}".lstrip("."): field.default
+        for table, section in sections()
+        for name, field in section.model_fields.items()
+        if isinstance(field.default, str | int | float)
+    }
+    assert declared == flatten(DEFAULTS["all"])
+
+
+def test_a_setting_that_a_released_run_lacks_has_an_assumed_value():
+    stored = flatten(as_stored(tomllib.loads((RUN / "config.toml").read_text())))
+    assert flatten(tomllib.loads(to_toml(resolve({"env": "CartPole-v1"}).config))).keys() <= stored.keys()
+
+
+def test_a_stored_config_is_completed_by_what_it_assumed_and_not_by_the_defaults(monkeypatch):
+    monkeypatch.setitem(defaults._ASSUMED["format-1"]["all"]["optim"], "lstm_segment", 7)
+    assert from_toml((RUN / "config.toml").read_text()).optim.lstm_segment == 7
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--env CartPole-v1 --atari.screen-size 44 --model.layer-norm false", "--atari.screen-size --model.layer-norm"),
+        (
+            "--icm.bonus-weight 1 --model.core-size 8 --eval.greedy",
+            "--model.core-size --icm.bonus-weight --eval.greedy",
+        ),
+        ("--model.core lstm --model.core-size 8 --optim.segment 4", "--optim.segment"),
+        ("--algo sarsa --loss.double false", "--loss.double"),
+        ("--loss.correction none --loss.trust-region 0.3", "--loss.trust-region"),
+        ("--env ALE/Pong-v5 --atari.screen-size 44 --curiosity icm --icm.bonus-weight 1", ""),
+        ("--loss.correction none --model.core lstm", ""),
+        (f"--config {RUN}/config.toml", ""),
+    ],
+)
+def test_a_flag_that_the_run_will_never_read_is_named_in_a_warning(caplog, flags, named):
+    add_run_options(parser := argparse.ArgumentParser())
+    resolve(read_request(parser.parse_args(flags.split(), argparse.Namespace(began=0))).settings)
+    assert [message.split()[0] for message in caplog.messages if "no effect" in message] == named.split()
+
+
+@pytest.mark.parametrize("env", ["Pong", "CartPole-v1", "impala/Waypoints-v0"])
+def test_one_setting_changes_one_thing(env):
+    def changed_by(**settings):
+        before, after = (flatten(resolve({"env": env, **layer}).config.model_dump()) for layer in ({}, settings))
+        return {key for key in before if before[key] != after[key]}
+
+    assert changed_by(model={"core": "lstm"}, fleet={"batch": 32}) == {"model.core", "fleet.batch"}
 
 
 @pytest.mark.parametrize("env", [toy("toys/Registered-v0"), "cartpole", "FrozenLake-v1", "Blackjack-v1"])

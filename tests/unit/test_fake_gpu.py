@@ -10,7 +10,8 @@ import torch
 from impala.algorithms import ALGORITHMS
 from impala.algorithms.impala import Impala
 from impala.algorithms.optimizers import OPTIMIZERS
-from impala.config.layers import merge, preset_layer
+from impala.config.defaults import merge
+from impala.config.layers import preset_layer
 from impala.learner.graphs import Graphed
 from impala.learner.store import stored
 from impala.nets.torsos import TORSOS

@@ -1,0 +1,28 @@
+"""Finds the settings that a user changed and that this run will never read."""
+
+from collections.abc import Iterator
+
+from impala.config.defaults import Layer, flatten
+from impala.config.schema import Config
+
+
+def unread(config: Config, family: str, usual: Layer) -> Iterator[str]:
+    """Yield a warning for each. `usual` is the config that the same env and algorithm have by default."""
+    model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
+    needs = {  # By how the keys begin.
+        ("atari.",): (family == "atari", "an Atari game"),
+        ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
+        ("eval.",): (evaluated, "--eval.every"),
+        ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
+        ("optim.segment",): (model.core == "none", "an agent with no LSTM; see --optim.lstm-segment"),
+        ("model.layer_norm",): (model.torso in ("shallow", "nature", "deep"), "the torso shallow, nature or deep"),
+        ("model.skip_unchanged",): (model.torso in ("shallow", "nature"), "the torso shallow or nature"),
+        ("loss.double",): (config.algo != "sarsa", "an agent that takes the best next action"),
+        ("loss.trust_region",): (loss.get("correction", "vtrace") == "vtrace", "--loss.correction vtrace"),
+        ("loss.boost_frames",): (loss.get("entropy_boost") != 1, "a --loss.entropy-boost above 1"),
+    }
+    defaults = flatten(usual)
+    for key, value in flatten(config.model_dump()).items():
+        for prefixes, (is_read, need) in needs.items():
+            if key.startswith(prefixes) and not is_read and value != defaults.get(key, value):
+                yield f"--{key.replace('_', '-')} has no effect here: it needs {need}"
