@@ -1,16 +1,18 @@
 """Text that comes from people: reading their files, and keeping their words inert in terminals and tags."""
 
-import codecs
 import difflib
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import chardet
+
 from impala.errors import UsageError
 
 MAX_FILE_BYTES = 64 * 1024
 MAX_NAME_LENGTH = 48
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -28,24 +30,10 @@ def read_text(path: Path, what: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"the {what} {path} is over the limit of {MAX_FILE_BYTES // 1024} KiB")
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
+        text = data.decode(chardet.detect(data.rstrip(b"\x1a"), include_encodings=_ENCODINGS)["encoding"] or "")
+    except (LookupError, UnicodeDecodeError):
         raise UsageError(f"the {what} {path} is not text; save it as UTF-8") from None
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff")).rstrip("\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in data[:2]:  # UTF-16 with no mark: the first character is ASCII, so one of its bytes is zero.
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff")).rstrip("\x1a")  # DOS ends a file with that.
 
 
 def printable(text: str) -> str:

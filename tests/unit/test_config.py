@@ -24,6 +24,7 @@ from impala.config.layers import (
 )
 from impala.config.units import parse_count, parse_duration
 from impala.errors import UsageError
+from impala.text import read_text
 from tests.builders import toy
 from tests.fixtures.record import RUN
 
@@ -47,6 +48,13 @@ MEANING = {"env": "CartPole-v1", "frames": 2e6, "optim": {"lr": 0.5}}
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     (path := tmp_path / "mes réglages.toml").write_bytes(data)
     assert read_layer(path) == MEANING
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["", "0f1e2d3c4b5a6978" * 4, 'a = "€5 µ"', "# é\na=1", 'a = "£½ ™"\n', "seed = 1\x1a"])
+def test_short_and_odd_files_are_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (path := tmp_path / "file").write_bytes(text.encode(encoding))
+    assert read_text(path, "file") == text.removesuffix("\x1a")
 
 
 @pytest.mark.parametrize(
