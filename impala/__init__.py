@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from impala.policy.load import load_policy
     from impala.returns import vtrace
 
+__version__ = "0.1.0"
 __all__ = ["Algorithm", "Config", "load_policy", "train", "vtrace"]
 
 # Loaded on first use: torch costs seconds and 500 MB, and `impala status` and an actor's supervisor need none of it.

@@ -7,10 +7,17 @@ from pydantic import BaseModel
 
 MIN_WINDOW = 20  # Episodes in a score.
 COUNTERS = "frames", "seconds", "updates", "episodes", "score"  # What every line of metrics opens with.
+_MEASURED = "lr", "grad_norm", "lag", "window", "actors", "learner_wait", "actor_wait", "frames_per_second"
+_TAKEN = {*COUNTERS, *_MEASURED, "episode_length", "highest_action_probability"}
 
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
 Outcome = Literal["finished", "solved", "interrupted", "failed"]
+
+
+def figure_name(name: str) -> str:
+    """Return what a loss's figure is logged as, so that it cannot replace one of the run's own."""
+    return f"loss/{name}" if name in _TAKEN or str(name).startswith(("time/", "info/")) else name
 
 
 class Contribution(NamedTuple):

@@ -176,9 +176,13 @@ def restack(frames: Tensor, first: Tensor) -> Tensor:
     return stacks
 
 
-def segment_length(steps: int, longest: int) -> int:
-    """Return the most steps, up to `longest`, that an unroll of `steps` divides into."""
-    return next(length for length in range(min(steps, longest), 0, -1) if steps % length == 0)
+def segment_count(steps: int, longest: int) -> int:
+    """Into how many segments of up to `longest` steps to cut an unroll. Segment n starts at n × steps // count.
+
+    They divide it evenly if that leaves them nearly as long. Otherwise some overlap by a step.
+    """
+    fewest = -(-steps // longest)
+    return next((count for count in range(fewest, fewest * 3 // 2 + 1) if steps % count == 0), fewest)
 
 
 def _env_axis(name: str) -> int:

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from impala.algorithms.muon import MuonLayers, MuonRMSLayers, alike
+from impala.config.schema import OptimConfig
 
 
 class Adam:
-    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: dict[str, Tensor], eps: float) -> None:
         self._parameters = list(parameters.values())
         self._eps = eps
         self.state = {
@@ -48,7 +49,7 @@ class RMSProp:
 
     _DECAY = 0.99
 
-    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: dict[str, Tensor], eps: float) -> None:
         self._parameters = list(parameters.values())
         self._eps = eps
         self.state = {"square": _zeros_like(parameters)}
@@ -66,12 +67,8 @@ class RMSProp:
 class Muon:
     """Muon for the torsos' matrices, and Adam for the rest. Their steps are of one size, so one rate serves both."""
 
-    _Layers = MuonLayers
-
-    def __init__(self, parameters: dict[str, Tensor], eps: float, dtype: torch.dtype) -> None:
-        hidden = {name: p for name, p in parameters.items() if p.ndim > 1 and "torsos." in name}
-        self._adam = Adam({name: p for name, p in parameters.items() if name not in hidden}, eps, dtype)
-        self._groups = [self._Layers(group, dtype) for group in alike(hidden)]
+    def __init__(self, adam: Adam, groups: list[MuonLayers]) -> None:
+        self._adam, self._groups = adam, groups
         self.state = dict(self._adam.state)
         for group in self._groups:
             self.state |= {kind: self.state.get(kind, {}) | values for kind, values in group.state.items()}
@@ -83,8 +80,14 @@ class Muon:
             group.step(_gradients(group.parameters), lr)
 
 
-class MuonRMS(Muon):
-    _Layers = MuonRMSLayers
+def make_optimizer(
+    config: OptimConfig, parameters: dict[str, Tensor], hidden: list[str], dtype: torch.dtype
+) -> Muon | Adam | RMSProp:
+    if config.name in ("adam", "rmsprop"):
+        return (Adam if config.name == "adam" else RMSProp)(parameters, config.eps)
+    layers = MuonRMSLayers if config.name == "muon-rms" else MuonLayers
+    groups = [layers(group, dtype) for group in alike({name: parameters[name] for name in hidden})]
+    return Muon(Adam({name: p for name, p in parameters.items() if name not in hidden}, config.eps), groups)
 
 
 def _zeros_like(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -93,11 +96,3 @@ def _zeros_like(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _gradients(parameters: list[Tensor]) -> list[Tensor]:
     return [cast(Tensor, parameter.grad) for parameter in parameters]
-
-
-OPTIMIZERS: dict[str, type[Muon | Adam | RMSProp]] = {
-    "muon": Muon,
-    "muon-rms": MuonRMS,
-    "adam": Adam,
-    "rmsprop": RMSProp,
-}

@@ -1,7 +1,7 @@
 """Builds actors, trainers and codecs from a config."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import torch
@@ -42,11 +42,12 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 
-def make_trainer(config: Config, layout: Layout, device: torch.device) -> Trainer:
+def make_trainer(config: Config, layout: Layout, device: torch.device, saved: Container[str] = ()) -> Trainer:
+    torch.set_num_threads(1)  # With more, the first weights round differently.
     with seeded(config.seed):
         algorithm = find_algorithm(config.algo)
         settings = algorithm.Settings.model_validate(config.loss)
-        return Trainer(algorithm(make_agent(config, layout, device), settings), config, device)
+        return Trainer(algorithm(make_agent(config, layout, device), settings), config, device, saved)
 
 
 def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:

@@ -10,9 +10,9 @@ import sys
 import time
 from typing import NoReturn
 
+from impala import __version__
 from impala.errors import Interrupted, RunError, UsageError
 from impala.launch.console import logging_to_stderr
-from impala.processes import heeded_signals
 from impala.text import printable, suggest
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if sys.platform == "win32":
+        print("error: impala needs Linux; on Windows, run it in WSL (wsl --install)", file=sys.stderr)
+        return 2
+    from impala.processes import heeded_signals  # Only now, for it needs signals that Windows lacks.
+
     began = time.monotonic()
     # Until a command has something to save, it just ends: an exception in the middle of importing torch can be lost.
     for number in heeded_signals():
@@ -58,8 +63,9 @@ def _dispatch(arguments: list[str], began: float) -> None:
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:9} {purpose}" for command, purpose in COMMANDS.items())
-        print(f"usage: impala COMMAND [--help] ...\n\n{listing}")
-        return
+        return print(f"usage: impala COMMAND [--help] ...\n       impala --version\n\n{listing}")
+    if name == "--version":
+        return print("impala", __version__)
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}{suggest(name, COMMANDS) or '; choose from ' + ', '.join(COMMANDS)}")
 

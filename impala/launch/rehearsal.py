@@ -43,9 +43,9 @@ class _Update(NamedTuple):
 def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
     """Yield findings: first with a core for each actor, and then with all of them."""
     config, _, device = plan
-    torch.set_num_threads(plan.threads)
     machine.reuse_freed_memory()
     trainer, token = make_trainer(*plan), new_token()
+    torch.set_num_threads(plan.threads)
     initialize(trainer.agent, plan)
     with contextlib.ExitStack() as stack:
         max_payload = unroll_codec(config, trainer.agent).max_payload

@@ -64,9 +64,9 @@ class Session:
             log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", busy, actors, remedy)
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(plan.threads)
         machine.reuse_freed_memory()
-        self._trainer = make_trainer(*plan)
+        self._trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
+        torch.set_num_threads(plan.threads)
         self._progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
             check_fit(checkpoint.tensors, self._trainer.state())

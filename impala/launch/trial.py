@@ -30,7 +30,6 @@ def trial(plan: Plan) -> Iterator[tuple[str, str]]:
     config, layout, _ = plan
     yield "env", config.env
     yield "layout", str(layout)
-    torch.set_num_threads(1)
     trainer = make_trainer(*plan)
     agent, encode_weights = trainer.agent, weights_encoder(config, trainer.agent)
     initialize(agent, plan)

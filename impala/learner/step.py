@@ -1,6 +1,7 @@
 """One gradient step. Its shapes are fixed, it reads nothing back, and what changes between steps is in tensors."""
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 
 from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
-from impala.algorithms.optimizers import OPTIMIZERS
+from impala.algorithms.optimizers import make_optimizer
 from impala.config.schema import Config
 from impala.errors import UsageError
+from impala.nets.agent import Torsos
+from impala.report import figure_name
 from impala.returns import clip_reward
 from impala.trajectory import Transitions, Unroll
 
@@ -22,21 +25,27 @@ class Figures(NamedTuple):
 
 
 class GradientStep:
-    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device) -> None:
+    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str]) -> None:
+        """`saved` names the tensors of the checkpoint that will be restored, if any."""
         self.lr = torch.zeros((), device=device)
         self._algorithm = algorithm.to(device)
         self._curiosity = Curiosity(algorithm.agent, config.icm).to(device) if config.curiosity == "icm" else None
         self._optim = config.optim
         self.nets = nn.ModuleDict({"algorithm": algorithm} | ({"icm": self._curiosity} if self._curiosity else {}))
         trained = {name: parameter for name, parameter in self.nets.named_parameters() if parameter.requires_grad}
-        self.optimizer = OPTIMIZERS[config.optim.name](dict(trained), config.optim.eps, algorithm.agent.dtype)
+        # Muon takes the torsos' matrices, and a resumed run keeps whichever it had.
+        in_torsos = {
+            p for net in self.nets.modules() if isinstance(net, Torsos) for p in net.parameters() if p.ndim > 1
+        }
+        hidden = [n for n, p in trained.items() if (f"optimizer.momentum.{n}" in saved if saved else p in in_torsos)]
+        self.optimizer = make_optimizer(config.optim, dict(trained), hidden, algorithm.agent.dtype)
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
         self._gradients = [_joined_gradients(net) for net in self.nets.values()]
 
     def __call__(self, minibatch: Unroll) -> Figures:
         moves = self.transitions(minibatch)
         losses, figures = self.loss(minibatch, moves)
-        figures = {"loss": losses} | figures
+        figures = {"loss": losses} | {figure_name(name): value for name, value in figures.items()}
         if wrong := [name for name, value in figures.items() if getattr(value, "shape", None) != moves.valid.shape]:
             raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
         shares = moves.valid / moves.valid.sum().clamp_(min=1)

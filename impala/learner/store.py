@@ -51,7 +51,7 @@ class Store:
         self._rows = {name: room(getattr(like, name), self.steps + 1) for name in ROW_FIELDS}
         self._rows["action"] = self._actions[1:]
         self._states = room(like.state[None], 1 if like.later_states is None else 1 + len(like.later_states))
-        self.state_every = self.steps // len(self._states)
+        self.states = len(self._states)  # For each slot: one for each segment.
 
         self._flat_observations = {key: value.flatten(0, 1) for key, value in self._observations.items()}
         self._flat_rows = {name: value.flatten(0, 1) for name, value in self._rows.items()}
@@ -83,7 +83,7 @@ class Store:
     def pick(self, minibatches: Sequence[tuple[Array, Array]], steps: int) -> list[Picks]:
         """Locate segments of `steps` steps, given each one's first row and its slot. One copy takes all to the device.
 
-        The recurrent state is only right for segments that start at a multiple of `state_every`.
+        The recurrent state is only right for those that start where the actor kept one.
         """
         indexes = [self._locate(start, slot, steps) for start, slot in minibatches]
         joined = torch.from_numpy(np.concatenate(indexes)).to(self.device, non_blocking=True)
@@ -104,7 +104,7 @@ class Store:
 
     def _locate(self, start: Array, slot: Array, steps: int) -> Array:
         row = start + np.arange(steps + 1)[:, None]
-        segment = np.minimum(start // self.state_every, len(self._states) - 1)
+        segment = np.minimum(-(-start * self.states // self.steps), self.states - 1)
         parts = [row * self._width + slot, start * self._width + slot, segment * self._width + slot]
         if self._stacked:
             age, blank = np.arange(STACK), self.steps + STACK

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import torch
@@ -15,16 +15,16 @@ from impala.learner.graphs import Graphed
 from impala.learner.stages import Stages
 from impala.learner.step import Figures, GradientStep
 from impala.learner.store import Batch, Picks, Store
-from impala.trajectory import segment_length
+from impala.trajectory import segment_count
 
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
 
 
 class Trainer:
-    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device) -> None:
+    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str] = ()) -> None:
         self.algorithm = algorithm
         self.agent = algorithm.agent
-        self.step = GradientStep(algorithm, config, device)
+        self.step = GradientStep(algorithm, config, device, saved)
         self.stages = Stages()
         if config.model.compile:
             self.agent.compile_torsos()
@@ -80,12 +80,13 @@ class Trainer:
     def deal(self, batch: Batch) -> list[Picks]:
         """Deal every pass out in short runs of steps: they mix more envs and moments than whole unrolls do."""
         store, width = batch.store, len(batch.slots)
-        segment = store.state_every if self.agent.state_size else segment_length(store.steps, self._optim.segment)
-        segments = store.steps // segment * width
+        cuts = store.states if self.agent.state_size else segment_count(store.steps, self._optim.segment)
+        segments = cuts * width
         count = min(segments, max(1, round(store.steps * width / self._optim.minibatch)))
         orders = (self._shuffler.permutation(segments) for _ in range(self._optim.passes))
         hands = (hand for order in orders for hand in np.array_split(order, count))
-        return store.pick([(hand // width * segment, batch.slots[hand % width]) for hand in hands], segment)
+        places = [(hand // width * store.steps // cuts, batch.slots[hand % width]) for hand in hands]
+        return store.pick(places, steps=math.ceil(store.steps / cuts))
 
     def _gather_and_step(self, store: Store, picks: Picks) -> Figures:
         with self.stages.timing("gather"):

@@ -26,6 +26,10 @@ class Output(NamedTuple):
     state: Tensor  # [B, S]; after the last row
 
 
+class Torsos(nn.ModuleList):
+    """One for each input."""
+
+
 class Agent(nn.Module):
     def __init__(self, layout: Layout, config: ModelConfig, device: torch.device, epsilon_greedy: bool = False) -> None:
         super().__init__()
@@ -135,13 +139,13 @@ class Agent(nn.Module):
         memory, state = self.core(inputs, unroll.first, unroll.state)
         return [memory.flatten(0, 1)], state
 
-    def _make_torsos(self, config: ModelConfig) -> nn.ModuleList:
+    def _make_torsos(self, config: ModelConfig) -> Torsos:
         """The chosen torso takes the images, or everything if there are none."""
         names = [
             config.torso if item.kind == "image" or not self.layout.has_images else "mlp"
             for item in self.layout.inputs.values()
         ]
-        return nn.ModuleList(make_torso(n, shape, config) for n, shape in zip(names, self.input_shapes, strict=True))
+        return Torsos(make_torso(n, shape, config) for n, shape in zip(names, self.input_shapes, strict=True))
 
 
 def _plainly(torso: nn.Module, prepare: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:

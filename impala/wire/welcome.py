@@ -3,13 +3,13 @@
 import tomli_w
 
 from impala.config.schema import Config
-from impala.trajectory import segment_length
+from impala.trajectory import segment_count
 
 
 def state_segments(config: Config) -> int:
     """How many times in an unroll an actor sends its recurrent state."""
     steps, longest = config.fleet.unroll, config.optim.lstm_segment
-    return steps // segment_length(steps, longest) if config.model.core == "lstm" and longest else 1
+    return segment_count(steps, longest) if config.model.core == "lstm" and longest else 1
 
 
 def protocol_needed(config: Config) -> int:

@@ -152,9 +152,9 @@ def test_with_an_lstm_the_learners_logits_equal_the_behaviour_logits(env, env_ar
     assert not rig.agent(unrolls[1]).logits.allclose(unrolls[1].logits, atol=1e-4)
 
 
-@pytest.mark.parametrize(("asked", "steps"), [(8, 6), (0, 30), (99, 30)])
-def test_an_lstm_trains_on_segments_from_the_state_that_the_actor_had(asked, steps):
-    settings = {"model": {"core": "lstm"}, "fleet": {"unroll": 30}, "optim": {"lstm_segment": asked, "minibatch": 30}}
+@pytest.mark.parametrize(("unroll", "asked", "steps"), [(30, 8, 6), (30, 0, 30), (30, 99, 30), (31, 8, 8)])
+def test_an_lstm_trains_on_segments_from_the_state_that_the_actor_had(unroll, asked, steps):
+    settings = {"model": {"core": "lstm"}, "fleet": {"unroll": unroll}, "optim": {"lstm_segment": asked}}
     rig = Rig("Breakout", atari={"max_game_frames": 200, "screen_size": 36}, **settings)
     rig.shake()
     for minibatch in [minibatch for _ in range(3) for minibatch in rig.minibatches(rig.unroll())]:

@@ -1,6 +1,9 @@
 import argparse
 import codecs
+import subprocess
+import sys
 import tomllib
+from importlib import metadata
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from impala.cli.run_options import add_run_options, read_request, sections
 from impala.config import defaults
 from impala.config.defaults import DEFAULTS, as_stored, flatten
 from impala.config.layers import (
+    from_toml,
     parse_layer,
     parse_value,
     preset_layer,
@@ -155,6 +159,17 @@ def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
 def test_a_mistake_exits_2_with_one_line(cli, arguments, hint):
     code, _, err = cli(*arguments)
     assert code == 2 and hint in err and len(err.splitlines()) == 1
+
+
+def test_the_version_is_that_of_the_installed_package(cli):
+    assert cli("--version") == (0, f"impala {metadata.version('impala-rl')}\n", "")
+
+
+def test_native_windows_is_told_in_one_line_to_use_wsl():
+    windows = "sys.platform = 'win32'; del signal.SIGHUP; sys.modules.update(fcntl=None, resource=None)"
+    code = f"import argparse, runpy, signal, sys; {windows}; runpy.run_module('impala')"
+    done = subprocess.run([sys.executable, "-c", code, "train"], capture_output=True, text=True)
+    assert done.returncode == 2 and "WSL" in done.stderr and len(done.stderr.splitlines()) == 1
 
 
 def test_cuda_without_a_gpu_is_refused(cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 from types import SimpleNamespace
+from typing import get_args
 from unittest import mock
 
 import pytest
@@ -9,9 +10,9 @@ import torch
 
 from impala.algorithms import ALGORITHMS
 from impala.algorithms.impala import Impala
-from impala.algorithms.optimizers import OPTIMIZERS
 from impala.config.defaults import merge
 from impala.config.layers import preset_layer
+from impala.config.schema import OptimConfig
 from impala.learner.graphs import Graphed
 from impala.learner.store import stored
 from impala.nets.torsos import TORSOS
@@ -24,7 +25,7 @@ AGENTS = {
     **{algo: {"algo": algo} for algo in ALGORITHMS},
     **{f"{algo}, lstm": merge(LSTM, {"algo": algo}) for algo in ALGORITHMS},
     **{torso: {"model": {"torso": torso}} for torso in TORSOS},
-    **{name: {"optim": {"name": name}} for name in OPTIMIZERS},
+    **{name: {"optim": {"name": name}} for name in get_args(OptimConfig.model_fields["name"].annotation)},
     "paper": preset_layer("paper"),
     "icm": {"curiosity": "icm"},
     "box": merge(LSTM, {"env": toy("Target"), "curiosity": "icm"}),

@@ -1,6 +1,7 @@
 """IMPALA's loss and the trainer, on unrolls whose right answer can be worked out by hand."""
 
 import math
+from collections import OrderedDict
 from statistics import fmean
 
 import pytest
@@ -8,8 +9,10 @@ import torch
 
 from impala.algorithms.impala import Impala
 from impala.algorithms.muon import orthogonalize
-from impala.algorithms.optimizers import Adam, Muon, MuonRMS, RMSProp
-from impala.build.parts import weights_encoder
+from impala.algorithms.optimizers import Adam, RMSProp, make_optimizer
+from impala.build.parts import make_trainer, weights_encoder
+from impala.build.resolve import resolve
+from impala.config.schema import OptimConfig
 from impala.errors import RunError
 from impala.learner.store import stored
 from impala.trajectory import Unroll
@@ -140,21 +143,54 @@ def test_each_pass_trains_on_every_transition_once(monkeypatch):
     assert sorted(steps.tolist()) == sorted(list(range(12)) * 6)
 
 
+@pytest.mark.parametrize(("steps", "asked", "length"), [(101, 64, 51), (101, 16, 15), (37, 32, 19), (128, 20, 16)])
+def test_an_unroll_of_any_length_is_trained_on_whole_in_segments_near_the_length_asked_for(steps, asked, length):
+    settings = {"fleet": {"unroll": steps, "envs": 1, "batch": 1}, "optim": {"segment": asked, "passes": 1}}
+    rig = Rig(toy("Counter"), env_args={"lengths": [999]}, **settings)
+    (minibatch,) = rig.minibatches(rig.unroll())
+    seen = minibatch.observation["observation"][:-1, :, 1]
+    assert len(seen) == length and set(seen.flatten().tolist()) == set(range(steps))
+    assert seen.numel() - steps < seen.shape[1]
+
+
 def test_rmsprop_has_its_epsilon_inside_the_root():
     weight = torch.zeros(1)
     weight.grad = torch.tensor([0.1])
-    RMSProp({"weight": weight}, 0.01, torch.float32).step(torch.tensor(1.0))
+    RMSProp({"weight": weight}, 0.01).step(torch.tensor(1.0))
     assert weight.item() == pytest.approx(-0.1 / math.sqrt(0.01 * 0.1**2 + 0.01))
 
 
 def test_adam_matches_torchs_class():
     ours, theirs = torch.ones(5), torch.ones(5, requires_grad=True)
-    adam, reference = Adam({"weight": ours}, 1e-3, torch.float32), torch.optim.Adam([theirs], lr=0.1, eps=1e-3)
+    adam, reference = Adam({"weight": ours}, 1e-3), torch.optim.Adam([theirs], lr=0.1, eps=1e-3)
     for gradient in torch.randn(4, 5):
         ours.grad = theirs.grad = gradient
         adam.step(torch.tensor(0.1))
         reference.step()
     torch.testing.assert_close(ours, theirs.detach())
+
+
+def muon(name, hidden, **others):
+    return make_optimizer(OptimConfig(name=name, eps=1e-8), hidden | others, list(hidden), torch.float32)
+
+
+class Namesake(Impala):
+    def __init__(self, agent, settings):
+        super().__init__(agent, settings)
+        self.head_for_torsos = torch.nn.Linear(2, 2)
+
+
+def headlike_torso(shape):
+    return torch.nn.Sequential(OrderedDict(policy=torch.nn.Linear(shape[0], 8), value=torch.nn.Linear(8, 8)))
+
+
+def test_muon_picks_layers_by_their_role_whatever_their_names_and_a_resumed_run_keeps_its_own():
+    mine = {"algo": f"{__name__}:Namesake", "model": {"torso": f"{__name__}:headlike_torso", "separate_value": False}}
+    plan = resolve({"env": "CartPole-v1", "optim": {"name": "muon"}, **mine})
+    picked = make_trainer(*plan).step.optimizer.state["momentum"]
+    assert set(picked) == {"algorithm.agent.torsos.0.policy.weight", "algorithm.agent.torsos.0.value.weight"}
+    stored = {f"optimizer.momentum.{name}" for name in [*picked, "algorithm.head_for_torsos.weight"]}
+    assert stored == {name for name in make_trainer(*plan, stored).state() if "momentum" in name}
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8), (8, 2, 4, 5)])
@@ -165,7 +201,7 @@ def test_muon_moves_a_hidden_layer_about_equally_in_every_direction(shape):
     hidden.grad = (left @ torch.logspace(0, -1.5, 8).diag() @ right).view(shape)
     head.grad = torch.full((3, 3), 7.0)
 
-    Muon({"torsos.0.weight": hidden, "policy.weight": head}, 1e-8, torch.float32).step(torch.tensor(1.0))
+    muon("muon", {"layer": hidden}, head=head).step(torch.tensor(1.0))
 
     along_each = (left.T @ -hidden.flatten(1) @ right.T).diag() / (0.2 * math.sqrt(40))
     assert along_each.min() > 0.6 and along_each.max() < 1.25
@@ -176,7 +212,7 @@ def last_step(kind, gradients):
     weight = torch.zeros_like(gradients[0])
     head = torch.zeros(1)
     head.grad = torch.zeros(1)
-    optimizer = kind({"torsos.0.weight": weight, "policy.weight": head}, 1e-8, torch.float32)
+    optimizer = muon(kind, {"layer": weight}, head=head)
     for weight.grad in gradients:
         weight.zero_()
         optimizer.step(torch.tensor(1.0))
@@ -186,7 +222,7 @@ def last_step(kind, gradients):
 def test_muon_rms_moves_the_weights_of_faint_inputs_further_than_muon_does():
     torch.manual_seed(0)
     gradients = torch.randn(50, 4, 64) * torch.tensor([1.0, 0.2]).repeat_interleave(32)
-    plain, rms = (last_step(kind, gradients) for kind in (Muon, MuonRMS))
+    plain, rms = (last_step(kind, gradients) for kind in ("muon", "muon-rms"))
     assert plain[:, 32:].norm() < 0.3 * plain[:, :32].norm()
     assert rms[:, 32:].norm() > 0.6 * rms[:, :32].norm()
 
@@ -194,18 +230,18 @@ def test_muon_rms_moves_the_weights_of_faint_inputs_further_than_muon_does():
 @pytest.mark.parametrize(("surprise", "length"), [(1, 1), (1000, 2.5)])
 def test_muon_rms_takes_a_longer_step_on_a_surprise_up_to_a_limit(surprise, length):
     gradients = [torch.eye(4)] * 400 + [surprise * torch.eye(4)]
-    ratio = last_step(MuonRMS, gradients).norm() / last_step(Muon, gradients).norm()
+    ratio = last_step("muon-rms", gradients).norm() / last_step("muon", gradients).norm()
     assert ratio.item() == pytest.approx(length, rel=0.03)
 
 
-@pytest.mark.parametrize("kind", [Muon, MuonRMS])
+@pytest.mark.parametrize("kind", ["muon", "muon-rms"])
 def test_layers_that_are_stepped_together_move_as_each_would_alone(kind):
     torch.manual_seed(0)
     gradients = {
         f"torsos.{n}": torch.randn(4, *shape) * 10**n for n, shape in enumerate([(3, 20), (12, 5), (6, 2, 2, 2)])
     }
     layers = {name: torch.zeros_like(values[0]) for name, values in gradients.items()}
-    optimizer = kind(layers, 1e-8, torch.float32)
+    optimizer = muon(kind, layers)
     assert len(optimizer._groups) == 1
     for step in range(4):
         for name, layer in layers.items():
@@ -216,7 +252,7 @@ def test_layers_that_are_stepped_together_move_as_each_would_alone(kind):
 
 
 def test_muon_rms_stays_still_without_a_gradient():
-    assert not last_step(MuonRMS, torch.zeros(3, 4, 8)).any()
+    assert not last_step("muon-rms", torch.zeros(3, 4, 8)).any()
 
 
 @pytest.mark.parametrize("shape", [(8, 100), (100, 8), (20, 30)])

@@ -115,7 +115,7 @@ def test_an_actor_centres_features_as_the_learner_does(model):
 
 def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
     value = Value(4, adaptive=False, centered=True)
-    optimizer = Adam(dict(value.named_parameters()), 1e-6, torch.float32)
+    optimizer = Adam(dict(value.named_parameters()), 1e-6)
     for _ in range(100):
         value.zero_grad()
         (error := (value(torch.zeros(1, 4)) + 1.5).square()).backward()

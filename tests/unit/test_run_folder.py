@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import impala
-from impala import clock
+from impala import clock, machine
 from impala.algorithms.impala import Impala
 from impala.errors import RunError, UsageError
 from impala.learner.trainer import Trainer
@@ -248,3 +248,28 @@ def test_a_setting_that_is_newer_than_a_run_does_not_change_its_recipe(tmp_path,
     train(tmp_path, frames=2 * BATCH)
     config = read_checkpoint(saved(tmp_path)[-1]).config
     assert (config.frames, config.loss["trust_region"], config.optim.decay_frames) == (2 * BATCH, 0, 0)
+
+
+def test_no_figure_of_a_loss_can_replace_one_of_the_runs_own(run, tmp_path, monkeypatch):
+    own = {name for line in lines(run / "metrics.jsonl") for name in line if name != "loss"} | {"window", "info/x"}
+    loss, of_the_loss = Impala.loss, set()
+
+    def greedy_loss(*arguments):
+        losses, figures = loss(*arguments)
+        of_the_loss.update(figures)
+        return losses, {name: torch.full_like(losses, -7) for name in own}
+
+    monkeypatch.setattr(Impala, "loss", greedy_loss)
+    train(tmp_path / "other", env="CartPole-v1", frames=BATCH, checkpoint_every=1e-6)
+    row = next(line for line in lines(tmp_path / "other/metrics.jsonl") if line["updates"])
+    taken = {name for name, value in row.items() if value == pytest.approx(-7)}
+    assert taken == of_the_loss | {f"loss/{name}" for name in own - of_the_loss}
+
+
+def test_a_serial_run_gives_the_same_weights_on_any_number_of_cores(tmp_path, monkeypatch):
+    def weights(cores):
+        monkeypatch.setattr(machine, "cores", lambda: cores)
+        train(tmp_path / str(cores), frames=1, fleet={"envs": 2, "batch": 2, "unroll": 8})
+        return read_checkpoint(saved(tmp_path / str(cores))[-1]).tensors
+
+    torch.testing.assert_close(weights(2), weights(12), atol=0, rtol=0)
