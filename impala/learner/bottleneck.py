@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from impala.config.schema import FleetConfig
+from impala.learner.records import FULL_LOAD
 from impala.report import Bottleneck
 
 _BUSY = 0.15  # A side that waits for less than this share of its time is working flat out.
-_FULL = 0.85  # A machine with this share of its cores in use has none to spare.
 
 
 class Waits(NamedTuple):
@@ -30,7 +30,7 @@ def diagnose(waits: Waits | None, config: FleetConfig) -> tuple[Bottleneck, str]
     if waits.actors - waits.ungranted > waits.ungranted:
         remedy = f"a --fleet.target-lag above {fixed:g}" if fixed else "a longer --fleet.unroll, or more --fleet.envs,"
         return "network", f"actors wait on the link; {remedy} hides more of it"
-    if waits.load > _FULL:
+    if waits.load > FULL_LOAD:
         return "actors", "their machines have no idle cores; add actors on another machine"
     if fixed:
         return "lag window", f"both sides wait for grants; raise --fleet.target-lag above {fixed:g}, or set it to none"

@@ -6,6 +6,8 @@ from typing import Literal
 from impala.report import ActorState
 from impala.stopwatch import RecentShare, Stopwatch
 
+FULL_LOAD = 0.85  # A machine with this share of its cores in use has none to spare.
+
 Condition = Literal["starting", "ready", "stalled", "restarting", "failed", "gone"]
 
 

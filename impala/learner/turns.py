@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 
 from impala.config.schema import FleetConfig
-from impala.learner.records import ActorRecord
+from impala.learner.records import FULL_LOAD, ActorRecord
 from impala.learner.window import Pace, Window
 from impala.wire.messages import BadMessage
 
@@ -32,6 +32,8 @@ class Turns:
         self.window.follow(now, pace, self.untrained / batch, capacity=(self._granted + wanted) * envs / batch)
         while actor := next((next(iter(queue)) for queue in self._queues if queue), None):
             outstanding = self._granted * envs + self.untrained
+            # A grant in hand adds only lag on a machine whose cores are full, as they are if it shares the learner's.
+            self.window.holds_back = not actor.tickets or actor.host.load < FULL_LOAD
             if outstanding + envs > self.window.batches * batch and outstanding >= batch:
                 return
             if not actor.tickets:

@@ -29,11 +29,13 @@ class Window:
         self._widest = math.inf if config.max_lag is None else config.max_lag + 1
         self._at = self._waited = 0.0
         self._queued = 0
+        self.holds_back = True  # Whether a wider window would now get more work done. It grows only then.
 
     def follow(self, now: float, pace: Pace, delivered: float, capacity: float) -> None:
         """Call it at each change, with the batches that are delivered and untrained, and that actors could hold."""
         if pace.update and not self._is_fixed:
-            missed, passed = (pace.waited - self._waited) / pace.update, (now - self._at) / pace.update
+            missed = (pace.waited - self._waited) / pace.update * self.holds_back
+            passed = (now - self._at) / pace.update
             shed = min(self._queued, _SHED * self._queued * passed / self.batches)
             self.batches = max(_LEAST, min(self.batches + missed - shed, capacity + _LEAST, self._widest))
         self._at, self._waited, self._queued = now, pace.waited, max(0, math.floor(delivered) - 1)

@@ -105,6 +105,20 @@ def test_a_large_fleet_fills_the_learner_and_little_queues(at_play):
     assert rate > 0.88 * 10 and lag < at_play / 2 + 1.5 + 0.05 * at_play
 
 
+@pytest.mark.parametrize(("load", "widens"), [(0.5, True), (1.0, False)])
+def test_grants_in_hand_are_added_only_for_a_machine_with_idle_cores(load, widens):
+    world = World(update=0.6)
+    world.add(2, seconds=1).load = load
+    world.settled()
+    assert (world.turns.window.batches >= 3) == widens
+
+
+def test_every_actor_of_a_busy_machine_still_gets_to_play():
+    world = World(update=0.01)
+    world.add(12, seconds=1).load = 1.0
+    assert world.settled()[0] > 0.95 * 12
+
+
 def test_slow_actors_do_not_hold_up_fast_ones():
     world = World(update=0.01)
     world.add(4, seconds=0.3)
