@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import shlex
@@ -14,20 +15,20 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
 import psutil
 import torch
 from learner import Swarm, measure, record
 
 from impala import machine
-from impala.build.parts import make_actor, make_trainer
+from impala.build.parts import make_actor, make_loader, make_trainer
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.errors import UsageError
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
-from impala.learner.store import stored
-from impala.trajectory import Unroll
+from impala.learner.store import Batch
 
 TOP_KERNELS = 20
 PROFILED_UPDATES = 3
@@ -97,8 +98,13 @@ def profile(job: Job) -> dict:
     request = job.request()
     config, layout, device = plan = resolve(request.settings, job.device)
     trainer, parts = make_trainer(*plan), make_actor(config, layout, seed=1)
+    torch.set_num_threads(plan.threads)
     list(parts.actor.play())
-    batch = stored(Unroll.join([parts.actor.buffer] * (config.fleet.batch // config.fleet.envs)), layout, device)
+    store = make_loader(config, trainer, device).store
+    claims = [store.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
+    for slots in claims:
+        store.write(slots, parts.actor.buffer)
+    batch = Batch(store, np.concatenate(claims)[: config.fleet.batch])
 
     def update() -> None:
         list(trainer.update(batch, 0))

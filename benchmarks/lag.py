@@ -12,17 +12,18 @@ import multiprocessing
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 from impala import machine
-from impala.build.parts import weights_encoder
+from impala.build.parts import weights_snapshot
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.launch import session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
+from impala.learner.feed import Snapshot
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 
@@ -30,11 +31,11 @@ CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 def train(request: Request, lag: int) -> tuple[float, float]:
     """Return the mean score over all the run's steps, which shows how fast it learned, and its last score."""
 
-    def late_encoder(*parts: object) -> Callable[[], bytes]:
-        encode, line = weights_encoder(*parts), deque(maxlen=lag + 1)
-        return lambda: line.append(encode()) or line[0]
+    def late_snapshot(*parts: object) -> Snapshot:
+        snapshot, line = weights_snapshot(*parts), deque(maxlen=lag + 1)
+        return lambda: line.append(snapshot()) or line[0]
 
-    with mock.patch.object(session, "weights_encoder", late_encoder):
+    with mock.patch.object(session, "weights_snapshot", late_snapshot):
         summary = train_with_actors(request._replace(began=time.monotonic()), actors=1, serial=True)
     episodes = [json.loads(line) for line in (request.run / "episodes.jsonl").read_text().splitlines()]
     overall = statistics.fmean([line["score"] for line in episodes], [line["length"] for line in episodes])

@@ -9,7 +9,6 @@ PLAIN_LINE_EVERY = 10 * _SECOND  # Where there is no terminal for a live display
 STALE_AFTER = 4 * REPORT_EVERY  # With no report for this long, a learner counts as not responding.
 HEARTBEAT_EVERY = 1 * _SECOND  # At least, from a host that has work.
 RECONNECT_AFTER = 0.5 * _SECOND
-TURN_AWAY_FOR = 4 * RECONNECT_AFTER  # A learner whose run is over stays this long, to tell actors that call.
 FIRST_BACKOFF = 0.25 * _SECOND  # Before an actor restarts. It doubles with each failure in a row.
 SHARE_MEMORY = 4 * _SECOND  # How far back a share of time looks.
 WARM_UP, REHEARSAL = 2 * _SECOND, 6 * _SECOND  # Of `impala check`.

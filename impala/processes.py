@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,19 +79,18 @@ class StopSignals:
     def __init__(self) -> None:
         self._number: int | None = None
         self._at = 0.0
-        self._handlers: dict[int, Any] = {}
+        self._restore = contextlib.ExitStack()
 
     def received(self) -> bool:
         return self._number is not None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in heeded_signals()}
+            self._restore = on_stop_signals(self._note)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        self._restore.close()
         if self._number is not None and error_type is None:
             raise Interrupted(self._number)
 
@@ -102,21 +101,15 @@ class StopSignals:
             raise Interrupted(number)
 
 
-@contextlib.contextmanager
-def raising_on_signals() -> Iterator[None]:
-    """For work that has nothing to save, but something to clean up."""
-
-    def interrupt(number: int, _: object) -> None:
-        raise Interrupted(number)
-
-    handlers = {number: signal.signal(number, interrupt) for number in heeded_signals()}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def on_stop_signals(handler: Callable[[int, Any], None]) -> contextlib.ExitStack:
+    """Closing what it returns puts the earlier handlers back. Under nohup, a hang-up stays ignored."""
+    restore = contextlib.ExitStack()
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+    return restore
 
 
-def heeded_signals() -> list[signal.Signals]:
-    """Under nohup, a hang-up stays ignored."""
-    return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+def interrupt(number: int, _: object) -> None:
+    """A handler for work that has nothing to save, but something to clean up."""
+    raise Interrupted(number)

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import chardet
-
 from impala.errors import UsageError
 
 MAX_FILE_BYTES = 64 * 1024
@@ -22,6 +20,8 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 def read_text(path: Path, what: str) -> str:
     """Return a small text file with Unix line ends, whichever editor saved it."""
+    import chardet  # Here, for most processes read no such file.
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -8,7 +8,6 @@ An episode's final observation has a row of its own, so that a time limit can bo
 there to the next episode's `first` row is not valid. A lost life is `terminal` with no `first` after it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -54,7 +53,6 @@ class Transitions(NamedTuple):
 
 
 ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length", "info")
-_OPENING_FIELDS = ("previous_action", "state")
 
 
 @dataclass(frozen=True)
@@ -112,20 +110,12 @@ class Unroll:
         """Flatten to named tensors; `from_tensors` undoes it."""
         observation = {f"observation/{key}": value for key, value in self.observation.items()}
         later = {} if self.later_states is None else {"later_states": self.later_states}
-        return observation | {name: getattr(self, name) for name in ROW_FIELDS + _OPENING_FIELDS} | later
+        return observation | {name: getattr(self, name) for name in (*ROW_FIELDS, "previous_action", "state")} | later
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         observation = {name.partition("/")[2]: value for name, value in tensors.items() if "/" in name}
         return cls(observation, **{name: value for name, value in tensors.items() if "/" not in name})
-
-    @classmethod
-    def join(cls, unrolls: Sequence[Self]) -> Self:
-        """Put unrolls side by side."""
-        if len(unrolls) == 1:
-            return unrolls[0]
-        parts = [unroll.tensors() for unroll in unrolls]
-        return cls.from_tensors({name: torch.cat([part[name] for part in parts], _env_axis(name)) for name in parts[0]})
 
     @property
     def width(self) -> int:
@@ -136,13 +126,8 @@ class Unroll:
         return ~self.first[1:]
 
     def transitions(self, discount: float) -> Transitions:
-        return Transitions(
-            action=self.action[:-1],
-            logits=self.logits[:-1],
-            reward=self.reward[1:],
-            discount=discount * ~self.terminal[1:],
-            valid=self.valid,
-        )
+        discounts = discount * ~self.terminal[1:]
+        return Transitions(self.action[:-1], self.logits[:-1], self.reward[1:], discounts, self.valid)
 
     def to(self, device: torch.device) -> Self:
         return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})
@@ -183,7 +168,3 @@ def segment_count(steps: int, longest: int) -> int:
     """
     fewest = -(-steps // longest)
     return next((count for count in range(fewest, fewest * 3 // 2 + 1) if steps % count == 0), fewest)
-
-
-def _env_axis(name: str) -> int:
-    return 0 if name in _OPENING_FIELDS else 1

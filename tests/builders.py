@@ -5,7 +5,7 @@ import json
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from impala.build.parts import make_actor, make_trainer, weights_encoder
+from impala.build.parts import make_actor, make_trainer, weights_snapshot
 from impala.build.resolve import resolve
 from impala.config.defaults import merge
 from impala.learner.batching import summarize
@@ -35,7 +35,7 @@ class Rig:
         self.send_weights()
 
     def send_weights(self):
-        self.load_weights(weights_encoder(self.config, self.agent)())
+        self.load_weights(weights_snapshot(self.config, self.agent)()())
 
     def unroll(self):
         """Play an unroll, and return it as the learner would receive it."""

@@ -32,10 +32,5 @@ def actor_critic_loss(
     entropy = agent.policy.entropy(logits)
     entropy_weight = settings.entropy_weight * entropy_boost
     loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
-    return loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "value_target": target,
-        **figures,
-    }
+    terms = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "value_target": target}
+    return loss, terms | figures

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
         envs.close()
         raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
     agent = make_agent(config, layout)
-    weights = _weights_codec(config, agent)
+    weights = WeightsCodec(agent, halved=config.fleet.weights == "bf16")
     actor = Actor(envs, agent.for_acting(), config.fleet.unroll, state_segments(config), seed)
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
@@ -58,28 +59,19 @@ def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loade
     """Make a store, and what fills it. It holds a batch to train on, the next, and a delivery that straddles them."""
     agent, deliveries = trainer.agent, math.ceil(2 * config.fleet.batch / config.fleet.envs) + 1
     store = Store(_delivery(config, agent), agent.layout, deliveries, device)
-    return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, device))
+    return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, agent))
 
 
-def weights_encoder(config: Config, agent: Agent) -> Callable[[], bytes]:
-    codec = _weights_codec(config, agent)
-    return lambda: codec.snapshot(agent)()
+def weights_snapshot(config: Config, agent: Agent) -> Snapshot:
+    codec = WeightsCodec(agent, halved=config.fleet.weights == "bf16")
+    return partial(codec.snapshot, agent, _overlaps(config, agent))
 
 
-def weights_snapshot(config: Config, agent: Agent, device: torch.device) -> Snapshot:
-    codec = _weights_codec(config, agent)
-    return lambda: codec.snapshot(agent, _overlaps(config, device))
-
-
-def _overlaps(config: Config, device: torch.device) -> bool:
-    return config.fleet.overlap_copies and device.type == "cuda"
+def _overlaps(config: Config, agent: Agent) -> bool:
+    return config.fleet.overlap_copies and next(agent.parameters()).is_cuda
 
 
 def _delivery(config: Config, agent: Agent) -> Unroll:
     """The shapes of what an actor sends for a grant."""
     sizes = config.fleet.unroll, config.fleet.envs, agent.state_size, len(config.log_info), state_segments(config)
     return Unroll.zeros(agent.layout, *sizes, device="meta")
-
-
-def _weights_codec(config: Config, agent: Agent) -> WeightsCodec:
-    return WeightsCodec(agent, halved=config.fleet.weights == "bf16")

@@ -5,7 +5,6 @@ import importlib
 import io
 import logging
 import os
-import signal
 import sys
 import time
 from typing import NoReturn
@@ -39,12 +38,11 @@ def main(arguments: list[str] | None = None) -> int:
     if sys.platform == "win32":
         print("error: impala needs Linux; on Windows, run it in WSL (wsl --install)", file=sys.stderr)
         return 2
-    from impala.processes import heeded_signals  # Only now, for it needs signals that Windows lacks.
+    from impala.processes import on_stop_signals  # Only now, for it needs signals that Windows lacks.
 
     began = time.monotonic()
     # Until a command has something to save, it just ends: an exception in the middle of importing torch can be lost.
-    for number in heeded_signals():
-        signal.signal(number, lambda number, _: os._exit(128 + number))
+    on_stop_signals(lambda number, _: os._exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from impala import machine
 from impala.actor.host import Host, HostOptions
-from impala.cli.arguments import add_token_options, process_count
+from impala.cli.arguments import add_token_options, whole_number
 from impala.config.units import parse_duration
 from impala.errors import UsageError
 from impala.processes import StopSignals
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     connect = os.environ.get("IMPALA_CONNECT") or DEFAULT_ADDRESS
     parser.add_argument("--connect", default=connect, metavar="HOST:PORT", help="The learner. Or set IMPALA_CONNECT.")
     add_token_options(parser, "A copy of the learner's token.")
-    count = process_count(MAX_ACTORS_A_HOST)
+    count = whole_number(1, MAX_ACTORS_A_HOST, auto=True)
     parser.add_argument("--procs", type=count, default=1, metavar="N|auto", help="Actors; auto is one a core.")
     parser.add_argument("--name", default=socket.gethostname(), metavar="NAME", help="For charts. Default: hostname.")
     patience = "Give up after this long with no learner. Default: %(default)s."

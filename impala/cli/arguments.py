@@ -10,24 +10,15 @@ from impala.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
 
 
-def process_count(most: int) -> Callable[[str], int | Literal["auto"]]:
+def whole_number(least: int, most: int = 2**63 - 1, auto: bool = False) -> Callable[[str], int | Literal["auto"]]:
     def parse(text: str) -> int | Literal["auto"]:
-        if text.lower() == "auto":
+        if auto and text.lower() == "auto":
             return "auto"
         with contextlib.suppress(ValueError):
-            if 1 <= (number := parse_count(text)) <= most:
+            if least <= (number := parse_count(text)) <= most:
                 return number
-        raise argparse.ArgumentTypeError(f"should be auto or from 1 to {most}, not {text!r}")
-
-    return parse
-
-
-def whole_number(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        with contextlib.suppress(ValueError):
-            if least <= (number := parse_count(text)) < 2**63:
-                return number
-        raise argparse.ArgumentTypeError(f"should be a whole number of at least {least}, not {text!r}")
+        wanted = f"auto or from {least} to {most}" if auto else f"a whole number of at least {least}"
+        raise argparse.ArgumentTypeError(f"should be {wanted}, not {text!r}")
 
     return parse
 

@@ -13,7 +13,7 @@ from impala.plugins import require
 from impala.policy.evaluate import evaluate
 from impala.policy.load import load_policy
 from impala.policy.video import check_can_film, frames_a_second, video_file, window
-from impala.processes import raising_on_signals
+from impala.processes import interrupt, on_stop_signals
 from impala.text import user_path
 
 
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
         policy = load_policy(options.run)
         if watched:
             check_can_film(policy._config)
-        stack.enter_context(raising_on_signals())
+        stack.enter_context(on_stop_signals(interrupt))
         env = stack.enter_context(contextlib.closing(policy.make_env("rgb_array" if watched else None)))
         viewers = [stack.enter_context(video_file(options.video, frames_a_second(env)))] if options.video else []
         viewers += [stack.enter_context(window(frames_a_second(env)))] if options.render else []

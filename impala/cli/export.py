@@ -19,6 +19,5 @@ def run(options: argparse.Namespace) -> None:
     require("onnx", "onnx", "onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of torchvision that it lacks.
     inputs = export_onnx(load_policy(options.run), options.onnx)
-    print(
-        printable(f"wrote {options.onnx}, which takes " + "; ".join(f"{key}: {form}" for key, form in inputs.items()))
-    )
+    takes = "; ".join(f"{key}: {form}" for key, form in inputs.items())
+    print(printable(f"wrote {options.onnx}, which takes {takes}"))

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from impala.cli.arguments import process_count
+from impala.cli.arguments import whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
 from impala.errors import UsageError
 from impala.launch.cluster import Cluster
@@ -14,7 +14,7 @@ from impala.wire.messages import MAX_ACTORS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
-    count = process_count(MAX_ACTORS)
+    count = whole_number(1, MAX_ACTORS, auto=True)
     how.add_argument("--actors", type=count, default="auto", metavar="N|auto", help="Actor processes. Default: auto.")
     how.add_argument("--serial", action="store_true", help="Act and learn in one process; a seed repeats exactly.")
     where = "Put the actors on a Ray cluster: its HOST:PORT, auto for the one that runs here, or local for a new one."

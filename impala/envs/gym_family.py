@@ -31,9 +31,8 @@ def make_envs(config: Config, seeds: list[int]) -> GymEnvs:
 def make_env(config: Config, render_mode: str | None) -> Env:
     factory = _factory(config.env)
     # A factory with no such argument may still return an env that renders.
-    if render_mode and any(
-        p.name == "render_mode" or p.kind == p.VAR_KEYWORD for p in signature(factory).parameters.values()
-    ):
+    taken = signature(factory).parameters.values() if render_mode else ()
+    if any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken):
         config = config.model_copy(update={"env_args": config.env_args | {"render_mode": render_mode}})
     return _checked(factory, config)
 

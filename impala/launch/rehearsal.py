@@ -11,19 +11,14 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-import torch
-
 from impala import clock, machine
 from impala.actor.host import supervised_command
-from impala.build.parts import make_loader, make_trainer, unroll_codec, weights_snapshot
-from impala.build.resolve import Plan
-from impala.build.resume import initialize
 from impala.launch.learner import kept_running
+from impala.launch.session import Session
 from impala.learner.feed import FleetFeed
 from impala.learner.trainer import Trainer
 from impala.wire.address import Address
 from impala.wire.keys import new_token
-from impala.wire.server import Server
 
 
 class Speeds(NamedTuple):
@@ -40,21 +35,14 @@ class _Update(NamedTuple):
     ended: float
 
 
-def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
+def rehearse(session: Session, actors: int) -> Iterator[tuple[str, str]]:
     """Yield findings: first with a core for each actor, and then with all of them."""
-    config, _, device = plan
-    machine.reuse_freed_memory()
-    trainer, token = make_trainer(*plan), new_token()
-    torch.set_num_threads(plan.threads)
-    initialize(trainer.agent, plan)
+    plan, token = session.plan, new_token()
+    feed = session.fleet_feed(server := session.listen(Address("127.0.0.1", 0), token))
     with contextlib.ExitStack() as stack:
-        max_payload = unroll_codec(config, trainer.agent).max_payload
-        server = stack.enter_context(contextlib.closing(Server(Address("127.0.0.1", 0), token, max_payload)))
-        loader, snapshot = make_loader(config, trainer, device), weights_snapshot(config, trainer.agent, device)
-        feed = FleetFeed(server, config, loader, snapshot)
         hosts = stack.enter_context(contextlib.ExitStack())
         stack.callback(feed.close, run_is_over=False)
-        updates = _train(trainer, feed)
+        updates = _train(session.trainer, feed)
 
         def add(count: int) -> None:
             command = [*supervised_command(server.address, count, "local"), "--quiet"]
@@ -64,7 +52,7 @@ def rehearse(plan: Plan, actors: int) -> Iterator[tuple[str, str]]:
         speeds = _measure(updates, feed, roomy)
         yield "actor", f"{speeds.actor:,.0f} frames/s on one core"
         worth = speeds.learner / speeds.actor
-        yield "learner", f"{speeds.learner:,.0f} frames/s on {device}, as much as {worth:.1f} actors make"
+        yield "learner", f"{speeds.learner:,.0f} frames/s on {plan.device}, as much as {worth:.1f} actors make"
         if actors > roomy:
             add(actors - roomy)
             speeds = _measure(updates, feed, actors)

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from impala import machine
-from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_encoder, weights_snapshot
+from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_snapshot
 from impala.build.resume import initialize, plan_start
 from impala.config.defaults import Layer
 from impala.config.units import format_count
@@ -57,7 +57,7 @@ class Session:
         if self._folder:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
-        self.config, self._layout, self._device = plan
+        self.config, self._layout, self._device = self.plan = plan
         fleet = self.config.fleet
         if fleet.target_lag and actors > (busy := max(1, int(fleet.target_lag * fleet.batch / fleet.envs))):
             remedy = "for more, raise --fleet.target-lag or set it to none"
@@ -65,14 +65,14 @@ class Session:
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
-        self._trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
+        self.trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
         torch.set_num_threads(plan.threads)
         self._progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
-            check_fit(checkpoint.tensors, self._trainer.state())
-            self._trainer.restore(checkpoint.tensors)
+            check_fit(checkpoint.tensors, self.trainer.state())
+            self.trainer.restore(checkpoint.tensors)
         else:
-            initialize(self._trainer.agent, plan)
+            initialize(self.trainer.agent, plan)
 
     @property
     def folder(self) -> RunFolder:
@@ -99,13 +99,12 @@ class Session:
         return None  # It was killed before its summary, which the start that follows writes at once.
 
     def listen(self, address: Address, token: str | None) -> Server:
-        max_payload = unroll_codec(self.config, self._trainer.agent).max_payload
+        max_payload = unroll_codec(self.config, self.trainer.agent).max_payload
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
     def fleet_feed(self, server: Server) -> FleetFeed:
-        loader = make_loader(self.config, self._trainer, self._device)
-        snapshot = weights_snapshot(self.config, self._trainer.agent, self._device)
-        return FleetFeed(server, self.config, loader, snapshot)
+        loader = make_loader(self.config, self.trainer, self._device)
+        return FleetFeed(server, self.config, loader, weights_snapshot(self.config, self.trainer.agent))
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -113,9 +112,8 @@ class Session:
         self._stack.enter_context(seeded(seed))
         parts = make_actor(self.config, self._layout, seed)
         self._stack.callback(parts.envs.close)
-        loader, batch = make_loader(self.config, self._trainer, self._device), self.config.fleet.batch
-        encode_weights = weights_encoder(self.config, self._trainer.agent)
-        return SerialFeed(parts.actor, parts.codec, loader, batch, lambda: parts.load_weights(encode_weights()))
+        loader = make_loader(self.config, self.trainer, self._device)
+        return SerialFeed(parts, loader, weights_snapshot(self.config, self.trainer.agent), self.config.fleet.batch)
 
     def train(self, feed: Feed, is_interrupted: Callable[[], bool]) -> Summary:
         self._announce()
@@ -124,37 +122,34 @@ class Session:
             sources = Sources(self._checkpoint, self._figures, feed.status, display.show)
             run = Recorder(self.folder, sources, evaluator, self._began)
             try:
-                outcome = learn(self._trainer, feed, run, Stopping(self.config, self._began, is_interrupted))
+                outcome = learn(self.trainer, feed, run, Stopping(self.config, self._began, is_interrupted))
             except Exception:
                 with contextlib.suppress(RunError):  # The first error is the one to report.
                     run.finish("failed", self._about())
                 raise
             return run.finish(outcome, self._about())
 
+    def describe_agent(self) -> str:
+        config, agent = self.config, self.trainer.agent
+        parts = [config.algo, f"{config.model.torso} torso", config.model.core, config.curiosity]
+        parts.append(f"{format_count(sum(parameter.numel() for parameter in agent.parameters()))} parameters")
+        parts.append(f"{str(agent.dtype).removeprefix('torch.')} on {self._device}")
+        return ", ".join(part for part in parts if part != "none")
+
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.config, self._layout, self._progress, self._trainer.state())
+        return Checkpoint(self.config, self._layout, self._progress, self.trainer.state())
 
     def _figures(self) -> dict[str, float]:
-        return self._trainer.figures() | self._trainer.stages.drain()
+        return self.trainer.figures() | self.trainer.stages.drain()
 
     def _announce(self) -> None:
-        config, agent = self.config, self._trainer.agent
+        config = self.config
         log.info("env    %s (%s)", config.env, self._layout)
         if parse_atari_id(config.env):
             life = "ends the return" if config.atari.life_loss_terminal else "is ignored"
             skip, sticky = config.atari.frame_skip, config.atari.sticky
             log.info("atari  frame skip %d, sticky actions %g, a lost life %s", skip, sticky, life)
-        size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
-        precision = str(agent.dtype).removeprefix("torch.")
-        extras = [part for part in (config.model.core, config.curiosity) if part != "none"]
-        log.info(
-            "agent  %s, %s, %s parameters, %s on %s",
-            config.algo,
-            ", ".join([f"{config.model.torso} torso", *extras]),
-            size,
-            precision,
-            self._device,
-        )
+        log.info("agent  %s", self.describe_agent())
         resumed = f", resuming at {format_count(self._progress.frames)} frames" if self._progress.frames else ""
         log.info("run    %s%s", self.folder.path, resumed)
 

@@ -1,59 +1,54 @@
 """Tries an env and a model on a few unrolls, with the parts that a run would use."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TypeVar
+from timeit import timeit
 
 import numpy as np
 import torch
 
-from impala.build.parts import ActorParts, make_actor, make_trainer, weights_encoder
-from impala.build.resolve import Plan
-from impala.build.resume import initialize
+from impala.build.parts import ActorParts, make_actor, weights_snapshot
 from impala.config.units import format_count
 from impala.errors import RunError
+from impala.launch.session import Session
 from impala.learner.store import stored
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.trajectory import Unroll
 from impala.wire.messages import BadMessage
 
-T = TypeVar("T")
-
 # The gap in logits above which actor and learner disagree, by whether both are exact. Rounding stays well below it.
 _TOLERANCE = {True: 1e-4, False: 0.02}
 
 
-def trial(plan: Plan) -> Iterator[tuple[str, str]]:
+def trial(session: Session) -> Iterator[tuple[str, str]]:
     """Yield findings as they come. Raises RunError if the actor and the learner disagree."""
-    config, layout, _ = plan
+    config, layout, _ = plan = session.plan
+    trainer, agent = session.trainer, session.trainer.agent
+    snapshot = weights_snapshot(config, agent)
     yield "env", config.env
     yield "layout", str(layout)
-    trainer = make_trainer(*plan)
-    agent, encode_weights = trainer.agent, weights_encoder(config, trainer.agent)
-    initialize(agent, plan)
-    size = format_count(sum(parameter.numel() for parameter in agent.parameters()))
-    net = f"{config.algo}, {config.model.torso} torso, core {config.model.core}"
-    yield "net", f"{net}: {size} parameters, {format_count(len(encode_weights()))}B on the wire"
+    yield "net", f"{session.describe_agent()}; {format_count(len(snapshot()()))}B on the wire"
 
+    torch.set_num_threads(1)
     parts = make_actor(config, layout, config.seed)
     try:
-        parts.load_weights(encode_weights())
+        parts.load_weights(snapshot()())
         _play(parts)
-        played, (unroll, payload) = _timed(lambda: _play(parts))
+        began, (unroll, payload), ended = time.perf_counter(), _play(parts), time.perf_counter()
         yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
         store, slots = stored(unroll, layout, torch.device("cpu"))
         picks = store.pick([(np.full_like(slots, t), slots) for t in range(store.steps)], steps=0)
-        thought = sum(_timed(partial(parts.agent.think, store.gather(row)))[0] for row in picks)
-        yield "acting", f"about {min(1, thought / played):.0%} of an actor's work is in the net"
+        thought = sum(timeit(partial(parts.agent.think, store.gather(row)), number=1) for row in picks)
+        yield "acting", f"about {min(1, thought / (ended - began)):.0%} of an actor's work is in the net"
 
         torch.set_num_threads(plan.threads)
         list(trainer.update(stored(unroll, layout, plan.device), 0))
         trainer.figures()
 
         # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
-        parts.load_weights(encode_weights())
+        parts.load_weights(snapshot()())
         _play(parts)
         gap = _disagreement(agent, parts, _play(parts)[0].restacked(layout), plan.device)
     finally:
@@ -79,9 +74,3 @@ def _disagreement(learner: Agent, parts: ActorParts, unroll: Unroll, device: tor
     # A Q agent ships its ε-greedy probabilities, so its own logits are worked out again.
     acted = parts.agent.think(unroll)[0] if isinstance(learner.policy, EpsilonGreedy) else unroll.logits
     return float((learner(unroll.to(device)).logits.cpu() - acted).abs().max())
-
-
-def _timed(work: Callable[[], T]) -> tuple[float, T]:
-    began = time.perf_counter()
-    result = work()
-    return time.perf_counter() - began, result

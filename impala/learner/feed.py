@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from impala import clock
 from impala.config.schema import Config
 from impala.learner.batching import Arrival, Batcher
 from impala.learner.bottleneck import Waits, diagnose
@@ -22,6 +21,7 @@ from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
 
 _TICK = 0.2  # Seconds for which either thread waits before it looks up.
+_TURN_AWAY_SECONDS = 2.0  # Longer than a waiting actor's pause between calls.
 
 Snapshot = Callable[[], Callable[[], bytes]]
 """Copies the weights. What it returns does the slow part of encoding them."""
@@ -168,7 +168,7 @@ class FleetFeed:
 
 def turn_away(server: Server) -> None:
     """Tell any actor that calls in the next moments that the run is over."""
-    deadline = time.monotonic() + clock.TURN_AWAY_FOR
+    deadline = time.monotonic() + _TURN_AWAY_SECONDS
     while time.monotonic() < deadline:
         for peer, message, _ in server.receive(_TICK):
             if peer and isinstance(message, Hello):

@@ -34,9 +34,7 @@ class GradientStep:
         self.nets = nn.ModuleDict({"algorithm": algorithm} | ({"icm": self._curiosity} if self._curiosity else {}))
         trained = {name: parameter for name, parameter in self.nets.named_parameters() if parameter.requires_grad}
         # Muon takes the torsos' matrices, and a resumed run keeps whichever it had.
-        in_torsos = {
-            p for net in self.nets.modules() if isinstance(net, Torsos) for p in net.parameters() if p.ndim > 1
-        }
+        in_torsos = {p for m in self.nets.modules() if isinstance(m, Torsos) for p in m.parameters() if p.ndim > 1}
         hidden = [n for n, p in trained.items() if (f"optimizer.momentum.{n}" in saved if saved else p in in_torsos)]
         self.optimizer = make_optimizer(config.optim, dict(trained), hidden, algorithm.agent.dtype)
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.

@@ -49,15 +49,8 @@ class EnvAgent(nn.Module):
         first = begun.T == 0
         observation = {key: self._arrange(key, array)[None] for key, array in zip(self.leaves, arrays, strict=True)}
         unused = dict.fromkeys(("terminal", "logits", "score", "length", "info"), first)
-        row = Unroll(
-            observation,
-            reward[None],
-            first,
-            action=previous[None],
-            previous_action=previous,
-            state=core_state,
-            **unused,
-        )
+        before = {"action": previous[None], "previous_action": previous, "state": core_state}
+        row = Unroll(observation, reward[None], first, **before, **unused)
 
         logits, core_state = self.inner.think(row)
         action = policy.sample(policy.behaviour(logits, generator), generator) if generator else policy.best(logits)

@@ -13,9 +13,10 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 import impala
-from impala.build.parts import make_loader, weights_encoder, weights_snapshot
+from impala.build.parts import make_loader, weights_snapshot
 from impala.config.defaults import merge
 from impala.learner.store import Batch, stored
+from impala.wire.tensors import WeightsCodec
 from tests.builders import Rig, played
 
 pytestmark = pytest.mark.gpu
@@ -119,7 +120,7 @@ def test_unrolls_and_weights_cross_unchanged(overlap):
     got = loader.store.gather(*loader.store.pick([(np.zeros(3, int), np.arange(3, 6))], steps=16))
     assert got.observation["observation"].device.type == DEVICE
     torch.testing.assert_close(got.tensors(), sent.restacked(rig.layout).tensors(), atol=0, rtol=0, check_device=False)
-    assert weights_snapshot(rig.config, rig.agent, rig.device)()() == weights_encoder(rig.config, rig.agent)()
+    assert weights_snapshot(rig.config, rig.agent)()() == WeightsCodec(rig.agent, halved=False).snapshot(rig.agent)()
 
 
 def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(cli, run):

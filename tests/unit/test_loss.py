@@ -10,7 +10,7 @@ import torch
 from impala.algorithms.impala import Impala
 from impala.algorithms.muon import orthogonalize
 from impala.algorithms.optimizers import Adam, RMSProp, make_optimizer
-from impala.build.parts import make_trainer, weights_encoder
+from impala.build.parts import make_trainer, weights_snapshot
 from impala.build.resolve import resolve
 from impala.config.schema import OptimConfig
 from impala.errors import RunError
@@ -129,7 +129,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
 def test_weights_that_are_not_finite_are_not_sent():
     rig = rig_with_policy(0.5, value=math.inf)
     with pytest.raises(RunError, match="not sent"):
-        weights_encoder(rig.config, rig.agent)()
+        weights_snapshot(rig.config, rig.agent)()()
 
 
 def test_each_pass_trains_on_every_transition_once(monkeypatch):
