@@ -14,6 +14,7 @@ jobs:
     timeout-minutes: 30
     env:
       IMPALA_TEST_BASE_IMAGE: python:3.11-slim
+      IMPALA_TEST_NEEDS_PROGRAMS: "1"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

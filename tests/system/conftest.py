@@ -11,8 +11,8 @@ def python(tmp_path):
     """Start Python with these arguments. Whatever is left at the end of the test is killed, and its log shown."""
     started = []
 
-    def start(*arguments, **env):
-        started.append(Command(arguments, tmp_path / f"command-{len(started)}.log", tmp_path, env))
+    def start(*arguments, afresh=False, **env):
+        started.append(Command(arguments, tmp_path / f"command-{len(started)}.log", tmp_path, env, afresh))
         return started[-1]
 
     yield start

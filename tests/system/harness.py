@@ -4,16 +4,19 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from impala.wire import messages
 from impala.wire.address import Address
 from impala.wire.client import Link
 from tests.builders import lines, toy
+from tests.system import forks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
@@ -42,12 +45,30 @@ def living(processes):
     return [process for process in processes if is_alive(process)]
 
 
-class Command(psutil.Popen):
-    def __init__(self, arguments, log, cwd, env):
-        self.log_path = log
+def need(is_there, program):
+    """Skip a test whose program is missing; or fail it, where every program is meant to be installed."""
+    if not is_there:
+        (pytest.fail if os.environ.get("IMPALA_TEST_NEEDS_PROGRAMS") else pytest.skip)(f"{program} is not installed")
+
+
+class Command(psutil.Process):
+    """A learner is forked, unless it must start `afresh`. Anything else is a new Python."""
+
+    def __init__(self, arguments, log, cwd, env, afresh):
+        self.args, self.log_path = list(map(str, arguments)), log
         env = os.environ | {"PYTHONPATH": str(ROOT), "IMPALA_TOKEN": TOKEN} | env
         with log.open("wb") as file:
-            super().__init__([sys.executable, *map(str, arguments)], stdout=file, stderr=file, cwd=cwd, env=env)
+            if self.args[:3] in (["-m", "impala", "train"], ["-m", "impala", "learner"]) and not afresh:
+                started = forks.start(self.args[2:], log, cwd, env)
+                self.poll = lambda: started.exitcode
+            else:
+                started = subprocess.Popen([sys.executable, *self.args], stdout=file, stderr=file, cwd=cwd, env=env)
+                self.poll = started.poll
+        super().__init__(started.pid)
+
+    def wait(self, timeout=90):
+        until(lambda: self.poll() is not None, timeout)
+        return self.poll()
 
     @property
     def log(self):
@@ -113,11 +134,11 @@ class Run:
 class Puppet:
     """A host that speaks the protocol by hand."""
 
-    def __init__(self, address, name="puppet", token=TOKEN):
+    def __init__(self, address, name="puppet", token=TOKEN, actors=1):
         self.link = Link(Address.parse(address), token)
         self.id = os.urandom(8).hex()
         self.inbox = []
-        self.link.send(messages.Hello(host=self.id, name=name, actors=1))
+        self.link.send(messages.Hello(host=self.id, name=name, actors=actors))
 
     def expect(self, kind):
         deadline = time.monotonic() + 30

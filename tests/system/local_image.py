@@ -2,10 +2,10 @@
 
     python -m tests.system.local_image
 
-does both for this checkout, and prints the base image's name for IMPALA_BASE_IMAGE. It needs root and debootstrap.
+does both for this checkout, and prints the base image's name for IMPALA_BASE_IMAGE. It needs root and mmdebstrap.
 """
 
-import shutil
+import os
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name
 
 SUITES = {"3.11": "bookworm", "3.13": "trixie"}  # The Debian release that has each Python.
 PYTHON = sysconfig.get_python_version()
+SITE, SITE_IN_IMAGE = Path(sysconfig.get_path("purelib")), f"usr/local/lib/python{PYTHON}/dist-packages"
 LIST_LOADED_FILES = "import torch; print(open('/proc/self/maps').read())"
 
 
@@ -38,31 +39,35 @@ def is_for_gpus(file):
     return file.startswith(("triton/", "nvidia/", "torch/include/"))
 
 
-def base_image():
+def mounts():
+    """The gigabytes that a `mounted` base image lacks."""
+    return [f"{SITE / name}:/{SITE_IN_IMAGE}/{name}:ro" for name in ("torch", "nvidia") if (SITE / name).exists()]
+
+
+def base_image(mounted=False):
     """Return Debian with Python and this environment's torch, which stands in for the CPU build from torch's index."""
-    tag = f"impala-rl-test-base:{PYTHON}-{metadata.version('torch').replace('+', '-')}"
+    tag = f"impala-rl-test-base:{PYTHON}-{metadata.version('torch').replace('+', '-')}{'-mounted' * mounted}"
     if subprocess.run(["docker", "image", "inspect", tag], capture_output=True).returncode == 0:
         return tag
-    assert PYTHON in SUITES and shutil.which("debootstrap"), (
-        f"a local base image needs root, debootstrap and Python {' or '.join(SUITES)}; "
+    assert PYTHON in SUITES and os.getuid() == 0, (
+        f"a local base image needs root and Python {' or '.join(SUITES)}; "
         f"or set IMPALA_TEST_BASE_IMAGE=python:3.11-slim to build from the public image"
     )
     with tempfile.TemporaryDirectory() as folder:
         root, listing = Path(folder, "root"), Path(folder, "files")
-        bootstrap = ["debootstrap", "--variant=minbase", "--include=python3-venv", SUITES[PYTHON], root]
-        subprocess.run(bootstrap, check=True, stdout=subprocess.DEVNULL)
-        shutil.rmtree(root / "var/cache/apt/archives")
+        # Unpacked and not configured, which is quicker, and all that the Dockerfile needs.
+        packages = "--include=python3-venv,dash,coreutils,util-linux,libstdc++6,base-files"
+        subprocess.run(["mmdebstrap", "--quiet", "--variant=extract", packages, SUITES[PYTHON], root], check=True)
+        subprocess.run(["chroot", root, "python3", "-m", "compileall", "-q", f"/usr/lib/python{PYTHON}"], check=True)
         files = [str(file) for distribution in closure("torch").values() for file in distribution.files]
-        loaded = subprocess.check_output([sys.executable, "-c", LIST_LOADED_FILES], text=True)
-        files = [file for file in files if not file.startswith("..") and (file in loaded or not is_for_gpus(file))]
-        site = Path(sysconfig.get_path("purelib"))
+        loaded = "" if mounted else subprocess.check_output([sys.executable, "-c", LIST_LOADED_FILES], text=True)
+        left_out = ("..", "torch/") if mounted else ".."
+        files = [file for file in files if not file.startswith(left_out) and (file in loaded or not is_for_gpus(file))]
         # Not every installer lists the bytecode, without which each container would compile torch again.
         compiled = {cache_from_source(file) for file in files if file.endswith(".py")} - set(files)
-        listing.write_text("\n".join([*files, *(file for file in compiled if (site / file).exists())]))
-        place = f"--transform=s,^[^.],usr/local/lib/python{PYTHON}/dist-packages/&,S"
-        with subprocess.Popen(
-            ["tar", "-c", place, "-C", root, ".", "-C", site, "-T", listing], stdout=subprocess.PIPE
-        ) as tar:
+        listing.write_text("\n".join([*files, *(file for file in compiled if (SITE / file).exists())]))
+        pack = ["tar", "-c", f"--transform=s,^[^.],{SITE_IN_IMAGE}/&,S", "-C", root, ".", "-C", SITE, "-T", listing]
+        with subprocess.Popen(pack, stdout=subprocess.PIPE) as tar:
             subprocess.run(["docker", "import", "-", tag], stdin=tar.stdout, stdout=subprocess.DEVNULL, check=True)
         assert tar.returncode == 0
     return tag

@@ -6,17 +6,20 @@ import os
 import shutil
 import subprocess
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.system import local_image
-from tests.system.harness import ROOT, Run, free_port, until
+from tests.system.harness import ROOT, Run, free_port, need, until
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900), pytest.mark.xdist_group("docker")]
 
 OWNER = 4321 if os.getuid() == 0 else os.getuid()  # Neither root nor the image's user, where that can be had.
-# Short games and small batches, so that scores come within seconds.
-FLAGS = "--atari.max-game-frames 400 --fleet.envs 2 --fleet.unroll 32 --fleet.timeout 4 --checkpoint-every 2"
+FLAGS = "--fleet.envs 2 --fleet.batch 2 --fleet.timeout 4 --checkpoint-every 2"
+NAPPING = """import time, gymnasium
+def make(): return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: time.sleep(0.01) or r)
+"""
 
 
 def output(*command, **options):
@@ -34,7 +37,7 @@ def find_compose():
         with contextlib.suppress(OSError, AssertionError):
             if not output(*command, "version", "--short").startswith("1."):
                 return command
-    pytest.fail("there is a Docker engine but no Compose v2; install the plugin, or docker-compose from conda-forge")
+    return need(False, "Compose v2")
 
 
 class Project:
@@ -53,11 +56,22 @@ class Project:
         (folder / "runs").mkdir()
         os.chown(folder / "runs", OWNER, -1)
 
+        (folder / "code").mkdir()
+        (folder / "code/napping.py").write_text(NAPPING)  # It leaves the cores to other tests.
+        volumes = [f"{folder / 'code'}:/code:ro"]
         if not (base := os.environ.get("IMPALA_TEST_BASE_IMAGE")):
-            base = local_image.base_image()
-            local_image.fill_wheelhouse(folder / "docker/wheelhouse")
+            need(shutil.which("mmdebstrap"), "mmdebstrap (or set IMPALA_TEST_BASE_IMAGE)")
+            if os.getuid() or local_image.PYTHON not in local_image.SUITES:
+                pytest.skip("no base image can be made by this user for this Python; set IMPALA_TEST_BASE_IMAGE")
+            with ThreadPoolExecutor() as beside:
+                filled = beside.submit(local_image.fill_wheelhouse, folder / "docker/wheelhouse")
+                base, _ = local_image.base_image(mounted=True), filled.result()
+            volumes += local_image.mounts()
+        added = {"volumes": volumes, "environment": ["IMPALA_TEST_CLOCK_SPEED"]}
+        (folder / "compose.override.yaml").write_text(json.dumps({"services": {"learner": added, "actor": added}}))
+        (folder / "quota.yaml").write_text(json.dumps({"services": {"actors": added | {"cpus": 1}}}))
         self.variables = {"IMPALA_BASE_IMAGE": base, "IMPALA_IMAGE": self.name}
-        settings = {"ENV": "Breakout", "RUN": "my run", "ACTORS": 3, "FLAGS": FLAGS, "TENSORBOARD_PORT": self.port}
+        settings = {"ENV": "napping:make", "RUN": "my run", "ACTORS": 3, "FLAGS": FLAGS, "TENSORBOARD_PORT": self.port}
         text = "".join(f"IMPALA_{key}={value}\r\n" for key, value in settings.items())
         (folder / ".env").write_bytes(text.encode("utf-8-sig"))  # As Notepad saves it.
 
@@ -108,7 +122,7 @@ def test_a_fleet_under_compose_survives_its_faults_resumes_and_finishes(project)
     run.rises()
     until(lambda: len(project.score_series()) == 3)
     assert all(project.score_series()[f"actors/{name}/score"] for name in ("actor", "actor-2", "actor-3"))
-    assert "BreakoutNoFrameskip-v4" in (run.path / "config.toml").read_text()
+    assert "napping:make" in (run.path / "config.toml").read_text()
 
     (learner,), (tensorboard,) = project.containers("learner"), project.containers("tensorboard")
     assert not inspect(learner)["HostConfig"]["PortBindings"]
@@ -148,12 +162,12 @@ def test_a_fleet_under_compose_survives_its_faults_resumes_and_finishes(project)
     assert stopped["status"] == "interrupted"
     assert {path.stat().st_uid for path in run.path.rglob("*")} == {OWNER}
 
-    project("up", "--detach", IMPALA_ACTORS="2", IMPALA_FLAGS=f"--frames {stopped['frames'] + 5000}")
+    project("up", "--detach", IMPALA_ACTORS="2", IMPALA_FLAGS=f"--frames {stopped['frames'] + 500}")
     containers = project.containers("learner") + project.containers("actor")
     assert output("docker", "wait", *containers, timeout=120).split() == ["0"] * 3
     assert run.summary["status"] == "finished" and run.summary["seconds"] > stopped["seconds"]
     assert [(inspect(c)["State"]["Status"], inspect(c)["RestartCount"]) for c in containers] == [("exited", 0)] * 3
-    project("down")
+    project("down", "--timeout", "1")
 
 
 def test_the_actors_file_joins_a_published_learner_and_respects_a_cpu_quota(project):
@@ -161,12 +175,11 @@ def test_the_actors_file_joins_a_published_learner_and_respects_a_cpu_quota(proj
     # Published on the engine's own bridge, where containers can reach it and other machines cannot.
     gateway = json.loads(output("docker", "network", "inspect", "bridge"))[0]["IPAM"]["Config"][0]
     address = f"{gateway.get('Gateway') or gateway['Subnet'].replace('.0/16', '.1')}:{port}"
-    files = ["-f", "compose.yaml", "-f", "docker/compose.publish.yaml"]
-    settings = {"IMPALA_RUN": "published", "IMPALA_ENV": "CartPole-v1", "IMPALA_FLAGS": "--frames 1B"}
+    files = ["-f", "compose.yaml", "-f", "compose.override.yaml", "-f", "docker/compose.publish.yaml"]
+    settings = {"IMPALA_RUN": "published", "IMPALA_ENV": "Breakout", "IMPALA_FLAGS": "--atari.max-game-frames 400"}
     project(*files, "up", "--detach", "learner", IMPALA_PUBLISH=address, **settings)
     run.next_report()
 
-    (project.folder / "quota.yaml").write_text("services: {actors: {cpus: 1}}")
     token = project("exec", "-T", "learner", "cat", "/token/token")
     remote = {"suffix": "-remote", "IMPALA_CONNECT": address, "IMPALA_TOKEN": token, "IMPALA_PROCS": "auto"}
     files = ["-f", "docker/compose.actors.yaml", "-f", "quota.yaml"]

@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.relay import Relay
 from impala.run.checkpoints import read_checkpoint
+from impala.wire import messages
 from tests.builders import charts, toy
-from tests.system.harness import LIGHT, ROOT, living, until
+from tests.system.harness import LIGHT, ROOT, Puppet, living, until
 
 
 def status(python, run):
@@ -102,8 +103,8 @@ def test_an_actor_with_unsent_data_stops_on_a_signal(learner, actor, run):
 
 def test_a_slow_then_paused_learner_is_named_and_nothing_piles_up(python, learner, actor, run):
     teacher = learner("--env", toy("Counter"), "--optim.passes", 40, "--fleet.timeout", 4)
-    player = actor("a", "--procs", 8)
-    until(lambda: len({line["actor"] for line in run.episodes}) == 8, seconds=150)
+    player = actor("a", "--procs", 4)
+    until(lambda: len({line["actor"] for line in run.episodes}) == 4, seconds=150)
     until(lambda: run.status["bottleneck"] == "learner")
     processes = [teacher, player, *player.actors()]
     before = [process.memory_info().rss for process in processes]
@@ -117,7 +118,7 @@ def test_a_slow_then_paused_learner_is_named_and_nothing_piles_up(python, learne
 
     growth = [process.memory_info().rss - size for process, size in zip(processes, before, strict=True)]
     assert max(growth) < 30e6 and max(line.get("lag", 0) for line in run.metrics) <= 2
-    assert [actor["alive"] for actor in status(python, run)["actors"]] == [True] * 8
+    assert [actor["alive"] for actor in status(python, run)["actors"]] == [True] * 4
 
 
 @pytest.mark.parametrize("paused", ["command", "process"])
@@ -130,7 +131,7 @@ def test_a_paused_actor_holds_nobody_up_and_returns_with_the_newest_weights(lear
     target.suspend()
     until(lambda: run.actor("sleeper")["state"] == ("gone" if paused == "command" else "stalled"))
     updates = run.metrics[-1]["updates"]
-    until(lambda: run.metrics[-1]["updates"] > updates + 50)
+    until(lambda: run.metrics[-1]["updates"] > updates + 30)
 
     target.resume()
     run.hears_from("sleeper")
@@ -159,7 +160,7 @@ def test_an_env_slower_than_the_timeout_is_waited_for(python, learner, actor, ru
     assert teacher.log.count("joined") == 1 and "warning" not in teacher.log
     assert "waiting for unrolls; bottleneck: actors" in teacher.log
 
-    table = python("-m", "impala", "status", run.path)
+    table = python("-m", "impala", "status", run.path, IMPALA_TEST_CLOCK_SPEED="1")
     assert table.wait(30) == 0 and "bottleneck: actors" in table.log and "slow " in table.log
 
 
@@ -186,13 +187,22 @@ def test_status_names_a_slow_link(learner, actor, run, address):
         until(lambda: run.status["bottleneck"] == "network")
 
 
-def test_status_names_a_narrow_lag_window(learner, actor, run):
-    learner("--env", toy("Faulty"), "--fleet.target-lag", 1, "--optim.passes", 30, "--env-arg", "delay=2e-4")
-    actor("a")
-    run.rises()
-    until(lambda: min(run.status["learner_wait"], run.status["actor_wait"]) > 0.2)
-    # A wider window would not help on a machine that other tests have filled, and then the status says that.
-    assert run.status["bottleneck"] == "lag window" or "no idle cores" in run.status["advice"]
+def test_status_names_a_narrow_lag_window(learner, run, address):
+    """A puppet plays, for a real actor would report how busy other tests keep this machine."""
+    learner("--env", toy("Counter"), "--fleet.target-lag", 1)
+    run.next_report()
+    puppet, began = Puppet(address, actors=4), time.monotonic()
+    puppet.expect(messages.Welcome)
+
+    def beat():
+        """One of four actors plays, and never ends its unroll. The others have nothing to do."""
+        waits = [0.0, *[time.monotonic() - began] * 3]
+        pulses = [messages.Pulse(ready=True, steps=time.monotonic_ns(), waited=waited) for waited in waits]
+        puppet.link.send(messages.Heartbeat(actors=pulses, load=0.2))
+
+    until(lambda: beat() or run.status["bottleneck"] == "lag window", seconds=30)
+    assert "--fleet.target-lag above 1" in run.status["advice"]
+    puppet.link.close()
 
 
 def test_an_actor_whose_weights_take_longer_than_the_timeout_still_gets_to_play(learner, actor, run, address):

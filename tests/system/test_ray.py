@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -9,12 +10,11 @@ import pytest
 from ray_nodes import HEAD, Nodes, can_isolate
 
 from impala.wire.keys import TOKEN_VARIABLE
-from tests.system.harness import living, until
+from tests.system.harness import living, need, until
 
 pytestmark = [
     pytest.mark.ray,
     pytest.mark.xdist_group("ray"),  # One at a time, for `auto` would find another test's cluster by its processes.
-    pytest.mark.skipif(not can_isolate(), reason="no network namespace can be made here, so Ray is not checked"),
 ]
 ACTOR = "impala.launch.actor_process"
 MINE = {
@@ -29,6 +29,9 @@ MINE = {
 
 @pytest.fixture
 def cluster():
+    need(shutil.which("ip"), "iproute2")
+    if not can_isolate():
+        pytest.skip("no network namespace can be made here, so Ray is not checked")
     with contextlib.closing(Nodes()) as nodes:
         yield nodes
 

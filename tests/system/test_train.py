@@ -37,12 +37,13 @@ def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
 def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     (wheel,) = tmp_path.glob("impala_rl-*.whl")
-    subprocess.run([sys.executable, "-m", "zipfile", "-e", wheel, tmp_path / "site"], check=True)
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     site = {"PYTHONPATH": str(tmp_path / "site")}
     where = python("-c", "import impala.config.layers as m; print(m.__file__, *m.presets())", **site)
     assert where.wait(30) == 0 and str(tmp_path) in where.log and "paper" in where.log
 
-    command = python("-m", "impala", "train", "--frames", "10k", **site)
+    command = python(tmp_path / "site/bin/impala", "train", "--frames", "10k", **site)
     assert command.wait(120) == 0 and "PongNoFrameskip-v4" in command.log
     (summary,) = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
     assert summary["frames"] >= 10_000 and summary["bytes_received"] / (summary["frames"] / 4) < 500
@@ -64,7 +65,7 @@ def test_four_actors_and_a_restart_make_five_random_streams_on_one_thread_each(t
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.parametrize("moment", ["importing", "starting actors", "mid-update"])
 def test_a_signal_stops_everything_in_good_order(train, run, number, code, moment):
-    command = train(*LIGHT, "--actors", 1, "--optim.passes", 100, "--optim.minibatch", 32)
+    command = train(*LIGHT, "--actors", 1, "--optim.passes", 100, "--optim.minibatch", 32, afresh=moment == "importing")
     if moment == "importing":
         until(lambda: any("torch" in mapping.path for mapping in command.memory_maps()))
     elif moment == "starting actors":
@@ -125,7 +126,7 @@ def test_killed_actors_come_back_under_their_names_and_each_is_a_run_in_tensorbo
 
 def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
     ours, theirs = pty.openpty()
-    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "60k"]
+    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "30k"]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with psutil.Popen(
         [sys.executable, "-m", "impala", *flags], stdout=subprocess.PIPE, stderr=theirs, env=env

@@ -10,7 +10,7 @@ import pytest
 import impala
 from impala.run.checkpoints import find_checkpoint
 from tests.builders import charts, lines
-from tests.system.harness import until
+from tests.system.harness import need, until
 
 
 def test_a_users_algorithm_and_torso_train_on_real_actors_until_an_evaluation_passes(train, run):
@@ -34,8 +34,7 @@ def test_render_opens_a_window_and_says_so_when_it_cannot(python, run, tmp_path)
     flags = ["-m", "impala", "eval", run.path, "--render", "--episodes", 100]
     blind = python(*flags, DISPLAY="", WAYLAND_DISPLAY="", SDL_VIDEODRIVER="dummy")
     assert blind.wait(60) == 2 and "--video" in blind.log
-    if not shutil.which("Xvfb"):
-        pytest.skip("Xvfb is not installed")
+    need(shutil.which("Xvfb"), "Xvfb")
 
     ours, theirs = os.pipe()
     screen = ["Xvfb", "-displayfd", str(theirs), "-nolisten", "tcp", "-screen", "0", "640x480x24", "-fbdir", tmp_path]
