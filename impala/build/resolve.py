@@ -44,8 +44,8 @@ class Plan(NamedTuple):
         return machine.learner_threads() if self.device.type == "cpu" and self.layout.has_images else 1
 
 
-def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
-    """Fill in what `asked` leaves out, with defaults that suit the env and the number of actors."""
+def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer | None = None) -> Plan:
+    """Fill in what `asked` leaves out, to suit the env and the actors. What a run has `stored` draws no warning."""
     mistakes: list[str] = []
 
     @contextlib.contextmanager
@@ -89,7 +89,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1) -> Plan:
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     _check_sizes(config, layout)
-    for warning in unread(config, family, merge(DEFAULTS["all"], usual)):
+    for warning in unread(config, family, merge(DEFAULTS["all"], usual, stored or {})):
         log.warning("%s", warning)
     return Plan(config, layout, chosen_device)
 

@@ -30,7 +30,7 @@ def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int)
     # So that a key which the saved config lacks stays as the run was trained, whatever its default has become.
     asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
     _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
-    plan = resolve(asked, device, actors)
+    plan = resolve(asked, device, actors, trained)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
     _refuse_changes(folder, before, _fixed(plan.config) | {"the env's layout": plan.layout})
     return plan, checkpoint

@@ -7,7 +7,7 @@ from impala.config.schema import Config
 
 
 def unread(config: Config, family: str, usual: Layer) -> Iterator[str]:
-    """Yield a warning for each. `usual` is the config that the same env and algorithm have by default."""
+    """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     needs = {  # By how the keys begin.
         ("atari.",): (family == "atari", "an Atari game"),

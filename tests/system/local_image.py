@@ -58,6 +58,7 @@ def base_image(mounted=False):
         # Unpacked and not configured, which is quicker, and all that the Dockerfile needs.
         packages = "--include=python3-venv,dash,coreutils,util-linux,libstdc++6,base-files"
         subprocess.run(["mmdebstrap", "--quiet", "--variant=extract", packages, SUITES[PYTHON], root], check=True)
+        (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         subprocess.run(["chroot", root, "python3", "-m", "compileall", "-q", f"/usr/lib/python{PYTHON}"], check=True)
         files = [str(file) for distribution in closure("torch").values() for file in distribution.files]
         loaded = "" if mounted else subprocess.check_output([sys.executable, "-c", LIST_LOADED_FILES], text=True)

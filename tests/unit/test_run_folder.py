@@ -273,3 +273,9 @@ def test_a_serial_run_gives_the_same_weights_on_any_number_of_cores(tmp_path, mo
         return read_checkpoint(saved(tmp_path / str(cores))[-1]).tensors
 
     torch.testing.assert_close(weights(2), weights(12), atol=0, rtol=0)
+
+
+def test_a_setting_with_no_effect_is_warned_of_when_it_is_given_and_not_on_each_resume(tmp_path, caplog):
+    train(tmp_path, env="CartPole-v1", frames=1, optim={"lstm_segment": 7})
+    train(tmp_path, frames=2 * BATCH)
+    assert caplog.text.count("--optim.lstm-segment has no effect") == 1
