@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
+from impala.algorithms import ALGORITHMS
 from impala.algorithms.impala import Impala
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request, sections
@@ -143,7 +144,7 @@ def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
         (["train", "--env", "CartPole-v1", "--env-arg", "colour=1"], "colour"),
         (["train", "--env", "CartPole-v1", "--model.torso", "deep"], "needs images"),
         (["train", "--env", "CartPole-v1", "--run", "/dev/null/x"], "cannot use"),
-        (["train", "--env", "Pendulum-v1", "--algo", "sarsa"], "use --algo impala, a3c, ppo"),
+        (["train", "--env", "Pendulum-v1", "--algo", "sarsa"], "use --algo impala, "),
         (["train", "--env", "no_such_module:make"], "cannot import"),
         (["train", "--env", toy("Countr")], "did you mean Counter"),
         (["train", "--env", toy("not_an_env")], "gymnasium.Env"),
@@ -221,6 +222,14 @@ def test_the_defaults_file_has_every_setting_that_is_not_unset_and_no_other():
         if isinstance(field.default, str | int | float)
     }
     assert declared == flatten(DEFAULTS["all"])
+
+
+def test_every_block_of_the_defaults_is_by_family_and_holds_only_real_settings():
+    blocks = {name: block for name, block in DEFAULTS.items() if name != "all"}
+    assert blocks.keys() - {"family", "q"} <= ALGORITHMS.keys()
+    for name, block in blocks.items():
+        assert block.keys() <= {"atari", "pixels", "vector"}, f"each key of [{name}] should begin with a family"
+        assert {key for layer in block.values() for key in flatten(layer)} <= flatten(DEFAULTS["all"]).keys()
 
 
 def test_a_setting_that_a_released_run_lacks_has_an_assumed_value():
