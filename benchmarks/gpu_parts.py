@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -84,7 +85,8 @@ def speed(job: Job) -> dict:
     if "--model.compile" in job.flags:
         if not shutil.which(os.environ.get("CXX", "g++")):
             return {"status": "skipped", "summary": "there is no C++ compiler"}
-        warm_up = job.limit - 20
+        warm_up = 10.0  # It compiles in the lone update, and then finds that in torch's cache.
+    _lone_update(request)()  # CUDA's start and the loading of its kernels could use up the whole trial.
     with tempfile.TemporaryDirectory() as folder:
         record(request, recording := Path(folder, "unrolls"))
         result = measure(request, recording, Swarm(actors=32), seconds=10 if job.quick else 5, warm_up=warm_up)
@@ -93,10 +95,8 @@ def speed(job: Job) -> dict:
     return {"frames_per_second": result.rate, "lag": result.mean("lag"), "stages": stages, "summary": summary}
 
 
-def profile(job: Job) -> dict:
-    """Where a lone update's time goes on the device. `speed` has the time of the stages around it."""
-    request = job.request()
-    config, layout, device = plan = resolve(request.settings, job.device)
+def _lone_update(request: Request) -> Callable[[], None]:
+    config, layout, device = plan = resolve(request.settings, request.device)
     trainer, parts = make_trainer(*plan), make_actor(config, layout, seed=1)
     torch.set_num_threads(plan.threads)
     list(parts.actor.play())
@@ -110,6 +110,12 @@ def profile(job: Job) -> dict:
         list(trainer.update(batch, 0))
         trainer.figures()  # Which waits for the device.
 
+    return update
+
+
+def profile(job: Job) -> dict:
+    """Where a lone update's time goes on the device. `speed` has the time of the stages around it."""
+    update = _lone_update(job.request())
     update()
     with torch.profiler.profile() as profiler:
         for _ in range(PROFILED_UPDATES):
@@ -118,7 +124,7 @@ def profile(job: Job) -> dict:
     update()
     wall = 1000 * (time.perf_counter() - began)
 
-    on_gpu = device.type == "cuda"
+    on_gpu = job.device == "cuda"
     events = [event for event in profiler.key_averages() if (event.device_type.name == "CUDA") == on_gpu]
     kernels = [
         {

@@ -30,8 +30,8 @@ def read_text(path: Path, what: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"the {what} {path} is over the limit of {MAX_FILE_BYTES // 1024} KiB")
     try:
-        text = data.decode(chardet.detect(data.rstrip(b"\x1a"), include_encodings=_ENCODINGS)["encoding"] or "")
-    except (LookupError, UnicodeDecodeError):
+        text = data.decode(chardet.detect(data.rstrip(b"\x1a"), include_encodings=_ENCODINGS)["encoding"] or "utf-8")
+    except UnicodeDecodeError:
         raise UsageError(f"the {what} {path} is not text; save it as UTF-8") from None
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff")).rstrip("\x1a")  # DOS ends a file with that.
 

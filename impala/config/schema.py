@@ -89,7 +89,7 @@ class OptimConfig(Section):
     minibatch: Count = default("optim.minibatch")
     """Steps for each gradient step."""
     segment: int = default("optim.segment", ge=1)
-    """Minibatches are drawn from unrolls in runs of this many steps, or the nearest fewer that divide an unroll."""
+    """Minibatches are drawn from unrolls in runs of this many steps, or a few fewer so that they cover an unroll."""
     lstm_segment: int = default("optim.lstm_segment", ge=0)
     """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
     cuda_graph: bool = default("optim.cuda_graph")

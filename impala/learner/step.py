@@ -39,6 +39,7 @@ class GradientStep:
         self.optimizer = make_optimizer(config.optim, dict(trained), hidden, algorithm.agent.dtype)
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
         self._gradients = [_joined_gradients(net) for net in self.nets.values()]
+        self._own_gradients = {parameter: parameter.grad for parameter in trained.values()}
 
     def __call__(self, minibatch: Unroll) -> Figures:
         moves = self.transitions(minibatch)
@@ -48,6 +49,8 @@ class GradientStep:
             raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
         shares = moves.valid / moves.valid.sum().clamp_(min=1)
 
+        for parameter, gradient in self._own_gradients.items():
+            parameter.grad = gradient  # A user's `zero_grad` would have taken it away.
         torch._foreach_zero_([gradient for of_net in self._gradients for gradient in of_net])
         losses.backward(shares if self._optim.reduction == "mean" else moves.valid.float())
         with torch.no_grad():

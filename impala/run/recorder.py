@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from impala import clock
+from impala.errors import RunError
 from impala.report import COUNTERS, MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Status
 from impala.run.checkpoints import Checkpoint, save_checkpoint
 from impala.run.evaluator import Evaluator
@@ -89,7 +90,12 @@ class Recorder:
             self._is_saved = True
 
     def _report(self, outcome: Outcome | None) -> None:
-        figures = self._sources.figures()  # First, for it raises if training has gone wrong.
+        try:
+            figures = self._sources.figures()
+        except RunError:  # Training has diverged, so the last checkpoint must stay the last.
+            self._is_saved = True
+            self._report("failed")
+            raise
         progress, fleet = self._clocked(), self._sources.fleet()
         progress.bytes_received = self._before.bytes_received + fleet.bytes_received
         progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent

@@ -302,3 +302,8 @@ def test_the_paper_preset_has_none_of_the_recipes_additions():
     assert all(table.keys() <= paper[name].keys() for name, table in Impala.defaults["atari"].items())
     config = resolve(paper).config
     assert not (config.loss["trust_region"] or config.optim.decay_frames or config.model.center_features)
+
+
+def test_a_file_with_an_escape_byte_reads_as_it_is(tmp_path):
+    (tmp_path / "file").write_bytes(b"# \x1b[1m\x01\x02\nseed = 3\n")
+    assert read_text(tmp_path / "file", "file") == "# \x1b[1m\x01\x02\nseed = 3\n"

@@ -104,9 +104,12 @@ def test_figures_are_means_over_the_steps_since_they_were_last_read():
     assert rigs[1].trainer.figures() == {}
 
 
-def test_a_long_gradient_is_cut_to_the_limit_and_a_short_one_left():
+@pytest.mark.parametrize("cleared", [False, True], ids=["as usual", "after a user's zero_grad"])
+def test_a_long_gradient_is_cut_to_the_limit_and_a_short_one_left(cleared):
     for limit in (1e-3, 1e3):
         rig = rig_with_policy(0.3, optim={"max_grad_norm": limit})
+        if cleared:
+            rig.agent.zero_grad()
         norm = next(rig.steps(unroll_of(rig, 0.5, [1.0])))["grad_norm"]
         used = torch.cat([parameter.grad.flatten() for parameter in rig.agent.parameters()]).norm()
         assert 1e-3 < norm < 1e3 and used.item() == pytest.approx(min(norm, limit))

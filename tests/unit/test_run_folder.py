@@ -279,3 +279,14 @@ def test_a_setting_with_no_effect_is_warned_of_when_it_is_given_and_not_on_each_
     train(tmp_path, env="CartPole-v1", frames=1, optim={"lstm_segment": 7})
     train(tmp_path, frames=2 * BATCH)
     assert caplog.text.count("--optim.lstm-segment has no effect") == 1
+
+
+@pytest.mark.parametrize("report_every", [1e9, 0], ids=["in the last report", "in an earlier one"])
+def test_a_run_that_diverges_ends_as_failed_and_saves_no_ruin(run, monkeypatch, report_every):
+    before, loss = saved(run), Impala.loss
+    monkeypatch.setattr(clock, "REPORT_EVERY", report_every)
+    monkeypatch.setattr(Impala, "loss", lambda *arguments: (loss(*arguments)[0] * torch.nan, {}))
+    with pytest.raises(RunError, match="not finite"):
+        train(run, frames=13 * BATCH, checkpoint_every=1000)
+    assert saved(run) == before and json.loads((run / "status.json").read_text())["state"] == "failed"
+    assert len(lines(run / "episodes.jsonl")) == json.loads((run / "summary.json").read_text())["episodes"]
