@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from impala.build.parts import make_loader, make_trainer
 from impala.build.resolve import resolve
 from impala.learner.store import Batch
+from tests.system.harness import need
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.item, aten.nonzero, aten.masked_select, aten.is_nonzero, aten.equal}
@@ -83,6 +84,10 @@ def fake_learner(settings, device):
             stack.enter_context(mock.patch("impala.nets.agent._has_bf16", lambda _: False))
             stack.enter_context(mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()))
         stack.enter_context(mode)
+        try:
+            torch.empty(1, device=device)[0]
+        except torch.AcceleratorError:
+            need(False, "a torch that can index fake CUDA tensors with no driver")
         trainer = make_trainer(config, layout, device)
         store = make_loader(config, trainer, device).store
         yield trainer, Batch(store, np.arange(config.fleet.batch))

@@ -30,8 +30,9 @@ class LSTM(nn.Module):
 def _recur(gates: Tensor, keep: Tensor, state: Tensor, weight: Tensor) -> list[Tensor]:
     """Return each step's hidden state, cell, three gates and candidate."""
     (hidden, cell), transposed, steps = state.chunk(2, -1), weight.T, []
+    sizes = [3 * weight.shape[1], weight.shape[1]]  # Both, for older ONNX exporters would split evenly.
     for from_input, kept in zip(gates.unbind(), keep.unbind(), strict=True):
-        opening, candidate = torch.addmm(from_input, hidden * kept, transposed).split(3 * weight.shape[1], -1)
+        opening, candidate = torch.addmm(from_input, hidden * kept, transposed).split(sizes, -1)
         opening, candidate = opening.sigmoid(), candidate.tanh()
         admit, retain, emit = opening.chunk(3, -1)
         cell = torch.addcmul(retain * cell * kept, admit, candidate)

@@ -13,17 +13,17 @@ from impala.policy.load import EnvAgent, Policy
 
 
 class _Flat(nn.Module):
-    """Takes each tensor as an argument of its own, and leaves out what an agent with no memory does not use."""
+    """Takes its tensors as one list, and leaves out what an agent with no memory does not use."""
 
     def __init__(self, agent: EnvAgent) -> None:
         super().__init__()
         self.agent = agent
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         if self.agent.inner.state_size:
-            return tuple(self.agent(list(inputs[:-2]), *inputs[-2:]))
+            return tuple(self.agent(inputs[:-2], *inputs[-2:]))
         state = torch.zeros(inputs[0].shape[0], self.agent.state_size)
-        return tuple(self.agent(list(inputs), state[:, 0], state)[:2])
+        return tuple(self.agent(inputs, state[:, 0], state)[:2])
 
 
 def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
@@ -45,10 +45,10 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
         try:
             program = torch.onnx.export(
                 _Flat(agent).eval(),
-                tuple(inputs.values()),
+                (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+                dynamic_shapes=([{0: "batch"} for _ in inputs],),
                 dynamo=True,
             )
         except torch.onnx.OnnxExporterError as error:
