@@ -3,10 +3,12 @@
 import json
 
 import gpu
+import suite
 from gpu_parts import Job
 
 from impala.config.layers import validate
 from impala.config.schema import Config
+from impala.envs.atari_ids import parse_atari_id
 from tests.system.harness import ROOT
 
 
@@ -40,3 +42,20 @@ def test_a_part_that_hangs_or_crashes_loses_no_other(monkeypatch, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert [result["status"] for result in results.values()] == ["timed out", "failed"]
     assert "no_such_job" in results["crashes"]["last_words"]
+
+
+def test_the_suite_gives_the_published_agents_their_published_figures():
+    ours = dict(zip(suite.SUITE, [7.6, 23.9, 2339, 400, 995, 943], strict=True))
+    rows = {cells[0]: cells[1:] for line in suite.table(ours, 2_000_000) if (cells := line.strip("| ").split(" | "))}
+    figures = {agent: round(float(cell[:-1])) for agent, cell in zip(rows["Game"], rows["Capped mean"], strict=True)}
+    assert figures.items() >= {"impala-rl": 36, "ppo": 16, "iqn": 38, "dreamerv3": 51}.items()
+    assert len({parse_atari_id(f"ALE/{game}-v5") for game in suite.games("all")} - {None}) == 57
+
+
+def test_the_suite_trains_any_game_and_resumes(python, tmp_path):
+    flags = "--games BeamRider --frames 1k --serial --fleet.batch 1 --atari.screen-size 36 --atari.max-game-frames 400"
+    first = python(ROOT / "benchmarks/suite.py", *flags.split())
+    assert first.wait() == 0 and "| beam_rider | " in first.log
+    again = python(ROOT / "benchmarks/suite.py", *flags.split())
+    assert again.wait() == 0 and "this run is finished" in again.log
+    assert again.log.partition("| Game")[2] == first.log.partition("| Game")[2]
