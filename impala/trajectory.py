@@ -122,6 +122,10 @@ class Unroll:
         return self.first.shape[1]
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    @property
     def valid(self) -> Tensor:  # [T, B]
         return ~self.first[1:]
 

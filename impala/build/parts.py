@@ -15,6 +15,7 @@ from impala.errors import UsageError
 from impala.layout import Layout
 from impala.learner.feed import Snapshot
 from impala.learner.intake import Loader
+from impala.learner.replay import deliveries_held
 from impala.learner.store import Store
 from impala.learner.trainer import Trainer
 from impala.nets.agent import Agent
@@ -58,7 +59,9 @@ def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
 def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loader:
     """Make a store, and what fills it. It holds a batch to train on, the next, and a delivery that straddles them."""
     agent, deliveries = trainer.agent, math.ceil(2 * config.fleet.batch / config.fleet.envs) + 1
-    store = Store(_delivery(config, agent), agent.layout, deliveries, device)
+    like = _delivery(config, agent)
+    spare = deliveries_held(config, agent.layout.frame_skip, like.nbytes)
+    store = Store(like, agent.layout, deliveries, device, spare)
     return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, agent))
 
 

@@ -144,7 +144,7 @@ def _shared_among(config: Config, actors: int) -> Config:
 def _check_sizes(config: Config, layout: Layout) -> None:
     fleet = config.fleet
     unroll = Unroll.zeros(layout, fleet.unroll, fleet.envs, 0, device="meta")
-    if (size := sum(tensor.nbytes for tensor in unroll.tensors().values())) > MAX_PAYLOAD_BYTES // 2:
+    if (size := unroll.nbytes) > MAX_PAYLOAD_BYTES // 2:
         sizes = f"{size >> 20} MiB, and the limit is {MAX_PAYLOAD_BYTES >> 21}"
         raise UsageError(f"an actor's unrolls would take {sizes}; lower --fleet.envs or --fleet.unroll")
     if len(to_toml(config).encode()) > MAX_FILE_BYTES:

@@ -12,6 +12,8 @@ def unread(config: Config, family: str, usual: Layer) -> Iterator[str]:
     needs = {  # By how the keys begin.
         ("atari.",): (family == "atari", "an Atari game"),
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
+        ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
+        ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),
         ("eval.",): (evaluated, "--eval.every"),
         ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
         ("optim.segment",): (model.core == "none", "an agent with no LSTM; see --optim.lstm-segment"),

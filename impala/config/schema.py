@@ -47,6 +47,8 @@ class AtariConfig(Section):
 class ModelConfig(Section):
     torso: str = default("model.torso")
     """The net for images: shallow, nature, deep, small, mlp or module:name. Inputs beside it get an mlp."""
+    width: int = default("model.width", ge=0, le=8192)
+    """Units in a torso's linear layers; 0 gives each its own: 64 in mlp, 256 in shallow and deep, 512 in nature."""
     core: Literal["none", "lstm"] = default("model.core")
     """An LSTM gives the agent memory. It also sees the previous action and reward."""
     core_size: int = default("model.core_size", ge=1, le=4096)
@@ -60,7 +62,7 @@ class ModelConfig(Section):
     separate_value: bool = default("model.separate_value")
     """Give the value a torso of its own."""
     scale_value: bool = default("model.scale_value")
-    """Learn the value in units of the returns' running size, for rewards of any scale."""
+    """PopArt: learn the value in units of the returns' running deviation, for rewards of any scale."""
     precision: Literal["auto", "fp32"] = default("model.precision")
     """With auto, torsos compute in bfloat16 on hardware that has it natively."""
     skip_unchanged: bool = default("model.skip_unchanged")
@@ -74,8 +76,8 @@ class OptimConfig(Section):
     """Muon leaves heads and biases to Adam; muon-rms favours what is rare. RMSProp has its epsilon inside the root."""
     lr: float = default("optim.lr", ge=0)
     """The learning rate at the first frame."""
-    schedule: Literal["constant", "linear"] = default("optim.schedule")
-    """With linear, the rate falls to zero at the run's last frame."""
+    schedule: Literal["constant", "linear", "cosine"] = default("optim.schedule")
+    """With linear or cosine, the rate falls to zero at the run's last frame."""
     decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)
     """Also divide the rate by √(1 + frames ÷ this), so that early steps are bold and later ones steady; 0 does not."""
     eps: float = default("optim.eps", gt=0)
@@ -115,6 +117,15 @@ class FleetConfig(Section):
     """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
     restart_timeout: Duration = default("fleet.restart_timeout", ge=0.5)
     """An actor that takes longer than this over one step, or over building its envs, is restarted."""
+
+
+class ReplayConfig(Section):
+    ratio: float = default("replay.ratio", ge=0, le=100)
+    """Stored unrolls that join a batch for each fresh one. They do not count as frames."""
+    frames: Count = default("replay.frames")
+    """They are drawn from this many of the latest frames."""
+    megabytes: Count = default("replay.megabytes")
+    """The most memory that they may take, on the learner's device. It keeps fewer frames if need be."""
 
 
 class IcmConfig(Section):
@@ -170,6 +181,7 @@ class Config(Section):
     """The algorithm's own settings."""
     optim: OptimConfig = OptimConfig()
     fleet: FleetConfig = FleetConfig()
+    replay: ReplayConfig = ReplayConfig()
     icm: IcmConfig = IcmConfig()
     eval: EvalConfig = EvalConfig()
 

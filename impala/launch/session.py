@@ -23,7 +23,7 @@ from impala.launch.serial import SerialFeed
 from impala.learner.feed import FleetFeed, turn_away
 from impala.learner.loop import Feed, learn
 from impala.report import Progress
-from impala.run.checkpoints import Checkpoint, check_fit
+from impala.run.checkpoints import Checkpoint
 from impala.run.display import Display
 from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
@@ -69,7 +69,6 @@ class Session:
         torch.set_num_threads(plan.threads)
         self._progress = checkpoint.progress if checkpoint else Progress()
         if checkpoint:
-            check_fit(checkpoint.tensors, self.trainer.state())
             self.trainer.restore(checkpoint.tensors)
         else:
             initialize(self.trainer.agent, plan)

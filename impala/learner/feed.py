@@ -37,7 +37,7 @@ class FleetFeed:
         self._offered: Future[None] | None = None
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the store.
         self._gateway = Gateway(server, config, loader, self._arrivals.put)
-        self._lock = threading.Lock()  # Guards the gateway, the store's claims and the pace.
+        self._lock = threading.Lock()  # Guards the gateway and the pace.
         self._batcher = Batcher(config.fleet.batch, loader.store)
         self._version = self._dropped = 0
         self._taken: list[int] = []  # Slots.

@@ -55,6 +55,7 @@ class GradientStep:
         losses.backward(shares if self._optim.reduction == "mean" else moves.valid.float())
         with torch.no_grad():
             norms = [self._clip(of_net) for of_net in self._gradients]
+            self._algorithm.agent.keep_outputs()
             self.optimizer.step(self.lr)
             means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
             return Figures(tuple(figures), torch.cat([means, *norms]))

@@ -4,6 +4,7 @@ A *slot* holds one env's unroll, with single frames as they travel. A delivery t
 """
 
 import math
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,9 +32,12 @@ class Batch(NamedTuple):
 
 
 class Store:
-    """One thread at a time claims and releases. Any number may write, each to the slots that were claimed for it."""
+    """Any number of threads may write, each to the slots that were claimed for it."""
 
-    def __init__(self, like: Unroll, layout: Layout, deliveries: int, device: torch.device) -> None:
+    def __init__(self, like: Unroll, layout: Layout, deliveries: int, device: torch.device, spare: int = 0) -> None:
+        """It has room for `spare` more deliveries, which are there to be held after they have been trained on."""
+        self.spare, deliveries = spare, deliveries + spare
+        self._lock = threading.Lock()
         self.steps = len(like.first) - 1
         self.device = device
         self._envs = like.width
@@ -59,13 +63,19 @@ class Store:
 
     def claim(self) -> range | None:
         """Return the slots for a delivery, or None if there is no room yet."""
-        if self._held[free := int(self._held.argmin())]:
-            return None
-        self._held[free] = self._envs
+        with self._lock:
+            if self._held[free := int(self._held.argmin())]:
+                return None
+            self._held[free] = self._envs
         return range(free * self._envs, (free + 1) * self._envs)
 
+    def hold(self, slots: Iterable[int], times: int = 1) -> None:
+        """Keep slots from being claimed until they have been released once more."""
+        with self._lock:
+            np.add.at(self._held, np.fromiter(slots, int) // self._envs, times)
+
     def release(self, slots: Iterable[int]) -> None:
-        np.subtract.at(self._held, np.fromiter(slots, int) // self._envs, 1)
+        self.hold(slots, -1)
 
     def write(self, slots: range, unroll: Unroll, non_blocking: bool = False) -> None:
         columns = slice(slots.start, slots.stop)

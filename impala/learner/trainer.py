@@ -12,12 +12,15 @@ from impala.algorithms.base import Algorithm
 from impala.config.schema import Config
 from impala.errors import RunError
 from impala.learner.graphs import Graphed
+from impala.learner.replay import Replay
 from impala.learner.stages import Stages
 from impala.learner.step import Figures, GradientStep
 from impala.learner.store import Batch, Picks, Store
+from impala.run.checkpoints import check_fit
 from impala.trajectory import segment_count
 
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
+_VALUE_MEAN = "value_mean"  # Earlier releases saved none, and took the scale around zero.
 
 
 class Trainer:
@@ -33,6 +36,7 @@ class Trainer:
         self._optim = config.optim
         self._total_frames = config.frames
         self._shuffler = np.random.default_rng(config.seed)
+        self._replay = Replay(config, self._shuffler) if config.replay.ratio else None
         self._lr = 0.0
         self._sums: dict[tuple[str, ...], Tensor] = {}  # By their names, which a user's loss may vary.
         self._steps: Counter[tuple[str, ...]] = Counter()
@@ -41,7 +45,7 @@ class Trainer:
         """Train on a batch, given the frames trained on before it. Yields after each gradient step."""
         with self.stages.timing("gather"):
             self.agent.observe(batch.store.gather(self._sample(batch)))
-            minibatches = self.deal(batch)
+            minibatches = self.deal(self._replay.mix(batch) if self._replay else batch)
         self.algorithm.begin_batch(frames)
         self._lr = self._rate(frames)
         self.step.lr.fill_(self._lr)
@@ -70,10 +74,13 @@ class Trainer:
         state = dict(self.step.nets.state_dict())
         for kind, values in self.step.optimizer.state.items():
             state |= {f"optimizer.{kind}.{name}": value for name, value in values.items()}
-        return state
+        return state | ({_VALUE_MEAN: self.agent.value.mean} if self.agent.value.adaptive else {})
 
     def restore(self, saved: dict[str, Tensor]) -> None:
-        for name, value in self.state().items():
+        state = self.state()
+        saved = {name: torch.zeros(()) for name in state.keys() & {_VALUE_MEAN}} | saved
+        check_fit(saved, state)
+        for name, value in state.items():
             value.copy_(saved[name])
         self.step.nets.load_state_dict(self.step.nets.state_dict())  # So that modules derive what they do not save.
 
@@ -103,5 +110,6 @@ class Trainer:
 
     def _rate(self, frames: int) -> float:
         optim = self._optim
-        remaining = max(0.0, 1 - frames / self._total_frames) if optim.schedule == "linear" else 1
-        return optim.lr * remaining / math.sqrt(1 + frames / (optim.decay_frames or math.inf))
+        left = max(0.0, 1 - frames / self._total_frames)
+        share = {"constant": 1, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}[optim.schedule]
+        return optim.lr * share / math.sqrt(1 + frames / (optim.decay_frames or math.inf))

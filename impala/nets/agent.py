@@ -11,10 +11,11 @@ from impala.layout import Layout
 from impala.nets.center import Center
 from impala.nets.changes.over_time import OverTime
 from impala.nets.changes.step_by_step import StepByStep
-from impala.nets.heads import Value, make_policy
+from impala.nets.heads import EpsilonGreedy, make_policy
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.lstm import LSTM
 from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, output_size
+from impala.nets.value import Value
 from impala.trajectory import Unroll
 
 Shortcut = TypeVar("Shortcut", OverTime, StepByStep)
@@ -86,6 +87,10 @@ class Agent(nn.Module):
         """Update the running statistics of the inputs."""
         for key, item in zip(self.layout.inputs, self._inputs, strict=True):
             item.update(unroll.observation[key].flatten(0, 1))
+
+    def keep_outputs(self) -> None:
+        """Complete a change of the value's scale, which a Q agent's logits are in units of too."""
+        self.value.keep_outputs(*[self.policy.linear] * isinstance(self.policy, EpsilonGreedy))
 
     def for_acting(self) -> Self:
         """Give up training, and keep weights as they are computed with, rather than cast them at every step."""

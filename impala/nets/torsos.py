@@ -39,7 +39,8 @@ def small(shape: Shape, config: ModelConfig) -> nn.Module:
 
 
 def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
-    first, second = nn.Linear(math.prod(shape), 64), orthogonal(nn.Linear(64, 64))
+    width = config.width or 64
+    first, second = nn.Linear(math.prod(shape), width), orthogonal(nn.Linear(width, width))
     # It keeps its random bias: a constant observation is normalised to zero, and would leave every feature zero.
     nn.init.orthogonal_(first.weight, math.sqrt(2))
     return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh())
@@ -88,7 +89,7 @@ def _conv(before: int, channels: int, kernel: int, stride: int) -> list[nn.Modul
 
 
 def _image_torso(shape: Shape, config: ModelConfig, features: int, *layers: nn.Module) -> nn.Module:
-    convolutions = nn.Sequential(*layers, _FlattenPixels())
+    convolutions, features = nn.Sequential(*layers, _FlattenPixels()), config.width or features
     linear = orthogonal(nn.Linear(output_size(convolutions, shape), features))
     norm = nn.LayerNorm(features) if config.layer_norm else nn.Identity()
     return ImageTorso(convolutions, nn.Sequential(linear, norm, nn.ReLU()))

@@ -1,5 +1,7 @@
 """What a run asks of its actors, so that those of an earlier release are turned away only if they cannot play it."""
 
+from typing import Any
+
 import tomli_w
 
 from impala.config.schema import Config
@@ -13,10 +15,11 @@ def state_segments(config: Config) -> int:
 
 
 def protocol_needed(config: Config) -> int:
-    return 2 if state_segments(config) > 1 else 1
+    return 2 if state_segments(config) > 1 or config.model.width else 1
 
 
 def config_for_actors(config: Config) -> str:
-    """An actor refuses keys that it does not know, so those that came after protocol 1 go only where they matter."""
-    newer = {"cuda_graph"} if protocol_needed(config) > 1 else {"cuda_graph", "lstm_segment"}
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"optim": newer}))
+    """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
+    optim, model = (set(), set()) if protocol_needed(config) > 1 else ({"lstm_segment"}, {"width"})
+    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule", *optim}, "model": model, "replay": True}
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=unsent))

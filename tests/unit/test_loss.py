@@ -284,3 +284,9 @@ def test_the_rate_falls_with_the_root_of_the_frames_and_with_the_schedule():
     rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "decay_frames": 100})
     rates = [next(rig.steps(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 300)]
     assert rates == pytest.approx([0.008, 0.002])
+
+
+def test_the_cosine_schedule_falls_slowly_at_each_end():
+    rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "schedule": "cosine"})
+    rates = [next(rig.steps(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 200, 300, 600, 900)]
+    assert rates == pytest.approx([0.008, 0.006, 0.004, 0, 0])

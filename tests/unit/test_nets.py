@@ -5,12 +5,15 @@ import torch
 
 from impala import machine
 from impala.algorithms.optimizers import Adam
+from impala.algorithms.q_learning import action_values
+from impala.build.parts import make_trainer
+from impala.build.resolve import resolve
 from impala.config.schema import ModelConfig
 from impala.layout import Input
 from impala.nets.center import Center
-from impala.nets.heads import Value
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.torsos import TORSOS
+from impala.nets.value import Value
 from tests.builders import Rig, toy
 
 SCREEN = Input(kind="image", shape=(84, 84, 4), dtype="uint8", span=255)
@@ -121,3 +124,41 @@ def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
         (error := (value(torch.zeros(1, 4)) + 1.5).square()).backward()
         optimizer.step(torch.tensor(1e-3))
     assert error < 0.01
+
+
+def test_popart_follows_the_mean_and_deviation_of_all_that_it_has_seen():
+    head, targets = Value(3, adaptive=True, centered=False), torch.randn(5, 7, 2) * torch.arange(1.0, 6).view(5, 1, 1)
+    for target in targets + 4:
+        head.rescale(target)
+    torch.testing.assert_close((head.mean, head.scale), (targets.mean() + 4, targets.std(correction=0)))
+
+
+@pytest.mark.parametrize("algo", ["impala", "nstep-q"])
+def test_rescaling_leaves_the_outputs_as_they_were(algo):
+    rig = Rig("CartPole-v1", algo=algo)
+    list(rig.steps(unroll := rig.unroll()))
+    outputs = lambda: action_values(rig.agent, unroll) if algo == "nstep-q" else rig.agent(unroll)[:2]  # noqa: E731
+    before, scale = outputs(), rig.agent.value.scale.item()
+    rig.agent.value.rescale(torch.tensor([-3000.0, 9000.0]))
+    rig.agent.keep_outputs()
+    assert rig.agent.value.scale > 50 * scale
+    torch.testing.assert_close(outputs(), before)
+
+
+def test_a_step_at_rate_zero_moves_the_scale_and_not_the_values():
+    rig = Rig("CartPole-v1", frames=1000)
+    list(rig.steps(unroll := rig.unroll()))
+    before, scale = rig.agent(unroll).value, rig.agent.value.scale.item()
+    unroll.reward.mul_(100)
+    rig.trainer.step.lr.zero_()
+    rig.trainer.step(unroll)
+    assert rig.agent.value.scale > 10 * scale and before.abs().max() > 0
+    torch.testing.assert_close(rig.agent(unroll).value, before)
+
+
+@pytest.mark.parametrize(("env", "usual"), [("CartPole-v1", 64), ("Pong", 256)])
+def test_width_sets_the_units_of_a_torsos_linear_layers(env, usual):
+    widths = [
+        make_trainer(*resolve({"env": env, "model": {"width": n}})).agent.policy.linear.in_features for n in (0, 40)
+    ]
+    assert widths == [usual, 40]

@@ -1,0 +1,54 @@
+"""Stored unrolls join later batches, and stay within their memory."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import impala
+from impala.algorithms.impala import Impala
+from impala.build.parts import make_loader
+from impala.learner.replay import Replay
+from impala.learner.store import Batch
+from tests.builders import Rig, toy
+
+
+@pytest.mark.parametrize(("envs", "batch"), [(4, 4), (3, 4), (5, 2)])
+def test_a_batch_keeps_its_fresh_steps_and_gains_as_many_from_the_latest_frames(tmp_path, monkeypatch, envs, batch):
+    seen, loss = [], Impala.loss
+    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
+    settings = {"env": toy("Counter"), "env_args": {"lengths": [10**6]}, "frames": 8 * batch * 60}
+    settings |= {"fleet": {"unroll": 8, "envs": envs, "batch": batch}, "optim": {"passes": 1, "minibatch": 999}}
+    config = impala.Config(replay={"ratio": 2, "frames": 8 * envs * 5}, **settings)
+    assert impala.train(config, run=tmp_path, serial=True)["updates"] == len(seen) == 60, "replay counts as no frames"
+
+    ages = set()
+    for update, minibatch in enumerate(seen):
+        delivered = (minibatch.observation["observation"][0, :, 1] // 8).long().tolist()
+        fresh = [number // envs for number in range(update * batch, (update + 1) * batch)]
+        for delivery in fresh:
+            delivered.remove(delivery)
+        assert len(delivered) == 2 * batch
+        ages |= {fresh[-1] - delivery for delivery in delivered}
+    assert ages == set(range(5))
+
+
+def test_no_slot_is_written_while_the_last_two_batches_may_be_reading_it():
+    rig = Rig("CartPole-v1", replay={"ratio": 4, "frames": 300})
+    store, replay = make_loader(rig.config, rig.trainer, rig.device).store, Replay(rig.config, np.random.default_rng(0))
+    used = []
+    for _ in range(50):
+        used.append(set(replay.mix(Batch(store, np.array(fresh := store.claim()))).slots.tolist()))
+        store.release(fresh)
+        free = [slot for slots in iter(store.claim, None) for slot in slots]
+        store.release(free)
+        assert len(free) >= 6 and set().union(*used[-2:]).isdisjoint(free)
+
+
+def test_replay_keeps_fewer_frames_than_asked_to_stay_within_its_memory():
+    def megabytes(**replay):
+        rig = Rig("Pong", replay=replay, fleet={"envs": 1, "batch": 1})
+        with contextlib.closing(rig.envs):
+            return make_loader(rig.config, rig.trainer, rig.device).store._observations["observation"].nbytes / 1e6
+
+    assert 18 < megabytes(ratio=1, frames="10M", megabytes=20) - megabytes() <= 20
