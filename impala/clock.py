@@ -12,3 +12,4 @@ RECONNECT_AFTER = 0.5 * _SECOND
 FIRST_BACKOFF = 0.25 * _SECOND  # Before an actor restarts. It doubles with each failure in a row.
 SHARE_MEMORY = 4 * _SECOND  # How far back a share of time looks.
 WARM_UP, REHEARSAL = 2 * _SECOND, 6 * _SECOND  # Of `impala check`.
+TRACKER_GRACE = 30.0  # For a tracker to catch up at a run's end. It is others' code, which no clock makes faster.

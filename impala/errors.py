@@ -11,6 +11,10 @@ class RunError(RuntimeError):
     """A run that cannot go on; exit code 1."""
 
 
+class Diverged(RunError):
+    """Training has ruined the weights. A learner goes back to its last checkpoint."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A stop on a signal, raised once the run is saved; exit code 128 + the signal."""
 

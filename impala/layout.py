@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 STACK = 4
 """Frames in a stacked image. Four bytes make a pixel's whole stack one int32, which keeps restacking cheap."""
@@ -55,6 +55,10 @@ class Layout(BaseModel):
     inputs: dict[str, Input]
     actions: Actions
     frame_skip: int = 1
+    spaces: str | None = Field(None, exclude=True)  # The env's own, as JSON, so that a policy can act without the env.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.model_dump() == other.model_dump()
 
     @property
     def has_images(self) -> bool:

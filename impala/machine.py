@@ -14,15 +14,22 @@ from typing import NamedTuple
 def cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """Count the cores that this process may use: `os.cpu_count()` ignores both affinity and a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    own = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
-    groups = {Path(), *own, *(parent for group in own for parent in group.parents)}
-    for group in groups:
+    for group in _groups(membership):
         version_2 = _read(cgroups / group / "cpu.max").split()
         version_1 = [_read(cgroups / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         quota, period = version_2 or version_1
         if quota.isdigit():
             allowed = min(allowed, math.ceil(int(quota) / int(period)))
     return allowed
+
+
+def memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The bytes that this process may use: the machine's, or its container's."""
+    files = [
+        (cgroups / g / "memory.max", cgroups / "memory" / g / "memory.limit_in_bytes") for g in _groups(membership)
+    ]
+    limits = [int(limit) for pair in files for file in pair if (limit := _read(file)).isdigit()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
 def learner_threads() -> int:
@@ -71,6 +78,11 @@ def nvidia_cards(devices: Path = Path("/sys/bus/pci/devices")) -> list[Card]:
 
 def cpu_name() -> str:
     return _cpu_info("model name") or platform.machine()
+
+
+def _groups(membership: Path) -> set[Path]:
+    own = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
+    return {Path(), *own, *(parent for group in own for parent in group.parents)}
 
 
 def _cpu_info(key: str) -> str:

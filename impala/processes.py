@@ -14,10 +14,10 @@ from typing import Any, Self
 from impala.errors import Interrupted
 from impala.wire.keys import TOKEN_VARIABLE
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 # Waits for the end of a pipe that only the parent holds open, and then kills its own process group.
-_GUARD = "trap '' HUP INT TERM; read line; kill -s KILL 0"
+_GUARD = "trap '' HUP INT TERM USR1; read line; kill -s KILL 0"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _STDERR = 2  # Where a child's output goes. By number, for in a notebook `sys.stderr` is not a file.
 
@@ -79,10 +79,15 @@ class StopSignals:
     def __init__(self) -> None:
         self._number: int | None = None
         self._at = 0.0
+        self._is_patient = False
         self._restore = contextlib.ExitStack()
 
     def received(self) -> bool:
         return self._number is not None
+
+    def be_patient(self) -> None:
+        """From now on, a second Ctrl-C waits as well. Call it before the last save."""
+        self._is_patient = True
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -97,15 +102,21 @@ class StopSignals:
     def _note(self, number: int, _: object) -> None:
         if self._number is None:
             self._number, self._at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() > self._at + 1:  # Sooner, it is one Ctrl-C passed on twice.
+        elif number == signal.SIGINT and not self._is_patient and time.monotonic() > self._at + 1:
+            self._is_patient = True  # Within a second, it was only one Ctrl-C that was passed on twice.
             raise Interrupted(number)
 
 
 def on_stop_signals(handler: Callable[[int, Any], None]) -> contextlib.ExitStack:
-    """Closing what it returns puts the earlier handlers back. Under nohup, a hang-up stays ignored."""
+    """Closing what it returns puts the earlier handlers back.
+
+    Under nohup a hang-up stays ignored, and a program that has its own use for SIGUSR1 keeps it.
+    """
     restore = contextlib.ExitStack()
     for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+        before = signal.getsignal(number)
+        is_theirs = callable(before) and not getattr(before, "__module__", "").startswith("impala.")
+        if not {signal.SIGHUP: before == signal.SIG_IGN, signal.SIGUSR1: is_theirs}.get(number):
             restore.callback(signal.signal, number, signal.signal(number, handler))
     return restore
 

@@ -1,18 +1,22 @@
 """The records that pass from the learner to the run folder, and from there to people."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from statistics import fmean, pstdev
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
+
+Row = dict[str, Any]  # A line of metrics.jsonl.
 
 MIN_WINDOW = 20  # Episodes in a score.
 COUNTERS = "frames", "seconds", "updates", "episodes", "score"  # What every line of metrics opens with.
 _MEASURED = "lr", "grad_norm", "lag", "window", "actors", "learner_wait", "actor_wait", "frames_per_second"
-_TAKEN = {*COUNTERS, *_MEASURED, "episode_length", "highest_action_probability"}
+_TAKEN = {*COUNTERS, *_MEASURED, "episode_length", "highest_action_probability", "explained_variance"}
 
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
-Outcome = Literal["finished", "solved", "interrupted", "failed"]
+Outcome = Literal["finished", "solved", "stopped", "interrupted", "failed"]
 
 
 def figure_name(name: str) -> str:
@@ -29,6 +33,9 @@ class Contribution(NamedTuple):
     confidence: float | None  # The mean of the behaviour policy's highest action probability.
     episodes: list[tuple[float, int]]  # Score and length.
     infos: list[list[float]]  # For each episode, its values of `log_info`.
+    by_env: Sequence[tuple[int, int]] = ()  # For each unroll, its env and how many of the episodes are its own.
+    rewarded: bool = False  # Whether any step paid anything.
+    outlier: float = 0.0  # An observation far beyond those around it, if there was one.
 
 
 @dataclass
@@ -44,6 +51,10 @@ class Progress:
     scores: list[float] = field(default_factory=list)  # Of the latest episodes, at most `window`.
     window: int = MIN_WINDOW
     eval_score: float | None = None  # The mean score of the latest evaluation.
+    own_score: float | None = None  # What these very weights earned, where that is known. `score` is of older ones.
+    lr: float | None = None  # Of the last update.
+    rewarded: bool = False
+    opening: tuple[float, float] | None = None  # The mean and deviation of the run's first window of scores.
 
     @property
     def score(self) -> float | None:
@@ -55,6 +66,9 @@ class Progress:
         self.frames += sum(part.frames for part in parts)
         self.episodes += len(scores)
         self.scores, self.window = (self.scores + scores)[-window:], window
+        self.own_score, self.rewarded = None, self.rewarded or any(part.rewarded for part in parts)
+        if self.opening is None and self.episodes - len(scores) < window <= self.episodes:
+            self.opening = fmean(self.scores), pstdev(self.scores)
 
     def has_reached(self, score: float | None) -> bool:
         """Say whether the mean over a full window of episodes is at least `score`."""
@@ -93,6 +107,7 @@ class Status(FleetStatus):
     frames_per_second: float
     lag: float | None
     score: float | None
+    health: str = ""  # What ails the learning, and the remedy; empty if nothing does.
 
 
 class Evaluation(BaseModel):

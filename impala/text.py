@@ -41,6 +41,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: object) -> str:
+    return printable(str(text)).replace("\n", "\\n")
+
+
 def safe_name(name: str) -> str:
     """Return a name that is one harmless word in a tag, a path and a terminal."""
     return re.sub(r"[^\w.-]", "_", name[:MAX_NAME_LENGTH]).strip(".-") or "actor"

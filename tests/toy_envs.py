@@ -1,6 +1,7 @@
 """Small envs with known answers, and envs that misbehave on purpose."""
 
 import collections
+import itertools
 import os
 import random
 import subprocess
@@ -227,3 +228,13 @@ def twice_torso(shape):
 class OldGym(Constant):
     def step(self, action):
         return super().step(action)[:3] + ({},)  # noqa: RUF005
+
+
+def glitching(at=3000, size=1e4):
+    """CartPole, of which one env shows one enormous observation."""
+    env, steps = gymnasium.make("CartPole-v1"), itertools.count(1)
+    is_chosen = lambda: next(steps) == at and not GLITCHED and not GLITCHED.append(True)  # noqa: E731
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x + size * is_chosen(), env.observation_space)
+
+
+GLITCHED = []

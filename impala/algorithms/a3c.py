@@ -18,5 +18,7 @@ class A3C(Algorithm):
         output = self.agent(unroll)
         target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, lam=1.0)
         logits, value = output.logits[:-1], output.value[:-1]
-        policy_loss = -self.agent.policy.log_prob(logits, moves.action) * (target - value.detach())
-        return actor_critic_loss(self.agent, self.settings, logits, value, policy_loss, target)
+        log_prob = self.agent.policy.log_prob(logits, moves.action)
+        log_ratio = log_prob.detach() - self.agent.policy.log_prob(moves.logits, moves.action)  # Only to be logged.
+        policy_loss = -log_prob * (target - value.detach())
+        return actor_critic_loss(self.agent, self.settings, logits, value, policy_loss, target, log_ratio)

@@ -1,5 +1,6 @@
 """What the actor-critics share: the value and entropy terms."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +23,7 @@ def actor_critic_loss(
     value: Tensor,
     policy_loss: Tensor,
     target: Tensor,
+    log_ratio: Tensor,
     entropy_boost: Tensor | float = 1.0,
     **figures: Tensor,
 ) -> Loss:
@@ -33,4 +35,8 @@ def actor_critic_loss(
     entropy_weight = settings.entropy_weight * entropy_boost
     loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
     terms = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "value_target": target}
+    with torch.no_grad():
+        # The divergence from the behaviour policy, by an estimate that is never negative (Schulman 2020).
+        bounded = log_ratio.clamp(max=5)
+        terms |= {"kl": bounded.expm1().sub_(bounded), "value_error": target - value} | agent.policy.figures(logits)
     return loss, terms | figures

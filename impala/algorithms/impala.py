@@ -71,6 +71,7 @@ class Impala(Algorithm):
             # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
             advantage = advantage * (deviation * advantage.sign() <= settings.trust_region)
 
-        figures = {"ratio": ratio, "ratio_deviation": deviation.abs(), "ratio_clipped": ratio > settings.rho_max}
-        policy_loss = log_prob * -advantage
-        return actor_critic_loss(self.agent, settings, logits, value, policy_loss, target, self.boost, **figures)
+        cut = (ratio - settings.rho_max).relu_()  # Its mean is the share of the importance weight that the clip takes.
+        figures = {"ratio": ratio, "ratio_deviation": deviation.abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
+        terms = logits, value, log_prob * -advantage, target, log_ratio
+        return actor_critic_loss(self.agent, settings, *terms, self.boost, **figures)

@@ -38,4 +38,4 @@ class PPO(Algorithm):
         clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
         surrogate = torch.minimum(ratio * advantage, clipped * advantage)
         figures = {"ratio": ratio, "ratio_clipped": ratio != clipped}
-        return actor_critic_loss(self.agent, settings, logits, value, -surrogate, target, **figures)
+        return actor_critic_loss(self.agent, settings, logits, value, -surrogate, target, log_ratio, **figures)

@@ -1,6 +1,5 @@
 """Builds actors, trainers and codecs from a config."""
 
-import math
 from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
@@ -9,13 +8,13 @@ import torch
 
 from impala.actor.loop import Actor
 from impala.algorithms import find_algorithm, make_agent
+from impala.build.sizes import store_size
 from impala.config.schema import Config
 from impala.envs import make_envs
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.learner.feed import Snapshot
 from impala.learner.intake import Loader
-from impala.learner.replay import deliveries_held
 from impala.learner.store import Store
 from impala.learner.trainer import Trainer
 from impala.nets.agent import Agent
@@ -57,11 +56,9 @@ def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
 
 
 def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loader:
-    """Make a store, and what fills it. It holds a batch to train on, the next, and a delivery that straddles them."""
-    agent, deliveries = trainer.agent, math.ceil(2 * config.fleet.batch / config.fleet.envs) + 1
-    like = _delivery(config, agent)
-    spare = deliveries_held(config, agent.layout.frame_skip, like.nbytes)
-    store = Store(like, agent.layout, deliveries, device, spare)
+    agent, like = trainer.agent, _delivery(config, trainer.agent)
+    fresh, held = store_size(config, agent.layout, like)
+    store = Store(like, agent.layout, fresh, device, held)
     return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, agent))
 
 

@@ -14,18 +14,16 @@ from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
 from impala.build.device import choose_device
+from impala.build.sizes import check_sizes
 from impala.build.unread import unread
 from impala.config.defaults import DEFAULTS, Layer, merge
-from impala.config.layers import to_toml, validate
+from impala.config.layers import validate
 from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.nets.torsos import TORSOS
-from impala.plugins import choose
+from impala.plugins import choose, require
 from impala.policy.video import check_can_film
-from impala.text import MAX_FILE_BYTES
-from impala.trajectory import Unroll
-from impala.wire.messages import MAX_PAYLOAD_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +86,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
 
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
-    _check_sizes(config, layout)
+    check_sizes(config, layout, chosen_device)
     for warning in unread(config, family, merge(DEFAULTS["all"], usual, stored or {})):
         log.warning("%s", warning)
     return Plan(config, layout, chosen_device)
@@ -125,6 +123,8 @@ def _check_torso(torso: str, layout: Layout | None) -> None:
 def _check_needs(config: Config) -> None:
     if config.model.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise UsageError(f"model.compile needs a C++ compiler, and {compiler!r} is not there; install it, or set CXX")
+    if config.track != "none":
+        require(config.track, config.track, load=False)
     if config.eval.decides and config.eval.every is None:
         raise UsageError("eval.decides needs evaluations; set --eval.every too")
     evaluated = config.eval.every or config.eval.video_every
@@ -139,13 +139,3 @@ def _shared_among(config: Config, actors: int) -> Config:
     fleet = config.fleet
     share = max(_FEWEST_ENVS, math.floor((fleet.target_lag or _BATCHES_AT_PLAY) * fleet.batch / actors))
     return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
-
-
-def _check_sizes(config: Config, layout: Layout) -> None:
-    fleet = config.fleet
-    unroll = Unroll.zeros(layout, fleet.unroll, fleet.envs, 0, device="meta")
-    if (size := unroll.nbytes) > MAX_PAYLOAD_BYTES // 2:
-        sizes = f"{size >> 20} MiB, and the limit is {MAX_PAYLOAD_BYTES >> 21}"
-        raise UsageError(f"an actor's unrolls would take {sizes}; lower --fleet.envs or --fleet.unroll")
-    if len(to_toml(config).encode()) > MAX_FILE_BYTES:
-        raise UsageError(f"the config is over the limit of {MAX_FILE_BYTES >> 10} KiB; pass data to the env by path")

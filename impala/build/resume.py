@@ -4,36 +4,69 @@ import os
 
 from impala import envs
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
-from impala.config.defaults import Layer, merge
+from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import read_layer
 from impala.config.schema import Config
-from impala.errors import UsageError
+from impala.errors import Diverged, UsageError
 from impala.nets.agent import Agent
-from impala.run.checkpoints import Checkpoint, agent_tensors, check_fit, find_checkpoint, newest_checkpoint
+from impala.run.checkpoints import (
+    Checkpoint,
+    agent_tensors,
+    best_checkpoint,
+    check_fit,
+    find_checkpoint,
+    newest_checkpoint,
+)
 from impala.run.folder import RunFolder
-from impala.text import user_path
+from impala.soundness import check_sound
+from impala.text import one_line, user_path
 
 
-def plan_start(asked: Layer, folder: RunFolder | None, device: str, actors: int) -> tuple[Plan, Checkpoint | None]:
+def plan_start(
+    asked: Layer, folder: RunFolder | None, device: str, actors: int, resume_from: str | None = None
+) -> tuple[Plan, Checkpoint | None]:
     """Resolve the config on top of the saved one, and find the checkpoint to go on from. Changes no file."""
-    if folder is None or not os.path.lexists(folder.path):
-        return resolve(asked, device, actors), None
-    folder.claim()
-    checkpoint = newest_checkpoint(folder)
-    saved = read_layer(folder.config) if folder.config.exists() else {}
+    saved, checkpoint = Layer(), None
+    if folder and os.path.lexists(folder.path):
+        folder.claim()
+        checkpoint = None if resume_from else newest_checkpoint(folder)
+        saved = read_layer(folder.config) if folder.config.exists() else {}
+    if resume_from is not None:
+        checkpoint = _chosen(resume_from, folder)
     if checkpoint is None:
         # Nothing was learned yet, so anything may change; but the defaults for one task would not suit another.
-        same_task = _task(merge(saved, asked)) == _task(saved)
+        same_task = saved and _task(merge(saved, asked)) == _task(saved)
         return resolve(merge(saved, asked) if same_task else asked, device, actors), None
 
-    trained = checkpoint.config.model_dump(exclude_none=True)
+    trained, source = checkpoint.config.model_dump(exclude_none=True), resume_from or (folder and folder.path)
     # So that a key which the saved config lacks stays as the run was trained, whatever its default has become.
     asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
-    _refuse_changes(folder, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
+    _refuse_changes(source, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors, trained)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
-    _refuse_changes(folder, before, _fixed(plan.config) | {"the env's layout": plan.layout})
+    _refuse_changes(source, before, _fixed(plan.config) | {"the env's layout": plan.layout})
     return plan, checkpoint
+
+
+def differences(before: Config, after: Config) -> dict[str, str]:
+    """Describe each setting that differs, by its key."""
+    old, new = (flatten(config.model_dump()) for config in (before, after))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return {key: one_line(f"{key} {old.get(key)!r:.60} → {new.get(key)!r:.60}") for key in changed}
+
+
+def _chosen(resume_from: str, folder: RunFolder | None) -> Checkpoint:
+    if resume_from.strip().lower() == "best":
+        if folder is None:
+            raise UsageError("--resume-from best needs --run, to say whose")
+        checkpoint = best_checkpoint(folder.path)
+    else:
+        checkpoint = find_checkpoint(user_path(resume_from))
+    try:
+        check_sound(checkpoint.tensors)
+    except Diverged as error:
+        raise UsageError(f"training had diverged in {resume_from}: {error}; choose an earlier checkpoint") from None
+    return checkpoint
 
 
 def initialize(agent: Agent, plan: Plan) -> None:
@@ -76,9 +109,9 @@ def _fixed(config: Config) -> dict[str, object]:
     }
 
 
-def _refuse_changes(folder: RunFolder, before: dict[str, object], after: dict[str, object]) -> None:
+def _refuse_changes(source: object, before: dict[str, object], after: dict[str, object]) -> None:
     changes = [
-        f"{folder.path} was trained with {name} {before[name]} and cannot go on with {value}; choose another --run"
+        f"{source} was trained with {name} {before[name]} and cannot go on with {value}; choose another --run"
         for name, value in after.items()
         if value != before[name]
     ]

@@ -1,6 +1,8 @@
 """The `impala` command. Each subcommand is a module with `add_arguments` and `run`, imported only when it is used."""
 
 import argparse
+import contextlib
+import errno
 import importlib
 import io
 import logging
@@ -12,7 +14,7 @@ from typing import NoReturn
 from impala import __version__
 from impala.errors import Interrupted, RunError, UsageError
 from impala.launch.console import logging_to_stderr
-from impala.text import printable, suggest
+from impala.text import one_line, printable, suggest
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +48,36 @@ def main(arguments: list[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments, began)
+        _dispatch(arguments, began)
     except (UsageError, RunError) as error:
-        for line in printable(str(error)).splitlines():
-            print(f"error: {line}", file=sys.stderr)
+        _print_error(str(error), arguments)
         return 2 if isinstance(error, UsageError) else 1
     except Interrupted as stop:
         return 128 + stop.number
+    except BrokenPipeError:
+        return 0  # Whoever reads the result, such as `head`, has all that they want.
+    finally:
+        _flush()
     return 0
+
+
+def _print_error(text: str, arguments: list[str]) -> None:
+    for given in (argument.rpartition("=")[2].rstrip("/") for argument in arguments if "\n" in argument.strip()):
+        text = text.replace(given, one_line(given))
+    with contextlib.suppress(OSError):
+        print(*(f"error: {line}" for line in printable(text).splitlines()), sep="\n", file=sys.stderr)
+
+
+def _flush() -> None:
+    """Python would flush at exit, and with the terminal or the pipe closed, replace the exit code with its own."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(arguments: list[str], began: float) -> None:

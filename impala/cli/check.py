@@ -25,7 +25,9 @@ def run(options: argparse.Namespace) -> None:
     saved = request.run and RunFolder(request.run).config
     asked = merge(read_layer(saved) if saved and saved.exists() else {}, request.settings)
     with contextlib.ExitStack() as stack:
-        session = Session(request._replace(settings=asked, run=None), stack, actors := auto_actors(request.device))
+        session = Session(
+            request._replace(settings=asked, run=None, resume_from=None), stack, actors := auto_actors(request.device)
+        )
         stack.callback((comings_and_goings := logging.getLogger("impala.throttle")).setLevel, logging.NOTSET)
         comings_and_goings.setLevel(logging.WARNING)
         for topic, finding in itertools.chain(trial(session), rehearse(session, actors)):

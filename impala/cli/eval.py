@@ -20,6 +20,7 @@ from impala.text import user_path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = EvalConfig()
     add_checkpoint_argument(parser)
+    parser.add_argument("--best", action="store_true", help="Take the run's best checkpoint, not its last.")
     episodes = f"Default: {usual.episodes}, or 1 with --video or --render."
     parser.add_argument("--episodes", type=whole_number(1), metavar="N", help=episodes)
     parser.add_argument("--greedy", action="store_true", help="Take the best action rather than draw one.")
@@ -40,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         if watched:
             require("video", "av", "pygame")
-        policy = load_policy(options.run)
+        policy = load_policy(options.run, best=options.best)
         if watched:
             check_can_film(policy._config)
         stack.enter_context(on_stop_signals(interrupt))

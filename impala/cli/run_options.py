@@ -12,13 +12,15 @@ from impala.config.schema import Config, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.launch.session import Request, Summary
-from impala.text import printable, user_path
+from impala.text import one_line, user_path
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS]"
     parser.epilog = "The defaults shown are IMPALA's for Atari. Later wins: preset, --config, flags."
     parser.add_argument("--run", type=user_path, metavar="DIR", help="The run folder; an existing run resumes.")
+    back = "Go on from the run's best checkpoint, or from this file. Its later history is set aside."
+    parser.add_argument("--resume-from", metavar="best|FILE", help=back)
     parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
     parser.add_argument("--config", type=user_path, metavar="FILE", help="A TOML file of settings.")
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
@@ -55,13 +57,14 @@ def read_request(options: argparse.Namespace) -> Request:
         with contextlib.suppress(UsageError):  # An unknown one is reported with the other mistakes.
             known = find_algorithm(usual_choice(own["algo"])).Settings.model_fields
             preset["loss"] = {key: value for key, value in preset["loss"].items() if key in known}
-    return Request(merge(preset, own), options.run, options.device, options.began)
+    return Request(merge(preset, own), options.run, options.device, options.began, options.resume_from)
 
 
 def print_result(summary: Summary) -> None:
     score = "no score yet" if summary["score"] is None else f"score {summary['score']:.4g}"
     spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
-    print(printable(f"{summary['status']}: {score} after {spent}; the run is in {summary['run']}"))
+    with contextlib.suppress(OSError):  # The terminal may have closed since the start.
+        print(one_line(f"{summary['status']}: {score} after {spent}; the run is in {summary['run']}"))
 
 
 def _flags(options: argparse.Namespace) -> Layer:

@@ -41,13 +41,17 @@ def run(options: argparse.Namespace) -> None:
     for actor in shown:
         figures = f"{actor.frames_per_second:,.0f}", _number(actor.lag, ".1f"), _number(actor.score, ".4g")
         table.add_row(Text(printable(actor.name)), actor.state, *figures, str(actor.restarts))
-    Console(width=120).print(table)
+    with (console := Console(width=120)).capture() as drawn:  # It would exit 1 itself if the pipe has closed.
+        console.print(table)
+    print(drawn.get(), end="")
     if len(shown) < len(status.actors):
         states = Counter(actor.state for actor in status.actors)
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         print(f"{len(status.actors)} actors in all: {counts}; --json lists each")
     print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
     print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
+    if status.health:
+        print(printable(f"unwell: {status.health}"))
     if status.refused:
         print(printable("refused: " + ", ".join(f"{count} {cause}" for cause, count in status.refused.items())))
     if status.dropped_unrolls:

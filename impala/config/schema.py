@@ -163,12 +163,14 @@ class Config(Section):
     """Start from the agent of this run or checkpoint. A run that resumes ignores it."""
     log_info: list[Annotated[str, Field(pattern=r"^[\w.-]{1,48}$")]] = Field([], max_length=16)
     """Keys of the env's info whose values at the end of each episode are logged. The flag repeats."""
+    track: Literal["none", "wandb", "mlflow"] = default("track")
+    """Also log the config and the metrics there. Each is an extra, and is set up by its own variables."""
     frames: Count = default("frames")
     """Frames to train on in all, such as 10M."""
     max_time: Duration | None = None
     """Stop this long after each start, such as 15m."""
     stop_at_score: float | None = None
-    """Stop when the mean score of the last max(20, number of envs) episodes reaches this."""
+    """Stop when the mean score of the last max(20, number of envs) episodes reaches this, and the weights hold it."""
     seed: int = default("seed", ge=0, lt=2**63)
     """Seeds the net, the envs and the actions."""
     checkpoint_every: Duration = default("checkpoint_every")

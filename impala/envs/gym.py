@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impala.envs.actions import ActionMap
+from impala.envs.space_json import spaces_to_json
 from impala.envs.spaces import observation_leaves
 from impala.errors import UsageError
 from impala.layout import Layout
@@ -27,6 +28,7 @@ class GymEnvs:
             inputs={key: leaf.input for key, leaf in self._leaves.items()},
             actions=self._actions.layout,
             frame_skip=self._envs[0].metadata.get("frame_skip", 1),
+            spaces=spaces_to_json(self._envs[0].observation_space, self._envs[0].action_space),
         )
 
         count = len(seeds)

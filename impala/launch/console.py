@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
 
-from impala.text import printable
+from impala.text import one_line, printable
 
 
 class _Stderr(logging.Handler):
@@ -13,6 +14,8 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        if isinstance(record.args, tuple):  # Even a path that has a line break in it stays on its line.
+            record.args = tuple(one_line(part) if isinstance(part, os.PathLike) else part for part in record.args)
         with contextlib.suppress(OSError, ValueError):  # A closed terminal must not end a run.
             print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 

@@ -22,6 +22,7 @@ from impala.launch.console import logging_to_stderr
 from impala.launch.session import Request, Session, Summary
 from impala.learner.feed import FleetFeed
 from impala.processes import Child, StopSignals
+from impala.run.hook import Callback
 from impala.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
@@ -40,18 +41,27 @@ def train(
     run: str | os.PathLike[str] | None = None,
     actors: int | Literal["auto"] = "auto",
     serial: bool = False,
+    *,
+    device: str = "auto",
+    callback: Callback | None = None,
 ) -> Summary:
     """Train, with the learner in this process, and return what the run's summary.json holds.
 
     `run` is the run folder: a new one under runs/ by default, and resumed if it exists. With `serial`, one actor plays
-    in this process too, and a seed repeats exactly.
+    in this process too, and a seed repeats exactly. `device` is auto, cpu or cuda.
+
+    `callback` gets each row of metrics.jsonl, in this thread. If it returns False, the run is saved and ends as
+    `stopped`. If it raises, the run is saved and the exception reaches the caller.
 
     Raises ValueError for bad settings, RuntimeError if the run fails, and KeyboardInterrupt on a signal, after saving.
     """
     if not isinstance(config, Config | None):
         raise UsageError(f"config should be an impala.Config, not {type(config).__name__}")
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback should be a function that takes a row of metrics, not {type(callback).__name__}")
     settings = config.model_dump(exclude_unset=True) if config else {}
-    request = Request(settings, None if run is None else user_path(run), "auto", time.monotonic())
+    folder = None if run is None else user_path(run)
+    request = Request(settings, folder, str(device), time.monotonic(), callback=callback)
     with logging_to_stderr():
         return train_with_actors(request, actors, serial)
 
@@ -78,7 +88,7 @@ def train_with_actors(
         if tensorboard:
             stack.enter_context(_tensorboard(session.folder.tensorboard))
         if serial:
-            return session.train(session.serial_feed(), stop.received)
+            return session.train(session.serial_feed(), stop)
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
         if cluster:
             machine.allow_descriptors(_DESCRIPTORS)
@@ -90,7 +100,7 @@ def train_with_actors(
         feed = session.fleet_feed(server)
         stack.enter_context(kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
-        return session.train(feed, stop.received)
+        return session.train(feed, stop)
 
 
 def serve(
@@ -107,7 +117,7 @@ def serve(
         announce(server.address)
         feed = session.fleet_feed(server)
         try:
-            summary = session.train(feed, stop.received)
+            summary = session.train(feed, stop)
             return summary
         finally:
             feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")

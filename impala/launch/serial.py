@@ -25,7 +25,7 @@ class SerialFeed:
 
     def publish(self, version: int) -> None:
         with self._loader.stages.timing("publish"):
-            self._parts.load_weights(self._snapshot()())
+            self._parts.load_weights(self._snapshot()())  # If it raises `Diverged`, the actor keeps what it has.
         self._version = version
 
     def take(self) -> tuple[Batch, list[Contribution]] | None:
@@ -46,6 +46,9 @@ class SerialFeed:
             raise RunError(f"cannot train on an unroll of the env: {bad}") from None
         self._batcher.add(Arrival(_NAME, entries, self._version))
         return None
+
+    def skip(self) -> None:
+        """Its slots were released as they were taken."""
 
     def count_actors(self) -> int:
         return 1

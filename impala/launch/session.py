@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import platform
-from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,19 +13,24 @@ import torch
 
 from impala import machine
 from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_snapshot
-from impala.build.resume import initialize, plan_start
+from impala.build.resume import differences, initialize, plan_start
+from impala.build.sizes import model_must_fit
 from impala.config.defaults import Layer
 from impala.config.units import format_count
 from impala.envs.atari_ids import parse_atari_id
-from impala.errors import RunError
+from impala.errors import RunError, UsageError
 from impala.launch.serial import SerialFeed
 from impala.learner.feed import FleetFeed, turn_away
 from impala.learner.loop import Feed, learn
+from impala.learner.trainer import scheduled_rate
+from impala.processes import StopSignals
 from impala.report import Progress
+from impala.run.best import set_best_aside
 from impala.run.checkpoints import Checkpoint
 from impala.run.display import Display
 from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
+from impala.run.hook import Callback, Hook
 from impala.run.recorder import Recorder, Sources
 from impala.run.stopping import Stopping, reached_goal
 from impala.seeds import seeded
@@ -45,6 +49,8 @@ class Request(NamedTuple):
     run: Path | None
     device: str
     began: float  # The command's start, by `time.monotonic`.
+    resume_from: str | None = None
+    callback: Callback | None = None
 
 
 class Session:
@@ -52,11 +58,11 @@ class Session:
 
     def __init__(self, request: Request, stack: contextlib.ExitStack, actors: int = 1) -> None:
         self._stack = stack
-        self._began = request.began
+        self._began, self._request = request.began, request
         self._folder = None if request.run is None else RunFolder(request.run)
         if self._folder:
             stack.callback(self._folder.release)
-        plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors)
+        plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors, request.resume_from)
         self.config, self._layout, self._device = self.plan = plan
         fleet = self.config.fleet
         if fleet.target_lag and actors > (busy := max(1, int(fleet.target_lag * fleet.batch / fleet.envs))):
@@ -65,9 +71,14 @@ class Session:
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
-        self.trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
+        with model_must_fit(self._device):
+            self.trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
         torch.set_num_threads(plan.threads)
         self._progress = checkpoint.progress if checkpoint else Progress()
+        if request.resume_from and self.config.stop_at_score is not None:
+            self._progress.own_score = None  # So that the goal is checked afresh.
+        self._trained_with = checkpoint.config if checkpoint else self.config
+        stack.push(self._leave_nothing_if_refused)
         if checkpoint:
             self.trainer.restore(checkpoint.tensors)
         else:
@@ -85,16 +96,18 @@ class Session:
     def earlier_result(self, server: Server | None = None) -> Summary | None:
         """If the run is over already, say how to extend it, tell waiting actors, and return its summary."""
         goal = reached_goal(self.config, self._progress)
-        if goal is None:
+        if goal is None or self._request.resume_from:
             return None
         flag = "--stop-at-score (or set it to none)" if goal == "solved" else "--frames"
         log.info("this run is %s at %s frames; to extend it, raise %s", goal, format_count(self._progress.frames), flag)
+        if changes := differences(self._trained_with, self.config):
+            log.warning("nothing was trained, so these changes were not applied: %s", ", ".join(changes.values()))
         if server:
             turn_away(server)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             summary: Summary = json.loads(self.folder.summary.read_bytes())
             if summary["status"] == goal:
-                return summary
+                return summary | {"run": str(self.folder.path)}  # It may have moved.
         return None  # It was killed before its summary, which the start that follows writes at once.
 
     def listen(self, address: Address, token: str | None) -> Server:
@@ -114,18 +127,26 @@ class Session:
         loader = make_loader(self.config, self.trainer, self._device)
         return SerialFeed(parts, loader, weights_snapshot(self.config, self.trainer.agent), self.config.fleet.batch)
 
-    def train(self, feed: Feed, is_interrupted: Callable[[], bool]) -> Summary:
+    def train(self, feed: Feed, signals: StopSignals) -> Summary:
         self._announce()
-        evaluator = Evaluator(self.folder, self.config.eval)
-        with Display(self.config, self._began) as display, contextlib.closing(evaluator):
-            sources = Sources(self._checkpoint, self._figures, feed.status, display.show)
+        self._take_up_changes()
+        evaluator, hook = (
+            Evaluator(self.folder, self.config.eval),
+            Hook(self.config, self.folder, self._request.callback),
+        )
+        with hook, Display(self.config, self._began) as display, contextlib.closing(evaluator):
+            sources = Sources(self._checkpoint, self._figures, feed.status, display.show, hook)
             run = Recorder(self.folder, sources, evaluator, self._began)
+            stopping = Stopping(self.config, self._began, signals.received, hook.asks_to_stop)
             try:
-                outcome = learn(self.trainer, feed, run, Stopping(self.config, self._began, is_interrupted))
-            except Exception:
+                hook.status = outcome = learn(self.trainer, feed, run, stopping)
+            except BaseException as error:
+                signals.be_patient()
+                hook.status = outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 with contextlib.suppress(RunError):  # The first error is the one to report.
-                    run.finish("failed", self._about())
+                    run.finish(outcome, self._about())
                 raise
+            signals.be_patient()
             return run.finish(outcome, self._about())
 
     def describe_agent(self) -> str:
@@ -136,10 +157,35 @@ class Session:
         return ", ".join(part for part in parts if part != "none")
 
     def _checkpoint(self) -> Checkpoint:
+        self._progress.lr = self.trainer.lr
         return Checkpoint(self.config, self._layout, self._progress, self.trainer.state())
 
     def _figures(self) -> dict[str, float]:
         return self.trainer.figures() | self.trainer.stages.drain()
+
+    def _leave_nothing_if_refused(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Some mistakes show only once the actors start, such as a Ray cluster that is not there."""
+        if kind is UsageError and self._folder and self._folder.is_new and not self._progress.frames:
+            self._folder.discard()
+
+    def _take_up_changes(self) -> None:
+        """Say how this start differs from the checkpoint's, and ease the run into that."""
+        before, config, progress = self._trained_with, self.config, self._progress
+        if changes := differences(before, config):
+            log.warning("going on with other settings than before: %s", ", ".join(changes.values()))
+        if any(key.startswith(("env_args.", "atari.")) for key in changes):
+            log.warning(
+                "the env is another, so the score and the best checkpoint start anew; the old best is set aside"
+            )
+            progress.scores, progress.own_score, progress.eval_score, progress.opening = [], None, None, None
+            with self.folder.writing():
+                set_best_aside(self.folder)
+        last = scheduled_rate(before.optim, progress.frames, before.frames) if progress.lr is None else progress.lr
+        self.trainer.lr, rate = last, scheduled_rate(config.optim, progress.frames, config.frames)
+        # A rate that the user has raised is theirs. One that the schedule raises is a surprise.
+        if progress.frames and rate * before.optim.lr > 1.2 * last * config.optim.lr:
+            frames = format_count(self.trainer.warm_up(progress.frames, last))
+            log.warning("the learning rate rises from %.2g to %.2g; it is warmed up over %s frames", last, rate, frames)
 
     def _announce(self) -> None:
         config = self.config

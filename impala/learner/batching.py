@@ -12,13 +12,18 @@ from impala.learner.store import Batch, Store
 from impala.report import Contribution
 from impala.trajectory import Unroll
 
+_OUTLIER = 200  # Times the usual size.
+
 
 class Entry(NamedTuple):
     """One env's unroll: where it is stored, and what the logs need of it, so that none is read back from a GPU."""
 
     slot: int
+    env: int
     frames: int
     confidence: float | None
+    rewarded: bool
+    outlier: float
     episodes: list[tuple[float, int, list[float]]]  # Score, length and the values of `log_info`.
 
 
@@ -34,13 +39,26 @@ def summarize(unroll: Unroll, slots: range, layout: Layout) -> list[Entry]:
     if layout.actions.kind != "Box":
         choices = unroll.logits.split(list(layout.actions.sizes), -1)
         confidences = torch.stack([logits.softmax(-1).amax(-1) for logits in choices]).mean((0, 1)).tolist()
-    entries = [Entry(*parts, []) for parts in zip(slots, frames.tolist(), confidences, strict=True)]
+    envs, rewarded = range(len(slots)), unroll.reward.any(0).tolist()
+    columns = zip(slots, envs, frames.tolist(), confidences, rewarded, _outliers(unroll), strict=True)
+    entries = [Entry._make([*parts, []]) for parts in columns]
     # An episode that ended on row 0 was counted by the unroll before.
     score, length, info = (rows.numpy()[1:] for rows in (unroll.score, unroll.length, unroll.info))
     ended = np.nonzero(length > 0)
     for env, *episode in zip(ended[1], *(rows[ended].tolist() for rows in (score, length, info)), strict=True):
         entries[env].episodes.append(tuple(episode))
     return entries
+
+
+def _outliers(unroll: Unroll) -> list[float]:
+    """For each env, its largest observation if that dwarfs those of the other steps, or else 0."""
+    found = np.zeros(unroll.width)
+    for rows in (rows for rows in unroll.observation.values() if rows.is_floating_point()):
+        sizes = rows.flatten(2).abs().amax(2).numpy()  # [T+1, B]
+        usual = np.sort(sizes, None)[sizes.size * 3 // 4]
+        if sizes.max() > _OUTLIER * usual > 0:
+            found = np.maximum(found, (sizes * (sizes > _OUTLIER * usual)).max(0))
+    return found.tolist()
 
 
 class Batcher:
@@ -87,4 +105,7 @@ def _describe(arrival: Arrival, version: int) -> Contribution:
         confidence=fmean(confidences) if confidences else None,
         episodes=[(score, length) for score, length, _ in episodes],
         infos=[info for *_, info in episodes],
+        by_env=[(entry.env, len(entry.episodes)) for entry in arrival.entries],
+        rewarded=any(entry.rewarded for entry in arrival.entries),
+        outlier=max(entry.outlier for entry in arrival.entries),
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from impala.config.schema import Config
+from impala.errors import Diverged
 from impala.learner.batching import Arrival, Batcher
 from impala.learner.bottleneck import Waits, diagnose
 from impala.learner.gateway import Gateway
@@ -72,6 +73,10 @@ class FleetFeed:
             self._taken, self._taken_at = taken[0].slots.tolist(), time.monotonic()
         return taken
 
+    def skip(self) -> None:
+        self._release(self._taken)
+        self._taken, self._taken_at = [], None
+
     def count_actors(self) -> int:
         with self._lock:
             return sum(actor.alive for actor in self._gateway.roster.actors.values())
@@ -129,11 +134,13 @@ class FleetFeed:
         try:
             with self._stages.timing("publish"):
                 weights = encode()  # Once it returns, the device has finished with the slots too.
+            with self._lock:
+                self._gateway.publish(version, weights)
+        except Diverged:
+            pass  # Actors keep what they have, and the learner's next check goes back to a checkpoint.
         except BaseException as error:
             self.fail(error)
             raise
-        with self._lock:
-            self._gateway.publish(version, weights)
         self._release(trained)
 
     def _pop(self) -> tuple[Batch, list[Contribution]] | None:
@@ -159,7 +166,7 @@ class FleetFeed:
                     with self._lock:
                         self._gateway.handle(incoming, time.monotonic())
                 with self._lock:
-                    if (now := time.monotonic()) > expired_at + _TICK:
+                    if (now := time.monotonic()) > expired_at + _TICK and not self._server.is_waking:
                         self._gateway.expire(expired_at := now)
                     self._gateway.serve(now, Pace(self._waiting.read(now), self._update_seconds))
         except BaseException as error:

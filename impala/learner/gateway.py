@@ -94,8 +94,9 @@ class Gateway:
     def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
         name, config = safe_name(hello.name), self._config
         if hello.protocol < protocol_needed(config):
-            remedy = "upgrade it there, or start the learner with --optim.lstm-segment 0"
-            raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's LSTM; {remedy}")
+            what, flag = ("torso", "--model.width") if config.model.width else ("LSTM", "--optim.lstm-segment")
+            remedy = f"upgrade it there, or start the learner with {flag} 0"
+            raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's {what}; {remedy}")
         for host in list(self.roster.hosts.values()):
             if host.id == hello.host or host.peer == peer:
                 self.peers.drop(host, "reconnects", now)

@@ -1,10 +1,14 @@
 """The learner loop."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Protocol
 
+from impala.errors import Diverged
 from impala.learner.store import Batch
 from impala.learner.trainer import Trainer
 from impala.report import Contribution, FleetStatus, Outcome
+from impala.run.proof import Proof
 from impala.run.recorder import Recorder
 from impala.run.stopping import Stopping
 
@@ -18,6 +22,9 @@ class Feed(Protocol):
     def take(self) -> tuple[Batch, list[Contribution]] | None:
         """Return the next batch and who played it, or None after a short wait for one."""
 
+    def skip(self) -> None:
+        """Let go of what was taken, which will not be trained on."""
+
     def count_actors(self) -> int: ...
 
     def status(self) -> FleetStatus: ...
@@ -25,15 +32,31 @@ class Feed(Protocol):
 
 def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Outcome:
     """Train until the run is over."""
-    feed.publish(run.progress.updates)
-    while (outcome := stopping.outcome(run.progress)) is None:
+    versions = itertools.count(run.progress.updates)  # They go on rising when the run goes back.
+    while True:
+        try:
+            feed.publish(next(versions))
+            outcome = _train(trainer, feed, run, stopping, versions)
+            trainer.check()
+            return outcome
+        except Diverged as error:
+            trainer.restore(run.roll_back(error))
+
+
+def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, versions: Iterator[int]) -> Outcome:
+    proof = Proof(stopping.config, run.progress)
+    while (outcome := stopping.outcome(run.progress, proof.is_due())) is None:
         if taken := feed.take():
             batch, contributions = taken
-            for _ in trainer.update(batch, run.progress.frames):
-                run.report_if_due()
-                if stopping.is_interrupted():  # A whole update can outlast the time that a supervisor allows.
-                    break
-            feed.publish(run.progress.updates + 1)
-            run.record_batch(contributions, feed.count_actors())
+            if proof.is_due():
+                proof.add(contributions)
+                feed.skip()
+            else:
+                for _ in trainer.update(batch, run.progress.frames):
+                    run.report_if_due()
+                    if stopping.is_interrupted():  # A whole update can outlast the time that a supervisor allows.
+                        break
+                feed.publish(next(versions))
+                run.record_batch(contributions, feed.count_actors())
         run.keep_up()
     return outcome

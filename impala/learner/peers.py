@@ -30,9 +30,11 @@ class Peers:
         self._log.write(logging.INFO, "left", f"{host} {why}")
 
     def refuse(self, peer: bytes | None, bad: BadMessage) -> None:
-        self.refused[bad.cause] += 1
         text = printable(str(bad)).replace("\n", " ")
-        self._log.write(logging.WARNING, bad.cause, f"refused: {text}")
+        # Actors give up on a learner that is stopped, and leave half-made connections and unread words behind.
+        if not (bad.cause in ("connection", "unexpected") and self._server.is_waking):
+            self.refused[bad.cause] += 1
+            self._log.write(logging.WARNING, bad.cause, f"refused: {text}")
         if peer:
             final = bad.cause in ("protocol", "full")
             refusal = Refusal(text=text, remedy="leave" if final else "none" if peer in self.hosts else "rejoin")

@@ -18,6 +18,8 @@ from impala.report import figure_name
 from impala.returns import clip_reward
 from impala.trajectory import Transitions, Unroll
 
+SPREADS = {"value_target": "value_target²", "value_error": "value_error²"}  # For the explained variance.
+
 
 class Figures(NamedTuple):
     names: tuple[str, ...]
@@ -47,6 +49,8 @@ class GradientStep:
         figures = {"loss": losses} | {figure_name(name): value for name, value in figures.items()}
         if wrong := [name for name, value in figures.items() if getattr(value, "shape", None) != moves.valid.shape]:
             raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
+        if figures.keys() >= SPREADS.keys():
+            figures |= {square: figures[name].square() for name, square in SPREADS.items()}
         shares = moves.valid / moves.valid.sum().clamp_(min=1)
 
         for parameter, gradient in self._own_gradients.items():

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from impala.algorithms.base import Algorithm
-from impala.config.schema import Config
-from impala.errors import RunError
+from impala.config.schema import Config, OptimConfig
+from impala.errors import Diverged
 from impala.learner.graphs import Graphed
 from impala.learner.replay import Replay
 from impala.learner.stages import Stages
-from impala.learner.step import Figures, GradientStep
+from impala.learner.step import SPREADS, Figures, GradientStep
 from impala.learner.store import Batch, Picks, Store
 from impala.run.checkpoints import check_fit
+from impala.soundness import check_sound
 from impala.trajectory import segment_count
 
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
@@ -37,7 +38,8 @@ class Trainer:
         self._total_frames = config.frames
         self._shuffler = np.random.default_rng(config.seed)
         self._replay = Replay(config, self._shuffler) if config.replay.ratio else None
-        self._lr = 0.0
+        self.lr = 0.0  # Of the last update.
+        self._ramp = 0, 0, 0.0  # A warm-up's first frame, length and first rate.
         self._sums: dict[tuple[str, ...], Tensor] = {}  # By their names, which a user's loss may vary.
         self._steps: Counter[tuple[str, ...]] = Counter()
 
@@ -47,8 +49,8 @@ class Trainer:
             self.agent.observe(batch.store.gather(self._sample(batch)))
             minibatches = self.deal(self._replay.mix(batch) if self._replay else batch)
         self.algorithm.begin_batch(frames)
-        self._lr = self._rate(frames)
-        self.step.lr.fill_(self._lr)
+        self.lr = self._rate(frames)
+        self.step.lr.fill_(self.lr)
         for picks in minibatches:
             names, values = (self._train or self._gather_and_step)(batch.store, picks)
             self._sums[names] = values + self._sums.get(names, 0)
@@ -56,18 +58,33 @@ class Trainer:
             yield
 
     def figures(self) -> dict[str, float]:
-        """Return the means since the last call. It waits for the device, and raises if a gradient was not finite."""
+        """Return the means since the last call, after a `check`."""
+        self.check()
         sums, steps, self._sums, self._steps = self._sums, self._steps, {}, Counter()
         totals: defaultdict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
         for names, tensor in sums.items():
-            values = tensor.tolist()
-            if not math.isfinite(sum(values[len(names) :])):
-                raise RunError("the gradient is not finite; lower --optim.lr, or clip rewards with --loss.reward-clip")
-            for name, value in zip((*names, "grad_norm"), values, strict=False):
+            for name, value in zip((*names, "grad_norm"), tensor.tolist(), strict=False):
                 totals[name] += value
                 counts[name] += steps[names]
-        return {name: total / counts[name] for name, total in totals.items()} | ({"lr": self._lr} if sums else {})
+        means = {name: total / counts[name] for name, total in totals.items()} | ({"lr": self.lr} if sums else {})
+        if means.keys() >= set(SPREADS.values()):
+            whole, unexplained = (max(0.0, means.pop(square) - means[name] ** 2) for name, square in SPREADS.items())
+            # Targets that are all but equal leave nothing to explain.
+            means["explained_variance"] = 1 - unexplained / max(whole, (0.03 * means["value_target"]) ** 2, 1e-20)
+        return means
+
+    def check(self) -> None:
+        """Wait for the device, and raise if training has diverged."""
+        if not all(tensor[len(names) :].isfinite().all() for names, tensor in self._sums.items()):
+            raise Diverged("the gradient is not finite")
+        if self._sums:
+            check_sound(self.state())
+
+    def warm_up(self, frames: int, lr: float) -> int:
+        """Rise from `lr` to the scheduled rate, from `frames` on. Return the frames that it takes."""
+        self._ramp = frames, max(1, min(self._total_frames - frames, frames) // 10), lr
+        return self._ramp[1]
 
     def state(self) -> dict[str, Tensor]:
         """Name every tensor that training changes. They are the live ones, not copies."""
@@ -77,7 +94,7 @@ class Trainer:
         return state | ({_VALUE_MEAN: self.agent.value.mean} if self.agent.value.adaptive else {})
 
     def restore(self, saved: dict[str, Tensor]) -> None:
-        state = self.state()
+        state, self._sums, self._steps = self.state(), {}, Counter()
         saved = {name: torch.zeros(()) for name in state.keys() & {_VALUE_MEAN}} | saved
         check_fit(saved, state)
         for name, value in state.items():
@@ -109,7 +126,11 @@ class Trainer:
         return batch.store.pick([(row, batch.slots[env])], steps=0)[0]
 
     def _rate(self, frames: int) -> float:
-        optim = self._optim
-        left = max(0.0, 1 - frames / self._total_frames)
-        share = {"constant": 1, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}[optim.schedule]
-        return optim.lr * share / math.sqrt(1 + frames / (optim.decay_frames or math.inf))
+        rate, (began, length, lr) = scheduled_rate(self._optim, frames, self._total_frames), self._ramp
+        return rate if frames >= began + length else min(rate, lr + (rate - lr) * (frames - began) / length)
+
+
+def scheduled_rate(optim: OptimConfig, frames: int, total: int) -> float:
+    left = max(0.0, 1 - frames / total)
+    share = {"constant": 1, "linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}[optim.schedule]
+    return optim.lr * share / math.sqrt(1 + frames / (optim.decay_frames or math.inf))

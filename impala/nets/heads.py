@@ -42,6 +42,10 @@ class Categorical(nn.Module):
         """Turn an action into `code_size` numbers that a net can take."""
         return functional.one_hot(action, self.code_size).float()
 
+    def figures(self, logits: Tensor) -> dict[str, Tensor]:
+        """What is worth logging of this kind of policy."""
+        return {}
+
     def _log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
@@ -124,6 +128,9 @@ class Gaussian(nn.Module):
 
     def code(self, action: Tensor) -> Tensor:
         return action.clamp(-1, 1)
+
+    def figures(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"action_std": logits[..., self.code_size :].exp().mean(-1)}
 
 
 def make_policy(features: int, actions: Actions, epsilon_greedy: bool) -> Categorical | Gaussian:

@@ -17,6 +17,7 @@ class Normalizer(nn.Module):
     """
 
     LIMIT = 5.0
+    _REACH = 30.0  # Deviations.
 
     count: Tensor
     mean: Tensor
@@ -28,6 +29,7 @@ class Normalizer(nn.Module):
         super().__init__()
         self._is_image = item.kind == "image"
         self._adaptive = adaptive
+        self._may_be_new = True
         self._span = item.span
         # One grey level squared, so that a pixel which never changed does not amplify noise.
         self._floor = (item.span / 255) ** 2 if self._is_image else 1e-8
@@ -44,6 +46,8 @@ class Normalizer(nn.Module):
     def update(self, x: Tensor) -> None:  # [N, *shape]
         if not self._adaptive:
             return
+        if x.is_floating_point():
+            x = self._tamed(x)
         mean = x.mean(0, dtype=torch.float32)
         variance = (x - mean).square_().mean(0)
         self.count += len(x)
@@ -65,6 +69,16 @@ class Normalizer(nn.Module):
             for source, target in zip(x.split(piece), out.split(piece), strict=True):
                 target.copy_(self._standardize(source))
         return out.permute(0, 3, 1, 2) if self._is_image else out
+
+    def _tamed(self, x: Tensor) -> Tensor:
+        """Pull outliers in, or one would flatten its feature for good. A lasting change still comes through."""
+        middle, spread = self.mean, self.variance.sqrt()
+        if self._may_be_new:
+            self._may_be_new, is_new = False, self.count == 0
+            middle = x.median(0).values.where(is_new, middle)
+            spread = (x - middle).abs_().median(0).values.where(is_new, spread)
+        reach = (self._REACH * spread).masked_fill_(spread.square() < self._floor, torch.inf)  # It has not varied yet.
+        return x.clamp(middle - reach, middle + reach)
 
     def _standardize(self, x: Tensor) -> Tensor:
         x = x.to(torch.float32, copy=True)

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +16,17 @@ from torch import Tensor
 
 from impala.config.layers import from_toml, to_toml
 from impala.config.schema import Config
-from impala.errors import RunError, UsageError
+from impala.errors import Diverged, UsageError
 from impala.layout import Layout
 from impala.report import Progress
-from impala.run.folder import RunFolder
+from impala.run.folder import CHECKPOINT_NAME, RunFolder
+from impala.soundness import check_sound
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 KEEP_LAST = 3
 AGENT = "algorithm.agent."  # How the names of the agent's tensors begin.
-_NAME = re.compile(r"\d{15}\.safetensors")
 
 
 class Damaged(Exception):
@@ -39,6 +38,11 @@ class Checkpoint(NamedTuple):
     layout: Layout
     progress: Progress
     tensors: dict[str, Tensor]
+
+    def copy(self, device: str | None = None) -> "Checkpoint":
+        """One that training will not change."""
+        tensors = {name: value.to(device, copy=True) for name, value in self.tensors.items()}
+        return self._replace(progress=dataclasses.replace(self.progress), tensors=tensors)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -53,8 +57,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise Damaged("its checksum does not match")
         if version <= FORMAT:
             layout = Layout.model_validate_json(metadata["layout"])
-            progress = TypeAdapter(Progress).validate_json(metadata["progress"])
-            return Checkpoint(from_toml(metadata["config"]), layout, progress, tensors)
+            layout = layout.model_copy(update={"spaces": metadata.get("spaces")})
+            return Checkpoint(from_toml(metadata["config"]), layout, _progress(metadata), tensors)
     except UsageError as error:  # From its config, which the checksum shows to be whole.
         raise UsageError(f"{path} has settings that this impala-rl cannot read; upgrade it\n{error}") from None
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
@@ -63,16 +67,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """Return the newest checkpoint that is whole, or None for a run that has not saved yet."""
-    paths = checkpoint_paths(folder)
+    """Return the newest checkpoint that is whole and, if any is, sound; or None for a run that has not saved yet."""
+    paths, ruin = checkpoint_paths(folder), None
     for path in reversed(paths):
         try:
-            return read_checkpoint(path)
+            check_sound((checkpoint := read_checkpoint(path)).tensors)
+            return checkpoint
         except Damaged as error:
             log.warning("skipping the damaged checkpoint %s (%s)", path, error)
-    if paths:
+        except Diverged as error:  # Earlier releases saved such.
+            log.warning("training had diverged in the checkpoint %s: %s", path, error)
+            ruin = checkpoint
+    if paths and ruin is None:
         raise UsageError(f"every checkpoint in {folder.checkpoints} is damaged; restore one, or choose another --run")
-    return None
+    return ruin
 
 
 def find_checkpoint(path: Path) -> Checkpoint:
@@ -87,6 +95,32 @@ def find_checkpoint(path: Path) -> Checkpoint:
     if checkpoint := newest_checkpoint(RunFolder(path)):
         return checkpoint
     raise UsageError(f"{path} is neither a checkpoint nor a run folder that holds one")
+
+
+def best_checkpoint(path: Path) -> Checkpoint:
+    """Read the checkpoint of a run folder whose own weights scored best; of equals, the older."""
+    folder = RunFolder(path)
+    if not os.path.isdir(path):  # noqa: PTH112 - it never raises
+        raise UsageError(f"{path} is not a run folder, so it has no best checkpoint")
+    labels = {file: label(file) for file in [folder.best, *checkpoint_paths(folder)]}
+    ranks = {file: (-p.own_score, p.frames) for file, p in labels.items() if p and p.own_score is not None}
+    for file in sorted(ranks, key=ranks.__getitem__):
+        try:
+            return read_checkpoint(file)
+        except Damaged as error:
+            log.warning("skipping the damaged checkpoint %s (%s)", file, error)
+    checkpoint = find_checkpoint(path)
+    log.warning("%s has finished too few episodes to have a best checkpoint; taking its newest", path)
+    return checkpoint
+
+
+def label(path: Path) -> Progress | None:
+    """Read a checkpoint's progress alone, unchecked."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return _progress(file.metadata())
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return None
 
 
 def agent_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -107,39 +141,44 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in checkpoint.tensors.items()
     }
-    if not all(value.isfinite().all() for value in tensors.values()):
-        raise RunError("the weights are not finite, and were not saved; lower --optim.lr and start again")
+    check_sound(tensors)
     metadata = {
         "format": str(FORMAT),
         "config": to_toml(checkpoint.config),
         "layout": checkpoint.layout.model_dump_json(),
         "progress": json.dumps(dataclasses.asdict(checkpoint.progress)),
     }
+    metadata |= {"spaces": checkpoint.layout.spaces} if checkpoint.layout.spaces else {}
     metadata["checksum"] = _checksum(metadata, tensors)
     return safetensors.torch.save(tensors, metadata)
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Write it, and then delete all but the last few and the best."""
-    folder.replace(folder.checkpoints / f"{checkpoint.progress.frames:015}.safetensors", checkpoint_bytes(checkpoint))
-    paths = checkpoint_paths(folder)
-    best = max(reversed(paths), key=_score)
-    for path in paths[:-KEEP_LAST]:
-        if path != best:
-            path.unlink()
+    """Write it, and then delete all but the last few, and the best by the running score and by their own."""
+    folder.replace(checkpoint_path(folder, checkpoint.progress), checkpoint_bytes(checkpoint))
+    labels = {path: label(path) or Progress() for path in checkpoint_paths(folder)}
+    kept = list(labels)[-KEEP_LAST:]
+    for kind in ("score", "own_score"):
+        scores = {path: score for path, progress in labels.items() if (score := getattr(progress, kind)) is not None}
+        kept += sorted(scores, key=lambda path: -scores[path])[:1]  # Of equals, the older.
+    for path in labels.keys() - kept:
+        path.unlink()
+
+
+def checkpoint_path(folder: RunFolder, progress: Progress) -> Path:
+    return folder.checkpoints / f"{progress.frames:015}.safetensors"
 
 
 def checkpoint_paths(folder: RunFolder) -> list[Path]:
-    return sorted(path for path in folder.checkpoints.glob("*") if _NAME.fullmatch(path.name))
+    return sorted(path for path in folder.checkpoints.glob("*") if CHECKPOINT_NAME.fullmatch(path.name))
 
 
-def _score(path: Path) -> float:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            score = TypeAdapter(Progress).validate_json(file.metadata()["progress"]).score
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        score = None
-    return -float("inf") if score is None else score
+def _progress(metadata: dict[str, str]) -> Progress:
+    progress = TypeAdapter(Progress).validate_json(metadata["progress"])
+    if "own_score" not in json.loads(metadata["progress"]):  # An earlier release, whose word is all there is.
+        own_score = progress.score if len(progress.scores) >= progress.window else None
+        return dataclasses.replace(progress, own_score=own_score, rewarded=True)
+    return progress
 
 
 def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:

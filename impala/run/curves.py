@@ -3,7 +3,9 @@
 import csv
 import json
 import logging
+import math
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,13 +16,13 @@ from impala.config.defaults import flatten
 from impala.config.layers import read_layer
 from impala.errors import UsageError
 from impala.run.folder import RunFolder
-from impala.text import printable
+from impala.text import printable, suggest
 
 log = logging.getLogger(__name__)
 
 Axis = Literal["frames", "seconds"]
 _POINTS = 200
-_NOT_COMPARED = ("seed", "max_time", "stop_at_score", "checkpoint_every", "eval.", "log_info")
+_NOT_COMPARED = ("seed", "max_time", "stop_at_score", "checkpoint_every", "eval.", "log_info", "track")
 
 
 class Curve(NamedTuple):
@@ -29,17 +31,19 @@ class Curve(NamedTuple):
     scores: NDArray[Any]  # [runs, points]; NaN before a run's first score, and its last score after it has ended
 
 
-def read_curves(runs: list[Path], axis: Axis) -> list[Curve]:
+def read_curves(runs: list[Path], axis: Axis, key: str = "score") -> list[Curve]:
     """Group runs that differ only in their seeds, and label each group by what sets it apart."""
     groups: defaultdict[frozenset[tuple[str, str]], list[NDArray[Any]]] = defaultdict(list)
+    seen: set[str] = set()
     for folder in map(RunFolder, runs):
         settings = _settings(folder)
-        if len(points := _points(folder, axis)):
+        if len(points := _points(folder, axis, key, seen)):
             groups[settings].append(points)
         else:
-            log.warning("leaving out %s, which has no score yet", folder.path)
+            log.warning("leaving out %s, which has no %s yet", folder.path, key)
     if not groups:
-        raise UsageError("none of the runs has a score yet")
+        choices = f"{suggest(key, seen) or '; they have ' + ', '.join(sorted(seen))}" if key != "score" and seen else ""
+        raise UsageError(f"none of the runs has {'a score' if key == 'score' else repr(key)} yet{choices}")
     shared = frozenset.intersection(*groups)
     curves = []
     for settings, members in groups.items():
@@ -64,7 +68,7 @@ def write_csv(curves: list[Curve], axis: Axis, path: Path) -> None:
             writer.writerows([text, *(f"{value:.10g}" for value in row)] for row in zip(*columns, strict=True))
 
 
-def draw(curves: list[Curve], axis: Axis, path: Path) -> None:
+def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
@@ -74,7 +78,7 @@ def draw(curves: list[Curve], axis: Axis, path: Path) -> None:
         lines += axes.plot(x, np.nanmean(scores, 0))
         axes.fill_between(x, np.nanmin(scores, 0), np.nanmax(scores, 0), color=lines[-1].get_color(), alpha=0.2, lw=0)
         labels.append(label[:100].replace("$", r"\$") + (f" ({len(scores)} runs)" if len(scores) > 1 else ""))
-    axes.set(xlabel=axis, ylabel="score")
+    axes.set(xlabel=axis, ylabel=printable(key).replace("$", r"\$"))
     axes.grid(alpha=0.3)
     axes.legend(lines, labels, frameon=False)
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
@@ -87,11 +91,34 @@ def _settings(folder: RunFolder) -> frozenset[tuple[str, str]]:
     return frozenset((key, str(value)) for key, value in flat.items() if not key.startswith(_NOT_COMPARED))
 
 
-def _points(folder: RunFolder, axis: Axis) -> NDArray[Any]:
+def _points(folder: RunFolder, axis: Axis, key: str, seen: set[str]) -> NDArray[Any]:
+    """Return the means within equal stretches of the axis, which double in width as a long log streams past."""
+    path = folder.episodes if key == "score" and folder.episodes.exists() else folder.metrics
+    stretches: dict[int, list[float]] = {}  # The sums of x, y and 1.
+    width = 2.0**-10
+    for x, y in _pairs(path, axis, key, seen):
+        while x >= 2 * _POINTS * width:
+            halves, stretches, width = stretches, {}, 2 * width
+            for place, sums in halves.items():
+                stretches[place // 2] = list(np.add(stretches.get(place // 2, 0), sums))
+        sums = stretches.setdefault(int(x / width), [0.0, 0.0, 0])
+        sums[:] = sums[0] + x, sums[1] + y, sums[2] + 1
+    return np.array([(x / count, y / count) for _, (x, y, count) in sorted(stretches.items())])
+
+
+def _pairs(path: Path, axis: Axis, key: str, seen: set[str]) -> Iterator[tuple[float, float]]:
+    number = 0
     try:
-        # The last piece is empty, or a line that is being written.
-        lines = [json.loads(line) for line in folder.metrics.read_bytes().split(b"\n")[:-1]]
-        points = np.array([(line[axis], line["score"]) for line in lines if line["score"] is not None], float)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"cannot read {folder.metrics}: {error}") from None
-    return points
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):  # noqa: B007
+                if line.endswith(b"\n") and not line.isspace():  # The last may be being written.
+                    record = json.loads(line)
+                    x, y = float(record[axis]), record.get(key)
+                    if y is None:
+                        seen.update(record)
+                    elif math.isfinite(y) and 0 <= x < math.inf:
+                        yield x, y
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        raise UsageError(f"line {number} of {path} is not a record with {axis} and {key}; mend or delete it") from None

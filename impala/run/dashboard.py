@@ -4,8 +4,12 @@ They are written here and now with tensorboardX's encoders, and no file stays op
 three descriptors, and after a write error it blocks for ever.
 """
 
+import contextlib
+import mmap
+import re
 import struct
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
-from tensorboardX.summary import custom_scalars
+from tensorboardX.summary import custom_scalars, hparams
 
 MAX_CHARTED_ACTORS = 1024  # In each start.
 MAX_NAMED_ACTORS = 128  # The first of them, which also have tags of their own in the learner's folder.
@@ -21,16 +25,20 @@ MAX_NAMED_ACTORS = 128  # The first of them, which also have tags of their own i
 _OVERLAID = ("score", "episode_length", "highest_action_probability", "lag", "frames_per_second")
 _LENGTH = struct.Struct("<Q")
 _CRC = struct.Struct("<I")
+_HEADER = re.compile(rb"(?=(?P<length>...\0{5})(?P<crc>....)\x09)", re.DOTALL)  # An event opens with its time, field 1.
 
 
 class Dashboard:
-    def __init__(self, folder: Path, frames: int) -> None:
+    def __init__(self, folder: Path, frames: int, settings: dict[str, Any]) -> None:
         self._folder = folder
         self._path = _new_file(self._folder)
         self._actor_paths: dict[str, Path] = {}
         self._named: set[str] = set()
         overlays = {name: ["Multiline", [f"actor/{name}$"]] for name in _OVERLAID}
         _write(self._path, summary=custom_scalars({"All actors": overlays}), step=frames)
+        plain = {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
+        # Only this run's own record: TensorBoard then takes the columns from all the runs that it shows.
+        _write(self._path, summary=hparams(plain, {})[1], step=frames)
 
     def add(self, frames: int, learner: dict[str, float], actors: dict[str, dict[str, float]]) -> None:
         scalars = _under("learner", learner)
@@ -70,17 +78,11 @@ def _write(path: Path, **fields: Any) -> None:
         file.write(length + _CRC.pack(masked_crc32c(length)) + event + _CRC.pack(masked_crc32c(event)))
 
 
-def bytes_up_to(path: Path, frames: int) -> int:
-    """Count the bytes before the first event that is torn or later than `frames`."""
-    size, keep = path.stat().st_size, 0
-    with path.open("rb") as file:
-        while keep + (head := _LENGTH.size + _CRC.size) <= size:
-            file.seek(keep)
-            (length,) = _LENGTH.unpack_from(file.read(head))
-            try:
-                if keep + head + length + _CRC.size > size or Event.FromString(file.read(length)).step > frames:
-                    break
-            except DecodeError:
-                break
-            keep += head + length + _CRC.size
-    return keep
+def events_from(data: mmap.mmap, place: int) -> Iterator[tuple[int, int, float]]:
+    """Yield the end, the step and 0 for each whole event that starts at `place` or later. Its header is checksummed."""
+    for header in _HEADER.finditer(data, place):
+        (length,), start = _LENGTH.unpack(header["length"]), header.start() + _LENGTH.size + _CRC.size
+        end = start + length + _CRC.size
+        if _CRC.pack(masked_crc32c(header["length"])) == header["crc"] and end <= len(data):
+            with contextlib.suppress(DecodeError):
+                yield end, Event.FromString(data[start : start + length]).step, 0.0

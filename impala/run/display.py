@@ -1,5 +1,6 @@
 """Progress on stderr: a live display on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import logging
 import sys
 import time
@@ -29,6 +30,7 @@ class Display:
         self._scores: deque[float] = deque(maxlen=1000)
         self._line_at = time.monotonic()
         self._advice = ""
+        self._said: set[str] = set()  # Remedies.
         self._live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
 
     def __enter__(self) -> Self:
@@ -38,7 +40,8 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._live.stop()
+            with contextlib.suppress(OSError):
+                self._live.stop()
 
     def show(self, status: Status, progress: Progress) -> None:
         if status.score is not None:
@@ -51,15 +54,24 @@ class Display:
             f"{format_duration(progress.seconds)} gone",
             *self._time_left(status),
         ]
-        advice = f"bottleneck: {status.bottleneck}; {status.advice}"
+        advice, is_unwell = f"bottleneck: {status.bottleneck}; {status.advice}", bool(status.health)
         if self._live:
             headline = Text.assemble((score, "bold"), "  ", (trend(list(self._scores)), "cyan"))
             bar = ProgressBar(self._config.frames, status.frames, width=72)
-            self._live.update(Group(headline, bar, Text("\n" + "  ".join(facts)), Text(advice, "dim")), refresh=True)
-        elif time.monotonic() - self._line_at >= clock.PLAIN_LINE_EVERY:
+            lines = Text("\n" + "  ".join(facts)), Text(advice, "dim"), *[Text(status.health, "yellow")] * is_unwell
+            with contextlib.suppress(OSError):  # A closed terminal must not end a run.
+                self._live.update(Group(headline, bar, *lines), refresh=True)
+            return
+        if is_unwell and (ailment := status.health.rpartition(";")[2]) not in self._said:
+            self._said.add(ailment)
+            log.warning("%s", status.health)
+        if time.monotonic() - self._line_at >= clock.PLAIN_LINE_EVERY:
             self._line_at = time.monotonic()
             log.info("%s", "  ".join([score, *facts]))
-            if not status.frames_per_second and advice != self._advice:
+            if (
+                not (status.frames_per_second or progress.has_reached(self._config.stop_at_score))
+                and advice != self._advice
+            ):
                 log.info("waiting for unrolls; %s", advice)
                 self._advice = advice
 

@@ -7,20 +7,26 @@ import time
 from pathlib import Path
 from typing import Any
 
-from impala.report import COUNTERS, Contribution, Evaluation, FleetStatus, Outcome, Progress, Status
+from impala.config.defaults import flatten
+from impala.report import COUNTERS, Contribution, Evaluation, FleetStatus, Outcome, Row, Status
+from impala.run.checkpoints import Checkpoint
 from impala.run.dashboard import Dashboard
 from impala.run.folder import RunFolder
+from impala.run.health import Health
 from impala.run.tally import Tally
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, progress: Progress, log_info: list[str]) -> None:
+    def __init__(self, folder: RunFolder, start: Checkpoint) -> None:
+        config, layout, progress, _ = start
         self.reported_at = time.monotonic()
         self._folder, self._progress = folder, progress
-        self._log_info, self._unchecked = log_info, set(log_info)
-        self._dashboard, self._charted_frames = Dashboard(folder.tensorboard, progress.frames), progress.frames
+        self._log_info, self._unchecked = config.log_info, set(config.log_info)
+        self._dashboard = Dashboard(folder.tensorboard, progress.frames, flatten(config.model_dump(exclude_none=True)))
+        self._charted_frames = progress.frames
+        self._health = Health(config, layout, progress)
         self._total = Tally(self.reported_at)
         self._tallies: dict[str, Tally] = {}
         self._episodes: list[dict[str, Any]] = []
@@ -31,6 +37,7 @@ class Journal:
             self._tallies[part.actor] = Tally(self.reported_at)
         self._tallies[part.actor].add(part, infos)
         self._total.add(part, infos)
+        self._health.note(part)
         stamp = {"frames": self._progress.frames, "seconds": self._progress.seconds, "actor": part.actor}
         for (score, length), info in zip(part.episodes, infos, strict=True):
             self._episodes.append(stamp | {"score": score, "length": length} | ({"info": info} if info else {}))
@@ -39,7 +46,7 @@ class Journal:
         _append(self._folder.evaluations, [{"frames": frames, "seconds": self._progress.seconds, **dict(result)}])
         self._dashboard.add_scalars(frames, {"eval/mean": result.mean, "eval/stderr": result.stderr})
 
-    def report(self, figures: dict[str, float], fleet: FleetStatus, outcome: Outcome | None) -> Status:
+    def report(self, figures: dict[str, float], fleet: FleetStatus, outcome: Outcome | None) -> tuple[Status, Row]:
         """Write all that has come since the last report."""
         now = self.reported_at = time.monotonic()
         progress, total = self._progress, self._total
@@ -56,15 +63,17 @@ class Journal:
                 actor.alive, actor.state = False, "gone"
         headline = dict(fleet) | {"frames_per_second": total.frames_per_second, "lag": total.lag, "time": time.time()}
         status = Status(**headline, state=outcome or "running", frames=progress.frames, score=progress.score)
+        row = {name: getattr(progress, name) for name in COUNTERS} | figures
+        status.health = self._health.diagnose(row)
 
         episodes, self._episodes = self._episodes, []
         _append(self._folder.episodes, episodes)
-        _append(self._folder.metrics, [{name: getattr(progress, name) for name in COUNTERS} | figures])
+        _append(self._folder.metrics, [row])
         self._folder.replace(self._folder.status, status.model_dump_json(indent=2).encode(), durable=False)
         if progress.frames > self._charted_frames:
             self._charted_frames = progress.frames
             self._dashboard.add(progress.frames, figures, by_actor)
-        return status
+        return status, row
 
     def _named(self, values: list[float]) -> dict[str, float]:
         named = {key: value for key, value in zip(self._log_info, values, strict=True) if math.isfinite(value)}

@@ -1,13 +1,18 @@
 """Counts a run's progress, and calls on the journal, the checkpoints and the evaluator when each is due."""
 
 import json
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from impala import clock
-from impala.errors import RunError
-from impala.report import COUNTERS, MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Status
+from impala.config.units import format_count
+from impala.errors import Diverged, RunError
+from impala.report import COUNTERS, MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Row, Status
+from impala.run.best import Best
 from impala.run.checkpoints import Checkpoint, save_checkpoint
 from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
@@ -16,31 +21,39 @@ from impala.run.rewind import rewind
 from impala.run.save_timer import SaveTimer
 from impala.run.stopping import reached_goal
 
+log = logging.getLogger(__name__)
+
+_MAX_DIVERGENCES = 3  # From one checkpoint, or within this many seconds:
+_RECENT = 600.0
+
 
 class Sources(NamedTuple):
     """What a recorder asks of the rest of the learner."""
 
     checkpoint: Callable[[], Checkpoint]  # Of the run as it is now, with the live progress.
-    figures: Callable[[], dict[str, float]]  # Since the last call.
+    figures: Callable[[], dict[str, float]]  # Since the last call. It raises `Diverged`.
     fleet: Callable[[], FleetStatus]
     show: Callable[[Status, Progress], None]
+    hook: Callable[[Row], None]
 
 
 class Recorder:
     def __init__(self, folder: RunFolder, sources: Sources, evaluator: Evaluator, began: float) -> None:
         """Take over the folder where the run now stands. `began` is the command's start, by `time.monotonic`."""
-        self._config, _, self.progress, _ = sources.checkpoint()
+        self._config, _, self.progress, _ = start = sources.checkpoint()
         self._folder, self._sources, self._evaluator, self._began = folder, sources, evaluator, began
-        self._before = Progress(**vars(self.progress))  # The counters of earlier starts.
+        self._saved = start.copy("cpu")  # The last checkpoint, to go back to.
+        self._before = self._saved.progress  # The counters of earlier starts.
         self._save_timer = SaveTimer(self._config.checkpoint_every, time.monotonic())
-        self._is_saved = True
-        with folder.writing():
-            rewind(folder, self._config, self.progress)
-            self._journal = Journal(folder, self.progress, self._config.log_info)
+        self._divergences: list[tuple[float, int]] = []  # When, and back to how many frames.
+        self._is_ruined = False
+        self._journal = self._rewound()
+        self._best = Best(folder, sources.checkpoint)
 
     def record_batch(self, parts: list[Contribution], actors: int) -> None:
-        self._clocked().add_batch(parts, window=max(MIN_WINDOW, actors * self._config.fleet.envs))
-        self._is_saved = False
+        envs = actors * self._config.fleet.envs
+        self._clocked().add_batch(parts, window=max(MIN_WINDOW, envs))
+        self._best.note(parts, envs)
         for part in parts:
             self._journal.add(part)
 
@@ -48,7 +61,7 @@ class Recorder:
         """Write whatever is due. Call it between updates."""
         with self._folder.writing():
             if evaluated := self._evaluator.tend(self.progress.frames, self._sources.checkpoint):
-                self._clocked().eval_score, self._is_saved = evaluated.result.mean, False
+                self._clocked().eval_score = evaluated.result.mean
                 self._journal.add_evaluation(evaluated.frames, evaluated.result)
                 if self._config.eval.decides and reached_goal(self._config, self.progress) == "solved":
                     self._folder.replace(self._folder.passed, evaluated.checkpoint)  # Training has moved on from it.
@@ -62,43 +75,71 @@ class Recorder:
         if time.monotonic() - self._journal.reported_at >= clock.REPORT_EVERY:
             self._report(None)
 
+    def roll_back(self, error: Diverged) -> dict[str, Tensor]:
+        """Go back to the last checkpoint, and return its tensors. Raises RunError if that keeps happening."""
+        now, frames = time.monotonic(), self._saved.progress.frames
+        self._divergences = [(at, to) for at, to in self._divergences if to == frames or now - at < _RECENT]
+        self._divergences.append((now, frames))
+        if len(self._divergences) >= _MAX_DIVERGENCES:
+            self._is_ruined = True
+            remedy = "lower --optim.lr, or clip rewards with --loss.reward-clip, and start again with the same --run"
+            raise RunError(f"training keeps diverging ({error}); {remedy}")
+        log.warning("training has diverged (%s); going back to %s frames", error, format_count(frames))
+        self._evaluator.close()
+        vars(self.progress).update(vars(self._saved.progress))
+        self._journal = self._rewound()
+        self._best.forget_recent()
+        return self._saved.tensors
+
     def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
         """Write the last report, checkpoint and summary. Each is tried even if the one before fails."""
         try:
             try:
                 self._report(outcome)
             finally:
-                self._save()
-        except Exception:
+                self._save(is_last=True)
+        except BaseException:
             outcome = "failed"
             raise
         finally:
-            names = *COUNTERS, "eval_score", "bytes_received", "bytes_sent"
-            summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}, **about}
+            names = *COUNTERS, "own_score", "eval_score", "bytes_received", "bytes_sent"
+            scores = [score for score in (self._best.score, self.progress.own_score) if score is not None]
+            summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}}
+            summary |= {"best_score": max(scores, default=None), **about}
             with self._folder.writing():
                 self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
+
+    def _rewound(self) -> Journal:
+        with self._folder.writing():
+            rewind(self._folder, self._saved)
+            return Journal(self._folder, self._saved._replace(progress=self.progress))
 
     def _clocked(self) -> Progress:
         self.progress.seconds = round(self._before.seconds + time.monotonic() - self._began, 3)
         return self.progress
 
-    def _save(self) -> None:
-        if not self._is_saved:
-            with self._folder.writing():
-                save_checkpoint(self._folder, self._sources.checkpoint())
-            self._is_saved = True
+    def _save(self, is_last: bool = False) -> None:
+        news = [(side.updates, side.own_score, side.eval_score) for side in (self.progress, self._saved.progress)]
+        with self._folder.writing():
+            if self._is_ruined:
+                save_checkpoint(self._folder, self._saved)  # It may be the run's start, which no file holds.
+            elif news[0] != news[1] or (is_last and self.progress.updates):  # So that it is as late as the logs.
+                save_checkpoint(self._folder, checkpoint := self._sources.checkpoint().copy("cpu"))
+                self._saved = checkpoint
+            self._best.save(self._saved.tensors)
 
     def _report(self, outcome: Outcome | None) -> None:
         try:
             figures = self._sources.figures()
-        except RunError:  # Training has diverged, so the last checkpoint must stay the last.
-            self._is_saved = True
-            self._report("failed")
-            raise
+        except Diverged:
+            if outcome is None:
+                raise
+            self._is_ruined, figures = True, {}
         progress, fleet = self._clocked(), self._sources.fleet()
         progress.bytes_received = self._before.bytes_received + fleet.bytes_received
         progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent
         with self._folder.writing():
-            status = self._journal.report(figures, fleet, outcome)
+            status, row = self._journal.report(figures, fleet, outcome)
         self._sources.show(status, progress)
+        self._sources.hook(row)

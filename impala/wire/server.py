@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import hmac
+import math
 import socket
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from impala.wire.address import Address
 from impala.wire.keys import derive_keys
 from impala.wire.messages import MAX_HEADER_BYTES, BadMessage, Message, decode, encode
 
+_PAUSE = 2.0  # Seconds; far longer than any caller waits in `receive`.
 _MESSAGES_A_POLL = 64
 _FAREWELL_MS = 1000
 
@@ -31,6 +34,7 @@ class Server:
         self.bytes_received = self.bytes_sent = 0
         self._max_payload = max_payload
         self._heard: set[int] = set()  # The open connections that have carried a message, by descriptor.
+        self._looked_at, self._woke_at = math.inf, -math.inf
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._context = zmq.Context()
@@ -59,9 +63,16 @@ class Server:
             self.close()
             raise
 
+    @property
+    def is_waking(self) -> bool:
+        """Whether this process has just been continued after a stop, so that what it hears is stale, or yet to come."""
+        self._note_pause()
+        return self._looked_at < self._woke_at + _PAUSE
+
     def receive(self, timeout: float) -> Iterator[Incoming]:
         """Wait until something happens, and yield what has arrived."""
         ready = dict(self._poller.poll(int(timeout * 1000)))
+        self._note_pause()
         if self._alarm.fileno() in ready:
             self._alarm.recv(4096)
         if self._doorman in ready:
@@ -100,6 +111,11 @@ class Server:
         self._context.destroy()
         self._alarm.close()
         self._bell.close()
+
+    def _note_pause(self) -> None:
+        if (now := time.monotonic()) > self._looked_at + _PAUSE:
+            self._woke_at = now
+        self._looked_at = now
 
     def _demand(self, token: str) -> None:
         """CURVE alone admits any client key; the ZAP handler, and enforcing its domain, make it fail closed."""

@@ -10,8 +10,8 @@ import zstandard
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from impala.errors import RunError
 from impala.layout import Layout
+from impala.soundness import check_sound
 from impala.trajectory import Unroll
 from impala.wire.messages import BadMessage
 
@@ -95,7 +95,10 @@ class WeightsCodec:
         self._inbox: tuple[memoryview, dict[str, Tensor]] | None = None
 
     def snapshot(self, net: nn.Module, overlap: bool = False) -> Callable[[], bytes]:
-        """Copy the weights as they are now. The function returned, which any thread may call, gives their bytes."""
+        """Copy the weights as they are now. The function returned, which any thread may call, gives their bytes.
+
+        That function raises `Diverged` if they are ruined.
+        """
         state = net.state_dict()
         device = next(iter(state.values())).device
         buffer = torch.zeros(self._packing.size, dtype=torch.uint8, device=device)
@@ -107,8 +110,7 @@ class WeightsCodec:
         def finish() -> bytes:
             if copied:
                 copied.synchronize()
-            if not all(view.sum().isfinite() for view in self._packing.views(buffer).values()):
-                raise RunError("the weights are not finite, and were not sent; lower --optim.lr and start again")
+            check_sound(self._packing.views(buffer))
             return self._signature + buffer.numpy().data
 
         return finish

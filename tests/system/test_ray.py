@@ -99,3 +99,4 @@ def test_a_private_cluster_trains_and_ends_with_a_killed_command(cluster, run, l
 def test_auto_with_no_cluster_running_is_a_mistake(cluster, log, tmp_path):
     command = cluster.start("-m", "impala", "train", "--ray", "auto", "--env", "CartPole-v1", log=log, cwd=tmp_path)
     assert command.wait(90) == 2 and "cannot use the Ray cluster 'auto'" in log.read_text()
+    assert not list(tmp_path.glob("runs/*"))

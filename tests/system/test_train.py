@@ -15,6 +15,8 @@ import urllib.request
 import psutil
 import pytest
 
+import impala
+from impala.learner.trainer import Trainer
 from impala.run.checkpoints import read_checkpoint
 from tests.builders import charts, toy
 from tests.system.harness import LIGHT, ROOT, living, until
@@ -167,3 +169,55 @@ def test_a_folder_that_cannot_be_written_stops_the_run_and_keeps_its_checkpoint(
     assert "error: cannot write to" in command.log and "Traceback" not in command.log
     assert all(read_checkpoint(path).progress.frames for path in run.checkpoints) and run.checkpoints
     until(lambda: not living(children), seconds=2)
+
+
+def test_slurms_signal_saves_the_run(train, run):
+    command = train(*LIGHT, "--actors", 1)
+    run.rises()
+    for process in (command, *command.children(recursive=True)):
+        process.send_signal(signal.SIGUSR1)
+    assert command.wait(10) == 128 + signal.SIGUSR1
+    assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
+
+
+def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
+    ours, theirs = pty.openpty()
+    program = [sys.executable, "-m", "impala"]
+    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "1B"]
+    with psutil.Popen([*program, *flags], stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as command:
+        os.close(theirs)
+        until(lambda: os.read(ours, 2**16) and run.status["frames"])
+        os.close(ours)
+        run.rises()
+        command.send_signal(signal.SIGHUP)
+        assert command.wait(20) == 129
+    assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
+
+    with psutil.Popen([*program, "status", run.path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as status:
+        status.stdout.close()
+        assert (status.stderr.read(), status.wait()) == (b"", 0)
+
+
+def test_a_learner_that_was_stopped_a_while_blames_no_token(train, run):
+    command = train(*LIGHT, "--actors", 1, "--fleet.timeout", 1)
+    run.rises()
+    command.suspend()
+    time.sleep(5)
+    command.resume()
+    run.rises()
+    assert "warning" not in command.log and not run.status["refused"]
+
+
+def test_with_real_actors_a_run_goes_back_from_a_ruin_and_its_callback_can_stop_it(run, monkeypatch, caplog):
+    update, rows = Trainer.update, []
+
+    def ruining(self, batch, frames):
+        yield from update(self, batch, frames)
+        if frames > 2000 and not rows:
+            rows.append(self.agent.policy.linear.weight.data.fill_(1e30))
+
+    monkeypatch.setattr(Trainer, "update", ruining)
+    config = impala.Config(env="CartPole-v1")
+    summary = impala.train(config, run.path, actors=1, callback=lambda row: (row["score"] or 0) < 100)
+    assert summary["status"] == "stopped" and caplog.text.count("going back to 0 frames") == 1
+    assert "refused" not in caplog.text

@@ -100,7 +100,9 @@ def test_figures_are_means_over_the_steps_since_they_were_last_read():
     each = list(rigs[0].steps(unroll))
     list(rigs[1].trainer.update(stored(unroll, rigs[1].layout, rigs[1].device), 0))
     assert len(each) == 12
-    assert rigs[1].trainer.figures() == pytest.approx({k: fmean(step[k] for step in each) for k in each[0]}, rel=1e-4)
+    means = {key: fmean(step[key] for step in each) for key in each[0].keys() - {"explained_variance"}}
+    figures = rigs[1].trainer.figures()
+    assert {key: figures[key] for key in means} == pytest.approx(means, rel=1e-4, abs=1e-6)
     assert rigs[1].trainer.figures() == {}
 
 
@@ -131,7 +133,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
 
 def test_weights_that_are_not_finite_are_not_sent():
     rig = rig_with_policy(0.5, value=math.inf)
-    with pytest.raises(RunError, match="not sent"):
+    with pytest.raises(RunError, match="not finite"):
         weights_snapshot(rig.config, rig.agent)()()
 
 
@@ -290,3 +292,28 @@ def test_the_cosine_schedule_falls_slowly_at_each_end():
     rig = rig_with_policy(0.5, frames=600, optim={"lr": 0.008, "schedule": "cosine"})
     rates = [next(rig.steps(unroll_of(rig, 0.5, [1.0]), frames))["lr"] for frames in (0, 200, 300, 600, 900)]
     assert rates == pytest.approx([0.008, 0.006, 0.004, 0, 0])
+
+
+@pytest.mark.parametrize("algo", ["impala", "a3c", "ppo"])
+def test_kl_is_the_divergence_from_the_behaviour_policy(algo):
+    rig = rig_with_policy(0.5, algo=algo)
+    unroll = unroll_of(rig, 0.75, [0.0] * 4)
+    unroll.action[3] = 1
+    got = figures(rig, unroll)
+    assert fmean(got["kl"]) == pytest.approx(0.75 * math.log(0.75 / 0.5) + 0.25 * math.log(0.25 / 0.5))
+    assert algo != "impala" or fmean(got["ratio_cut"]) == pytest.approx(0.25)
+
+
+def test_explained_variance_is_the_share_of_the_targets_variance_that_the_value_has(monkeypatch):
+    rig = rig_with_policy(0.5, loss={"discount": 0})
+    forward, value = rig.agent.forward, torch.tensor([[5.0], [5.0], [7.0], [7.0], [0.0]])
+    monkeypatch.setattr(rig.agent, "forward", lambda unroll: forward(unroll)._replace(value=value))
+    rig.trainer.algorithm.settings = Impala.Settings(discount=0, reward_clip="none")
+    first_step = next(rig.steps(unroll_of(rig, 0.5, [0.0, 1.0, 2.0, 3.0])))
+    assert first_step["explained_variance"] == pytest.approx(1 - 0.25 / 1.25, rel=1e-4)
+
+
+def test_the_spread_of_box_actions_is_logged():
+    rig = Rig(toy("Target"))
+    rig.agent.policy.log_std.data[:] = torch.tensor([0.1, 0.2, 0.6]).log()
+    assert next(rig.steps(rig.unroll()))["action_std"] == pytest.approx(0.3)

@@ -5,6 +5,7 @@ import json
 import shutil
 import statistics
 import sys
+from functools import partial
 
 import av
 import gymnasium
@@ -14,11 +15,13 @@ import onnxruntime
 import psutil
 import pytest
 import torch
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 import impala
 from impala import clock
 from impala.build.resolve import resolve
 from impala.envs import make_env
+from impala.policy.load import Policy
 from impala.run.checkpoints import AGENT, find_checkpoint
 from tests.builders import Rig, charts, lines, toy
 
@@ -241,6 +244,7 @@ def test_what_cannot_work_exits_2_and_names_what_would(cli, arguments, hint):
         ("av", "video", ["train", "--env", "CartPole-v1", "--eval.video-every", "1m"]),
         ("onnxscript", "onnx", ["export", "run", "--onnx", "m.onnx"]),
         ("matplotlib", "plot", ["plot", "run"]),
+        ("wandb", "wandb", ["train", "--env", "CartPole-v1", "--track", "wandb"]),
         ("gym_super_mario_bros", "mario", ["train", "--preset", "mario"]),
     ],
 )
@@ -283,3 +287,50 @@ def test_random_play_solves_rooms_about_once_in_10000():
             env._at = cell
             moves[index, index if cell == env._goal else env.step(action)[0]] += 0.25
     assert 1 / np.linalg.matrix_power(moves, 50)[0, env._index[env._goal]] == pytest.approx(10_000, rel=0.2)
+
+
+def test_plot_draws_every_episode_and_any_metric_and_names_a_bad_line(cli, tmp_path):
+    def curve(*flags):
+        assert cli("plot", "run", "--csv", "p.csv", *flags)[0] == 0
+        with (tmp_path / "p.csv").open() as file:
+            return [float(row["mean"]) for row in csv.DictReader(file)]
+
+    log = train(tmp_path / "run", "CartPole-v1", checkpoint_every=1e-6) / "episodes.jsonl"
+    rows = (json.dumps({"frames": n, "seconds": n, "score": 100 * (n % 2) + 50 * (n >= 5000)}) for n in range(10_000))
+    log.write_text("\n\n".join(rows) + "\n", encoding="utf-8-sig")
+    assert curve()[:95] == pytest.approx([50] * 95) and curve()[105:] == pytest.approx([100] * 95)
+    rates = [line["lr"] for line in lines(tmp_path / "run/metrics.jsonl") if "lr" in line]
+    assert curve("--y", "lr")[::199] == pytest.approx([rates[0], rates[-1]])
+    assert "did you mean entropy" in cli("plot", "run", "--y", "entrpy")[2]
+    log.write_text('{"frames": 1, "score": 1}\n\n{"frames": 2, "score": 1}\noops\n')
+    assert "line 4 of run/episodes.jsonl" in cli("plot", "run")[2]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", {"algo": "nstep-q"}),
+        ("Pendulum-v1", {"model": {"core": "lstm"}}),
+        (toy("Target"), {"env_args": {"kind": "multi"}}),
+        (toy("Match"), {"env_args": {"form": "dict"}, "model": {"core": "lstm"}}),
+        (toy("Sights"), {"env_args": {"form": "both"}, "frames": 1}),
+    ],
+)
+def test_a_policy_loads_without_its_env_and_treats_a_batch_as_so_many_episodes(tmp_path, monkeypatch, env, settings):
+    space = impala.load_policy(train(tmp_path, env, **settings)).make_env().observation_space
+    monkeypatch.setattr("impala.envs.FAMILIES", {})
+    together, *alone = (impala.load_policy(tmp_path) for _ in range(4))
+    for step in range(4):
+        each, rewards = [space.sample() for _ in alone], np.float32([0, 1, -1])
+        batch = concatenate(space, each, create_empty_array(space, 3))
+        for ask in (Policy.value, Policy.probabilities, partial(Policy.act, greedy=True)):
+            singly = [ask(*given) for given in zip(alone, each, rewards, strict=True)]
+            np.testing.assert_allclose(ask(together, batch, rewards), singly, atol=1e-4)
+        together.reset(where=np.arange(3) == step % 3)
+        alone[step % 3].reset()
+
+
+def test_a_policys_value_and_probabilities_are_those_of_the_task(tmp_path):
+    policy = impala.load_policy(train(tmp_path, toy("Match"), frames=15_000, loss={"discount": 0}, env_args={"pay": 5}))
+    assert policy.value(np.eye(3)) == pytest.approx([5] * 3, abs=0.3)
+    assert policy.probabilities(np.eye(3)) == pytest.approx(np.eye(3), abs=0.05)

@@ -1,0 +1,84 @@
+"""Keeps the weights that earned a run's highest score.
+
+An episode is played by every version of the weights from its start to its end, and its score arrives after the last
+of them. So a few recent versions are kept, and a score is credited to the one in the middle of its episodes.
+"""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from impala.errors import Diverged
+from impala.report import Contribution
+from impala.run.checkpoints import Checkpoint, checkpoint_bytes, checkpoint_paths, label
+from impala.run.folder import RunFolder
+
+_VERSIONS = 7  # They reach twice as far back as the middle usually is.
+_LEAST_BATCHES = 8  # In a score. Where episodes are short, the highest mean of a mere window of them would be luck.
+
+
+class _Played(NamedTuple):
+    """Sums over the episodes of one batch."""
+
+    episodes: int
+    score: float
+    middle: float  # In updates.
+
+
+class Best:
+    def __init__(self, folder: RunFolder, live: Callable[[], Checkpoint]) -> None:
+        self.score = stored.own_score if (stored := label(folder.best)) else None
+        self._folder, self._live = folder, live
+        self._unsaved: Checkpoint | None = None
+        self._played: deque[_Played] = deque()
+        self._versions: deque[Checkpoint] = deque(maxlen=_VERSIONS)
+        config, _, self._progress, _ = live()
+        self._steps = config.fleet.batch * config.fleet.unroll
+        self._age = 0.0  # Of the middle, in updates.
+
+    def note(self, parts: list[Contribution], envs: int) -> None:
+        """Call it after each update."""
+        now, window = self._progress.updates, self._progress.window
+        if not self._versions or now - self._versions[-1].progress.updates >= self._age / 3:
+            live = self._live()
+            weights = {name: value for name, value in live.tensors.items() if not name.startswith("optimizer.")}
+            self._versions.append(live._replace(tensors=weights).copy())
+
+        ends = [(score, length, now - 1 - part.lag) for part in parts for score, length in part.episodes]
+        if not ends:
+            self._age = max(self._age, now / 2) if not self._played else self._age
+            return
+        middles = sum(end - length * envs / self._steps / 2 for _, length, end in ends)
+        self._played.append(_Played(len(ends), sum(score for score, *_ in ends), middles))
+        count = sum(played.episodes for played in self._played)
+        while len(self._played) > _LEAST_BATCHES and count - self._played[0].episodes >= window:
+            count -= self._played.popleft().episodes
+        _, score, middle = (sum(column) / count for column in zip(*self._played, strict=True))
+        self._age = now - middle
+        is_record = score > (-math.inf if self.score is None else self.score)
+        if is_record and count >= window and len(self._played) >= _LEAST_BATCHES:
+            self.score, self._unsaved = score, min(self._versions, key=lambda kept: abs(kept.progress.updates - middle))
+            self._unsaved.progress.own_score = score
+
+    def save(self, latest: dict[str, Tensor]) -> None:
+        """The optimiser's state is taken from the latest checkpoint, which spares a copy of it for each version."""
+        if best := self._unsaved:
+            with contextlib.suppress(Diverged):
+                self._folder.replace(self._folder.best, checkpoint_bytes(best._replace(tensors=latest | best.tensors)))
+            self._unsaved = None
+
+    def forget_recent(self) -> None:
+        """Call it when the run has gone back."""
+        self._played.clear()
+        self._versions.clear()
+
+
+def set_best_aside(folder: RunFolder) -> None:
+    """For when its score no longer compares. The newest checkpoint stays, for the run goes on from it."""
+    scored = [path for path in checkpoint_paths(folder)[:-1] if (found := label(path)) and found.own_score is not None]
+    for path in [folder.best] * folder.best.exists() + scored:
+        path.replace(folder.aside(path.name))

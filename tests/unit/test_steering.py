@@ -1,0 +1,110 @@
+"""The callback, the health of a run, and the check of a score that has reached its goal."""
+
+import json
+import threading
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+import impala
+from impala import clock
+from impala.report import Contribution, Progress
+from impala.run.checkpoints import find_checkpoint
+from impala.run.proof import Proof
+from tests.builders import charts, lines, toy
+
+
+@pytest.fixture(autouse=True)
+def a_row_every_few_updates(monkeypatch):
+    monkeypatch.setattr(clock, "REPORT_EVERY", 0.03)
+
+
+def train(run, callback=None, env="CartPole-v1", **settings):
+    return impala.train(impala.Config(env=env, **settings), run, serial=True, device="cpu", callback=callback)
+
+
+def test_the_callback_gets_each_row_in_the_callers_thread_and_false_stops_the_run(tmp_path):
+    rows, threads = [], set()
+
+    def watch(row):
+        rows.append(row)
+        threads.add(threading.current_thread())
+        return False if row["updates"] >= 5 else 0
+
+    summary = train(tmp_path, watch)
+    assert summary["status"] == "stopped" and 5 <= summary["updates"] == find_checkpoint(tmp_path).progress.updates < 9
+    assert rows == lines(tmp_path / "metrics.jsonl") and threads == {threading.current_thread()}
+    figures = {"kl", "explained_variance", "entropy", "ratio_cut"}
+    assert any(row.keys() > figures for row in rows) and {f"learner/{name}" for name in figures} < set(charts(tmp_path))
+
+
+@pytest.mark.parametrize("error", [OSError("mine"), SystemExit(3), KeyboardInterrupt()], ids=type)
+def test_an_exception_in_the_callback_saves_the_run_and_reaches_the_caller(tmp_path, error):
+    calls = []
+
+    def fail(row):
+        if row["updates"] >= 3:
+            calls.append(row)
+            raise error
+
+    with pytest.raises(type(error)) as caught:
+        train(tmp_path, fail)
+    assert caught.value is error and [row["frames"] for row in calls] == [find_checkpoint(tmp_path).progress.frames]
+
+
+def test_tensorboard_has_the_settings_as_hyperparameters(tmp_path):
+    train(tmp_path, frames=1, optim={"lr": 0.0125})
+    content = EventAccumulator(str(tmp_path / "tensorboard")).Reload().PluginTagToContent(metadata.PLUGIN_NAME)
+    settings = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG]).hparams
+    assert (settings["optim.lr"].number_value, settings["env"].string_value) == (0.0125, "CartPole-v1")
+
+
+def diagnosis(run, sought="", **settings):
+    """Train until the status names an ailment with those words."""
+    health = lambda: json.loads((run / "status.json").read_text())["health"]  # noqa: E731
+    train(run, lambda _: not (health() and sought in health()), **settings)
+    return health()
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy", "settings"),
+    [
+        ("no reward has been seen", "--curiosity icm", {"env": toy("Counter"), "env_args": {"pay": 0}}),
+        ("entropy has collapsed", "--loss.entropy-weight", {"optim": {"lr": 3.0}}),
+        ("value explains nothing", "--loss.value-weight", {"loss": {"value_weight": 0}}),
+        ("steps are too large", "--optim.lr", {"env": "Pendulum-v1", "optim": {"lr": 0.1}, "algo": "a3c"}),
+    ],
+)
+def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy, settings):
+    optim = {"schedule": "constant"} | settings.get("optim", {})
+    found = diagnosis(tmp_path, words, frames=60_000, **settings | {"optim": optim})
+    assert words in found and remedy in found
+    assert caplog.text.count(words) == 1 and f"\nunwell: {found}" in cli("status", tmp_path)[1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"env": toy("Match")}, {"env": toy("Target")}, {"algo": "nstep-q"}], ids=str)
+def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
+    assert diagnosis(tmp_path, frames=60_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
+    assert find_checkpoint(tmp_path).progress.frames >= 60_000
+
+
+def played(scores_by_env, lag=0):
+    episodes = [(score, 1) for scores in scores_by_env for score in scores]
+    by_env = [(env, len(scores)) for env, scores in enumerate(scores_by_env)]
+    return [Contribution("a", 10, lag, None, episodes, [], by_env)]
+
+
+def test_a_proof_counts_only_episodes_that_the_present_weights_began_and_waits_for_long_ones():
+    progress = Progress(frames=40, scores=[9.0] * 4, window=4)
+    proof = Proof(impala.Config(stop_at_score=9), progress)
+    proof.add(played([[100, 100], [100, 100]], lag=0.5))
+    proof.add(played([[100, 1, 1, 1, 1], [100]]))
+    assert proof.is_due() and progress.own_score is None
+    proof.add(played([[], [5]]))
+    assert progress.own_score == 3 and not proof.is_due()
+
+
+def test_a_lucky_running_mean_is_not_solved(tmp_path, caplog):
+    summary = train(tmp_path, env=toy("Dice"), stop_at_score=2.7, frames=30_000, fleet={"unroll": 8})
+    assert summary["status"] == "finished" and "training goes on" in caplog.text
