@@ -1,5 +1,6 @@
 """The learner loop."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Protocol
@@ -8,7 +9,8 @@ from impala.errors import Diverged
 from impala.learner.store import Batch
 from impala.learner.trainer import Trainer
 from impala.report import Contribution, FleetStatus, Outcome
-from impala.run.proof import Proof
+from impala.run.checkpoints import Checkpoint, agent_tensors
+from impala.run.proof import Audit, Proof
 from impala.run.recorder import Recorder
 from impala.run.stopping import Stopping
 
@@ -38,6 +40,8 @@ def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Ou
             feed.publish(next(versions))
             outcome = _train(trainer, feed, run, stopping, versions)
             trainer.check()
+            if run.progress.frames >= stopping.config.frames and (best := run.fallen_from()):
+                _audit(best, trainer, feed, run, stopping, next(versions))
             return outcome
         except Diverged as error:
             trainer.restore(run.roll_back(error))
@@ -60,3 +64,20 @@ def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, vers
                 run.record_batch(contributions, feed.count_actors())
         run.keep_up()
     return outcome
+
+
+def _audit(best: Checkpoint, trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, version: int) -> None:
+    """Have the actors play the best weights, and label them with what they score."""
+    audit, last = Audit(run.progress, best.progress.own_score or 0.0), copy.deepcopy(trainer.agent.state_dict())
+    try:
+        trainer.agent.load_state_dict(agent_tensors(best))
+        feed.publish(version)
+    finally:
+        trainer.agent.load_state_dict(last)
+    while not stopping.cut_short():
+        if taken := feed.take():
+            feed.skip()
+            if (score := audit.add(taken[1])) is not None:
+                run.relabel(best, score)
+                return
+        run.report_if_due()

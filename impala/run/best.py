@@ -8,12 +8,13 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable
+from statistics import pstdev
 from typing import NamedTuple
 
 from torch import Tensor
 
 from impala.errors import Diverged
-from impala.report import Contribution
+from impala.report import Contribution, Progress
 from impala.run.checkpoints import Checkpoint, checkpoint_bytes, checkpoint_paths, label
 from impala.run.folder import RunFolder
 
@@ -61,8 +62,17 @@ class Best:
         self._age = now - middle
         is_record = score > (-math.inf if self.score is None else self.score)
         if is_record and count >= window and len(self._played) >= _LEAST_BATCHES:
-            self.score, self._unsaved = score, min(self._versions, key=lambda kept: abs(kept.progress.updates - middle))
-            self._unsaved.progress.own_score = score
+            self.keep(min(self._versions, key=lambda kept: abs(kept.progress.updates - middle)), score)
+
+    def keep(self, checkpoint: Checkpoint, score: float) -> None:
+        self.score = checkpoint.progress.own_score = score
+        self._unsaved = checkpoint
+
+    def is_far_above(self, now: Progress) -> bool:
+        """Weights that change fast enough to collapse differ from their neighbours, so their score is in doubt."""
+        if self.score is None or now.score is None or now.opening is None:
+            return False
+        return self.score - now.score > max(pstdev(now.scores), (self.score - now.opening[0]) / 4)
 
     def save(self, latest: dict[str, Tensor]) -> None:
         """The optimiser's state is taken from the latest checkpoint, which spares a copy of it for each version."""

@@ -1,5 +1,6 @@
 """Counts a run's progress, and calls on the journal, the checkpoints and the evaluator when each is due."""
 
+import contextlib
 import json
 import logging
 import time
@@ -13,7 +14,7 @@ from impala.config.units import format_count
 from impala.errors import Diverged, RunError
 from impala.report import COUNTERS, MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Row, Status
 from impala.run.best import Best
-from impala.run.checkpoints import Checkpoint, save_checkpoint
+from impala.run.checkpoints import Checkpoint, Damaged, read_checkpoint, save_checkpoint
 from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
 from impala.run.journal import Journal
@@ -90,6 +91,20 @@ class Recorder:
         self._journal = self._rewound()
         self._best.forget_recent()
         return self._saved.tensors
+
+    def fallen_from(self) -> Checkpoint | None:
+        """If the run has fallen far from its best, save it and return that best."""
+        if not self._best.is_far_above(self.progress):
+            return None
+        self._report(None)
+        self._save()
+        log.info("the score has fallen from %.4g; checking the weights that earned that", self._best.score)
+        with contextlib.suppress(Damaged):
+            return read_checkpoint(self._folder.best)
+        return None
+
+    def relabel(self, best: Checkpoint, score: float) -> None:
+        self._best.keep(best, score)
 
     def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
         """Write the last report, checkpoint and summary. Each is tried even if the one before fails."""

@@ -15,8 +15,9 @@ class Stopping(NamedTuple):
     is_stopped: Callable[[], bool]  # By the callback.
 
     def outcome(self, progress: Progress, is_proving: bool) -> Outcome | None:
-        if goal := None if is_proving else reached_goal(self.config, progress):
-            return goal
+        return (None if is_proving else reached_goal(self.config, progress)) or self.cut_short()
+
+    def cut_short(self) -> Outcome | None:
         limit = self.config.max_time
         out_of_time = limit is not None and time.monotonic() - self.began >= limit
         if self.is_interrupted():

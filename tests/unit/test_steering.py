@@ -9,6 +9,7 @@ from tensorboard.plugins.hparams import metadata
 
 import impala
 from impala import clock
+from impala.algorithms.impala import Impala
 from impala.report import Contribution, Progress
 from impala.run.checkpoints import find_checkpoint
 from impala.run.proof import Proof
@@ -107,4 +108,19 @@ def test_a_proof_counts_only_episodes_that_the_present_weights_began_and_waits_f
 
 def test_a_lucky_running_mean_is_not_solved(tmp_path, caplog):
     summary = train(tmp_path, env=toy("Dice"), stop_at_score=2.7, frames=30_000, fleet={"unroll": 8})
-    assert summary["status"] == "finished" and "training goes on" in caplog.text
+    assert summary["status"] == "finished" and "checking that these weights hold it" in caplog.text
+
+
+def test_the_best_of_a_run_that_collapses_scores_what_it_claims(cli, tmp_path, monkeypatch):
+    loss, begin = Impala.loss, Impala.begin_batch
+    monkeypatch.setattr(Impala, "begin_batch", lambda self, frames: begin(self, frames) or setattr(self, "at", frames))
+
+    def saboteur(self, unroll, moves):
+        return loss(self, unroll, moves._replace(reward=moves.reward * (1 if self.at < 30_000 else -1)))
+
+    monkeypatch.setattr(Impala, "loss", saboteur)
+    summary = train(tmp_path, frames=60_000, checkpoint_every=0.1, optim={"schedule": "constant"})
+    last, best = (json.loads(cli("eval", tmp_path, "--json", "--episodes", 20, *how)[1]) for how in ([], ["--best"]))
+    assert last["mean"] < 40 and best["mean"] > 150
+    assert best["mean"] == pytest.approx(summary["best_score"], abs=4 * best["stderr"] + 10)
+    assert len(lines(tmp_path / "episodes.jsonl")) == summary["episodes"]
