@@ -55,6 +55,7 @@ class Progress:
     lr: float | None = None  # Of the last update.
     rewarded: bool = False
     opening: tuple[float, float] | None = None  # The mean and deviation of the run's first window of scores.
+    had_head_start: bool = False  # Whether the agent had been trained before that window.
 
     @property
     def score(self) -> float | None:
@@ -67,7 +68,7 @@ class Progress:
         self.episodes += len(scores)
         self.scores, self.window = (self.scores + scores)[-window:], window
         self.own_score, self.rewarded = None, self.rewarded or any(part.rewarded for part in parts)
-        if self.opening is None and self.episodes - len(scores) < window <= self.episodes:
+        if self.opening is None and len(self.scores) >= window:
             self.opening = fmean(self.scores), pstdev(self.scores)
 
     def has_reached(self, score: float | None) -> bool:

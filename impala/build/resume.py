@@ -1,5 +1,6 @@
 """Decides what a start of the learner will do, given what its run folder already holds."""
 
+import logging
 import os
 
 from impala import envs
@@ -20,6 +21,8 @@ from impala.run.checkpoints import (
 from impala.run.folder import RunFolder
 from impala.soundness import check_sound
 from impala.text import one_line, user_path
+
+log = logging.getLogger(__name__)
 
 
 def plan_start(
@@ -61,7 +64,9 @@ def _chosen(resume_from: str, folder: RunFolder | None) -> Checkpoint:
             raise UsageError("--resume-from best needs --run, to say whose")
         checkpoint = best_checkpoint(folder.path)
     else:
-        checkpoint = find_checkpoint(user_path(resume_from))
+        checkpoint = find_checkpoint(path := user_path(resume_from))
+        if folder and folder.config.exists() and not path.resolve().is_relative_to(folder.path.resolve()):
+            log.warning("%s is from outside this run, whose logs up to its frames are kept as its history", path)
     try:
         check_sound(checkpoint.tensors)
     except Diverged as error:

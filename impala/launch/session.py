@@ -75,8 +75,8 @@ class Session:
             self.trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
         torch.set_num_threads(plan.threads)
         self._progress = checkpoint.progress if checkpoint else Progress()
-        if request.resume_from and self.config.stop_at_score is not None:
-            self._progress.own_score = None  # So that the goal is checked afresh.
+        if request.resume_from:
+            self._progress.own_score = None  # So that a goal is checked afresh, and no stale copy of a label stays.
         self._trained_with = checkpoint.config if checkpoint else self.config
         stack.push(self._leave_nothing_if_refused)
         if checkpoint:
@@ -178,8 +178,9 @@ class Session:
                 "the env is another, so the score and the best checkpoint start anew; the old best is set aside"
             )
             progress.scores, progress.own_score, progress.eval_score, progress.opening = [], None, None, None
+            progress.had_head_start = True
             with self.folder.writing():
-                set_best_aside(self.folder)
+                set_best_aside(self.folder, progress)
         last = scheduled_rate(before.optim, progress.frames, before.frames) if progress.lr is None else progress.lr
         self.trainer.lr, rate = last, scheduled_rate(config.optim, progress.frames, config.frames)
         # A rate that the user has raised is theirs. One that the schedule raises is a surprise.

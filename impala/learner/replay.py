@@ -31,7 +31,11 @@ class Replay:
         self._envs, self._random = config.fleet.envs, random
         self._count = math.ceil(config.replay.ratio * config.fleet.batch)
         self._leaving = _leaving(config)
+        self._drawable = 0  # How many of the newest deliveries.
         self._held: deque[int] = deque()  # The first slot of each delivery, newest first.
+
+    def forget(self) -> None:
+        self._drawable = 0
 
     def mix(self, batch: Batch) -> Batch:
         """Keep a fresh batch, and return it with stored unrolls beside it: always as many, for a step's shapes."""
@@ -39,9 +43,10 @@ class Replay:
         for first in dict.fromkeys((batch.slots - batch.slots % self._envs).tolist()):
             if not self._held or first != self._held[0]:  # A delivery may straddle two batches.
                 self._held.appendleft(first)
+                self._drawable += 1
                 store.hold(range(first, first + self._envs))
         while len(self._held) > store.spare:
             store.release(range(first := self._held.pop(), first + self._envs))
-        size = min(len(self._held), max(1, store.spare - self._leaving)) * self._envs
+        size = max(1, min(self._drawable, store.spare - self._leaving)) * self._envs
         delivery, env = np.divmod(self._random.choice(size, self._count, replace=size < self._count), self._envs)
         return Batch(store, np.concatenate([batch.slots, np.array([self._held[n] for n in delivery]) + env]))

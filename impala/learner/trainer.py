@@ -97,6 +97,8 @@ class Trainer:
         state, self._sums, self._steps = self.state(), {}, Counter()
         saved = {name: torch.zeros(()) for name in state.keys() & {_VALUE_MEAN}} | saved
         check_fit(saved, state)
+        if self._replay:
+            self._replay.forget()  # It may hold the cause of a divergence.
         for name, value in state.items():
             value.copy_(saved[name])
         self.step.nets.load_state_dict(self.step.nets.state_dict())  # So that modules derive what they do not save.

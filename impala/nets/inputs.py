@@ -77,7 +77,8 @@ class Normalizer(nn.Module):
             self._may_be_new, is_new = False, self.count == 0
             middle = x.median(0).values.where(is_new, middle)
             spread = (x - middle).abs_().median(0).values.where(is_new, spread)
-        reach = (self._REACH * spread).masked_fill_(spread.square() < self._floor, torch.inf)  # It has not varied yet.
+        # Of a feature that has hardly varied yet, only its size is known.
+        reach = self._REACH * spread.where(spread.square() > self._floor, middle.abs().clamp_(min=self._span))
         return x.clamp(middle - reach, middle + reach)
 
     def _standardize(self, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ of them. So a few recent versions are kept, and a score is credited to the one i
 
 import contextlib
 import math
+import shutil
 from collections import deque
 from collections.abc import Callable
 from statistics import pstdev
@@ -15,7 +16,14 @@ from torch import Tensor
 
 from impala.errors import Diverged
 from impala.report import Contribution, Progress
-from impala.run.checkpoints import Checkpoint, checkpoint_bytes, checkpoint_paths, label
+from impala.run.checkpoints import (
+    Checkpoint,
+    checkpoint_bytes,
+    checkpoint_path,
+    checkpoint_paths,
+    label,
+    read_checkpoint,
+)
 from impala.run.folder import RunFolder
 
 _VERSIONS = 7  # They reach twice as far back as the middle usually is.
@@ -87,8 +95,12 @@ class Best:
         self._versions.clear()
 
 
-def set_best_aside(folder: RunFolder) -> None:
-    """For when its score no longer compares. The newest checkpoint stays, for the run goes on from it."""
-    scored = [path for path in checkpoint_paths(folder)[:-1] if (found := label(path)) and found.own_score is not None]
+def set_best_aside(folder: RunFolder, now: Progress) -> None:
+    """For when its score no longer compares. The checkpoint that the run goes on from is saved again, with no score."""
+    scored = [path for path in checkpoint_paths(folder) if (found := label(path)) and found.own_score is not None]
     for path in [folder.best] * folder.best.exists() + scored:
-        path.replace(folder.aside(path.name))
+        if path == checkpoint_path(folder, now):
+            shutil.copy(path, folder.aside(path.name))
+            folder.replace(path, checkpoint_bytes(read_checkpoint(path)._replace(progress=now)))
+        else:
+            path.replace(folder.aside(path.name))

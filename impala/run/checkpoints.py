@@ -103,7 +103,10 @@ def best_checkpoint(path: Path) -> Checkpoint:
     if not os.path.isdir(path):  # noqa: PTH112 - it never raises
         raise UsageError(f"{path} is not a run folder, so it has no best checkpoint")
     labels = {file: label(file) for file in [folder.best, *checkpoint_paths(folder)]}
-    ranks = {file: (-p.own_score, p.frames) for file, p in labels.items() if p and p.own_score is not None}
+    # Last come those of an earlier release, which has no `lr`, and labelled them by the running mean.
+    ranks = {
+        file: (p.lr is None, -p.own_score, p.frames) for file, p in labels.items() if p and p.own_score is not None
+    }
     for file in sorted(ranks, key=ranks.__getitem__):
         try:
             return read_checkpoint(file)
@@ -177,7 +180,7 @@ def _progress(metadata: dict[str, str]) -> Progress:
     progress = TypeAdapter(Progress).validate_json(metadata["progress"])
     if "own_score" not in json.loads(metadata["progress"]):  # An earlier release, whose word is all there is.
         own_score = progress.score if len(progress.scores) >= progress.window else None
-        return dataclasses.replace(progress, own_score=own_score, rewarded=True)
+        return dataclasses.replace(progress, own_score=own_score, rewarded=True, had_head_start=True)
     return progress
 
 

@@ -45,7 +45,7 @@ class Health:
         if not self._progress.rewarded:
             remedy = "check the env's rewards" + ", or add --curiosity icm" * (self._config.curiosity == "none")
             return f"no reward has been seen in {format_count(row['frames'])} frames; {remedy}"
-        if means.get("kl", 0) > _MOST_KL:
+        if means.get("kl", 0) > _MOST_KL and not self._config.replay.ratio:  # Replayed unrolls are far off anyway.
             remedy = "lower --optim.lr" + (", or --fleet.target-lag" if means.get("lag", 0) > 3 else "")
             return f"the steps are too large, for the policy is a KL of {means['kl']:.2g} from the actors'; {remedy}"
         if self._is_certain() and not is_learning:
@@ -70,6 +70,6 @@ class Health:
         if score is None or opening is None:
             return True  # There is no telling.
         self._peak, (began, spread) = max(self._peak, score), opening
-        if self._config.init_from:  # It may have begun as well as it can play.
+        if self._config.init_from or self._progress.had_head_start:  # It may have begun as well as it can play.
             return score >= began - spread
         return score - began > max(spread, (self._peak - began) / 3)

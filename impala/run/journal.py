@@ -21,20 +21,20 @@ log = logging.getLogger(__name__)
 class Journal:
     def __init__(self, folder: RunFolder, start: Checkpoint) -> None:
         config, layout, progress, _ = start
-        self.reported_at = time.monotonic()
+        self._reported_at = time.monotonic()
         self._folder, self._progress = folder, progress
         self._log_info, self._unchecked = config.log_info, set(config.log_info)
         self._dashboard = Dashboard(folder.tensorboard, progress.frames, flatten(config.model_dump(exclude_none=True)))
         self._charted_frames = progress.frames
         self._health = Health(config, layout, progress)
-        self._total = Tally(self.reported_at)
+        self._total = Tally(self._reported_at)
         self._tallies: dict[str, Tally] = {}
         self._episodes: list[dict[str, Any]] = []
 
     def add(self, part: Contribution) -> None:
         infos = [self._named(values) for values in part.infos]
         if part.actor not in self._tallies:
-            self._tallies[part.actor] = Tally(self.reported_at)
+            self._tallies[part.actor] = Tally(self._reported_at)
         self._tallies[part.actor].add(part, infos)
         self._total.add(part, infos)
         self._health.note(part)
@@ -48,7 +48,7 @@ class Journal:
 
     def report(self, figures: dict[str, float], fleet: FleetStatus, outcome: Outcome | None) -> tuple[Status, Row]:
         """Write all that has come since the last report."""
-        now = self.reported_at = time.monotonic()
+        now = self._reported_at = time.monotonic()
         progress, total = self._progress, self._total
         figures |= total.drain(now) | {"frames_per_second": total.frames_per_second}
         figures |= {"actors": sum(actor.alive for actor in fleet.actors)}

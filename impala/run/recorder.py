@@ -47,7 +47,7 @@ class Recorder:
         self._before = self._saved.progress  # The counters of earlier starts.
         self._save_timer = SaveTimer(self._config.checkpoint_every, time.monotonic())
         self._divergences: list[tuple[float, int]] = []  # When, and back to how many frames.
-        self._is_ruined = False
+        self._is_ruined, self._report_at = False, time.monotonic() + clock.REPORT_EVERY
         self._journal = self._rewound()
         self._best = Best(folder, sources.checkpoint)
 
@@ -73,7 +73,7 @@ class Recorder:
         self.report_if_due()
 
     def report_if_due(self) -> None:
-        if time.monotonic() - self._journal.reported_at >= clock.REPORT_EVERY:
+        if time.monotonic() >= self._report_at:
             self._report(None)
 
     def roll_back(self, error: Diverged) -> dict[str, Tensor]:
@@ -158,3 +158,4 @@ class Recorder:
             status, row = self._journal.report(figures, fleet, outcome)
         self._sources.show(status, progress)
         self._sources.hook(row)
+        self._report_at = time.monotonic() + clock.REPORT_EVERY  # From now, or a slow callback would always be due.

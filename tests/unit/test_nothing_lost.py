@@ -88,6 +88,18 @@ def test_an_outlier_hardly_moves_the_statistics_and_a_lasting_change_comes_throu
     assert normalizer.mean[1] > 400
 
 
+@pytest.mark.parametrize("batch", [0, 2])
+def test_an_outlier_does_not_flatten_a_feature_that_is_mostly_or_so_far_constant(batch):
+    normalizer = Normalizer(Input(kind="vector", shape=(1,), dtype="float32"), adaptive=True)
+    batches = (torch.rand(40, 500, 1, generator=torch.Generator().manual_seed(0)) < 0.3).float()
+    batches[1:3] = batches[0] * (batch == 0)
+    batches[0] *= batch == 0
+    batches[batch, 3] = 1e6
+    for rows in batches:
+        normalizer.update(rows)
+    assert normalizer.variance.sqrt().item() == pytest.approx(0.46, rel=0.15)
+
+
 def test_a_run_shrugs_off_an_enormous_observation_and_names_the_actor(tmp_path, caplog):
     toy_envs.GLITCHED.clear()
     summary = train(tmp_path, env=toy("glitching"), env_args={"at": 300}, stop_at_score=150, frames=100_000)
@@ -188,10 +200,11 @@ def test_a_second_ctrl_c_saves_whether_the_run_is_stuck_or_saving(run, monkeypat
 
 def test_a_resume_says_what_differs_and_another_env_starts_its_scores_anew(tmp_path, caplog):
     train(tmp_path, env=toy("Counter"), frames=10 * BATCH)
+    assert train(tmp_path, stop_at_score=7, frames=11 * BATCH)["status"] == "solved"
     assert best_checkpoint(tmp_path).progress.own_score == 7
     train(tmp_path, optim={"lr": 0.5})
     assert "were not applied: optim.lr 0.002 → 0.5" in caplog.text
-    train(tmp_path, env_args={"pay": 2}, frames=20 * BATCH)
+    train(tmp_path, env_args={"pay": 2}, frames=25 * BATCH, stop_at_score=None)
     assert "env_args.pay None → 2" in caplog.text and best_checkpoint(tmp_path).progress.own_score == 2
     assert read_checkpoint(tmp_path / "superseded/1-best.safetensors").progress.own_score == 7
 

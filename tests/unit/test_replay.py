@@ -52,3 +52,15 @@ def test_replay_keeps_fewer_frames_than_asked_to_stay_within_its_memory():
             return make_loader(rig.config, rig.trainer, rig.device).store._observations["observation"].nbytes / 1e6
 
     assert 18 < megabytes(ratio=1, frames="10M", megabytes=20) - megabytes() <= 20
+
+
+def test_going_back_to_a_checkpoint_forgets_the_unrolls_that_may_have_caused_it():
+    rig = Rig("CartPole-v1", replay={"ratio": 9})
+    store = make_loader(rig.config, rig.trainer, rig.device).store
+    for reward in (np.inf, 0.0):
+        rig.trainer.restore(rig.trainer.state())
+        (unroll := rig.unroll()).reward.add_(reward)
+        store.write(slots := store.claim(), unroll)
+        rig.agent.value.adaptive = False
+        list(rig.trainer.update(Batch(store, np.array(slots)), 0))
+    assert rig.trainer.figures()["grad_norm"] > 0

@@ -1,7 +1,9 @@
 """The callback, the health of a run, and the check of a score that has reached its goal."""
 
 import json
+import shutil
 import threading
+import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -14,6 +16,7 @@ from impala.report import Contribution, Progress
 from impala.run.checkpoints import find_checkpoint
 from impala.run.proof import Proof
 from tests.builders import charts, lines, toy
+from tests.fixtures.record import RUN
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +87,11 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
     assert caplog.text.count(words) == 1 and f"\nunwell: {found}" in cli("status", tmp_path)[1]
 
 
-@pytest.mark.parametrize("settings", [{}, {"env": toy("Match")}, {"env": toy("Target")}, {"algo": "nstep-q"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"env": toy("Match")}, {"env": toy("Target")}, {"algo": "nstep-q"}, {"replay": {"ratio": 1}}],
+    ids=str,
+)
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
     assert diagnosis(tmp_path, frames=60_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
     assert find_checkpoint(tmp_path).progress.frames >= 60_000
@@ -124,3 +131,18 @@ def test_the_best_of_a_run_that_collapses_scores_what_it_claims(cli, tmp_path, m
     assert last["mean"] < 40 and best["mean"] > 150
     assert best["mean"] == pytest.approx(summary["best_score"], abs=4 * best["stderr"] + 10)
     assert len(lines(tmp_path / "episodes.jsonl")) == summary["episodes"]
+
+
+def test_a_callback_that_outlasts_the_time_between_rows_leaves_that_time_to_train(tmp_path, monkeypatch):
+    now, monotonic = [0.0], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + now[0])
+    monkeypatch.setattr(clock, "REPORT_EVERY", 1000)
+    monkeypatch.setattr(Impala, "begin_batch", lambda _, frames: now.append(now.pop() + 250))
+    train(tmp_path, lambda _: now.append(now.pop() + 2000), frames=6000, checkpoint_every=1e9, fleet={"unroll": 32})
+    assert len(lines(tmp_path / "metrics.jsonl")) <= 4
+
+
+def test_a_released_run_that_collapses_after_a_resume_is_diagnosed(tmp_path):
+    shutil.copytree(RUN, tmp_path / "old")
+    found = diagnosis(tmp_path / "old", "collapsed", frames=60_000, optim={"lr": 3.0, "schedule": "constant"})
+    assert "entropy has collapsed" in found
