@@ -58,10 +58,13 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0.0, seconds))
+
     def close(self, grace: float = 0) -> None:
         """Give it `grace` seconds to end by itself, and then kill its whole group."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
+        self.wait(grace)
         if self._guard.returncode is None:  # Until the guard is reaped, nobody else can have the group's id.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, signal.SIGKILL)

@@ -11,7 +11,7 @@ import msgpack
 
 from impala.wire.messages import MAX_ACTORS_A_HOST, MAX_PAYLOAD_BYTES, Message, decode, encode
 
-_SERIAL, _VERSION, _SIZE, _STEPS = range(4)
+_SERIAL, _VERSION, _SIZE, _OVER, _STEPS = range(5)
 _COUNTERS_BYTES = 8 * (_STEPS + MAX_ACTORS_A_HOST)
 
 
@@ -71,11 +71,25 @@ class Noticeboard:
                 return version, weights
         return None
 
+    @property
+    def is_over(self) -> bool:
+        return bool(self._counters[_OVER])
+
+    def end(self) -> None:
+        """Have every actor stop at its next step."""
+        self._counters[_OVER] = 1
+
+    def note_closing(self, actor: int) -> None:
+        self._counters[_STEPS + actor] = -1
+
+    def is_closing(self, actor: int) -> bool:
+        return self._counters[_STEPS + actor] < 0
+
     def count_step(self, actor: int) -> None:
         self._counters[_STEPS + actor] += 1
 
     def steps(self, actor: int) -> int:
-        return self._counters[_STEPS + actor]
+        return max(0, self._counters[_STEPS + actor])
 
 
 def _anonymous_file() -> int:

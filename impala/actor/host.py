@@ -26,6 +26,8 @@ from impala.wire.client import Link, LinkLost
 
 log = logging.getLogger(__name__)
 
+CLOSING_SECONDS = 30.0  # For an actor to close all its envs, once it has ended its step, which may take this long:
+_LAST_STEP_SECONDS = 2.0
 _TICK = 0.1  # Seconds.
 _FIRST_TIMEOUT = 10.0  # Until a learner says otherwise.
 _MAX_REJECTIONS = 3  # One alone could be a learner that was just then stopping.
@@ -70,11 +72,13 @@ class Host:
         try:
             self._keep_connected()
         finally:
+            self._board.end()
             for actor in self._actors:
                 actor.dismiss()
-            deadline = time.monotonic() + 2
+            began = time.monotonic()
             for actor in self._actors:
-                actor.stop(max(0.0, deadline - time.monotonic()))
+                actor.wait(began + _LAST_STEP_SECONDS - time.monotonic())
+                actor.stop((began + CLOSING_SECONDS - time.monotonic()) * self._board.is_closing(actor.index))
 
     def _keep_connected(self) -> None:
         address, said = self._options.address, ""

@@ -41,7 +41,6 @@ class Actor:
         self._kept_states = {n * steps // segments: kept for n, kept in enumerate([*later, self._closing_state], 1)}
         self._rows = [self._row(t) for t in range(steps + 1)]
 
-    @torch.inference_mode()
     def play(self) -> Iterator[None]:
         """Fill `buffer` with the next unroll. Yields before each action, when the agent's weights may be changed."""
         if self._opening is None:
@@ -75,6 +74,7 @@ class Actor:
                 arrays[name][t, last] = values[last]
             self._score[last] = self._length[last] = 0
 
+    @torch.inference_mode()  # Only here, for an env may train a model of its own.
     def _act(self, t: int) -> None:
         row = self._rows[t]
         action, logits, state = self._agent.act(row, self._generator)

@@ -111,6 +111,10 @@ class ActorProcess:
         if self._process:
             self._process[1].socket.close()
 
+    def wait(self, seconds: float) -> None:
+        if self._process and self._ready:
+            self._process[0].wait(seconds)
+
     def stop(self, grace: float = 0) -> None:
         if self._process:
             self.dismiss()

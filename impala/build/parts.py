@@ -8,6 +8,7 @@ import torch
 
 from impala.actor.loop import Actor
 from impala.algorithms import find_algorithm, make_agent
+from impala.apart import apart
 from impala.build.sizes import store_size
 from impala.config.schema import Config
 from impala.envs import make_envs
@@ -39,7 +40,8 @@ def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
         raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
     agent = make_agent(config, layout)
     weights = WeightsCodec(agent, halved=config.fleet.weights == "bf16")
-    actor = Actor(envs, agent.for_acting(), config.fleet.unroll, state_segments(config), seed)
+    with apart():  # It resets the envs.
+        actor = Actor(envs, agent.for_acting(), config.fleet.unroll, state_segments(config), seed)
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 

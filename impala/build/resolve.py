@@ -16,7 +16,7 @@ from impala.algorithms.base import Algorithm
 from impala.build.device import choose_device
 from impala.build.sizes import check_sizes
 from impala.build.unread import unread
-from impala.config.defaults import DEFAULTS, Layer, merge
+from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.layers import validate
 from impala.config.schema import Config
 from impala.errors import UsageError
@@ -69,7 +69,10 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
     with noting():
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, layout)
-    usual = merge(DEFAULTS["family"][family], algorithm.defaults.get(family, {}) if algorithm else {}, implied)
+    is_control = family == "vector" and layout is not None and layout.actions.kind == "Box"
+    usual = merge(
+        family_defaults("control" if is_control else family, algorithm.defaults if algorithm else {}), implied
+    )
     merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}

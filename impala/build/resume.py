@@ -6,7 +6,7 @@ import os
 from impala import envs
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
 from impala.config.defaults import Layer, flatten, merge
-from impala.config.layers import read_layer
+from impala.config.layers import read_layer, validate
 from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
 from impala.nets.agent import Agent
@@ -39,15 +39,18 @@ def plan_start(
     if checkpoint is None:
         # Nothing was learned yet, so anything may change; but the defaults for one task would not suit another.
         same_task = saved and _task(merge(saved, asked)) == _task(saved)
-        return resolve(merge(saved, asked) if same_task else asked, device, actors), None
+        asked = merge(saved, asked) if same_task else asked
+        if source := validate(Config, {"init_from": asked.get("init_from")}).init_from:  # Defaults may have changed.
+            asked = merge({"model": {"width": find_checkpoint(user_path(source)).config.model.width}}, asked)
+        return resolve(asked, device, actors), None
 
-    trained, source = checkpoint.config.model_dump(exclude_none=True), resume_from or (folder and folder.path)
+    trained, whose = checkpoint.config.model_dump(exclude_none=True), resume_from or (folder and folder.path)
     # So that a key which the saved config lacks stays as the run was trained, whatever its default has become.
     asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
-    _refuse_changes(source, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
+    _refuse_changes(whose, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
     plan = resolve(asked, device, actors, trained)
     before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
-    _refuse_changes(source, before, _fixed(plan.config) | {"the env's layout": plan.layout})
+    _refuse_changes(whose, before, _fixed(plan.config) | {"the env's layout": plan.layout})
     return plan, checkpoint
 
 

@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
+from impala.config.layers import parse_value
 from impala.config.units import parse_count
+from impala.errors import UsageError
 from impala.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
 
@@ -31,3 +33,17 @@ def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--token-file", type=user_path, metavar="FILE", help=f"{token_help} Or set {TOKEN_VARIABLE}.")
     group.add_argument("--insecure", action="store_true", help="Use no token and no encryption, even beyond loopback.")
+
+
+def add_env_arg_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
+
+
+def read_env_args(pairs: list[str]) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (equals and key.strip()):
+            raise UsageError(f"--env-arg {pair!r} should be KEY=VALUE")
+        arguments[key.strip()] = parse_value(value)
+    return arguments

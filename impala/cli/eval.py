@@ -3,12 +3,15 @@
 import argparse
 import contextlib
 import os
-import sys
 
 import torch
 
-from impala.cli.arguments import add_checkpoint_argument, whole_number
-from impala.config.schema import EvalConfig
+from impala import envs
+from impala.apart import apart, output_to_stderr
+from impala.cli.arguments import add_checkpoint_argument, add_env_arg_option, read_env_args, whole_number
+from impala.config.defaults import Layer, merge
+from impala.config.layers import validate
+from impala.config.schema import Config, EvalConfig
 from impala.plugins import require
 from impala.policy.evaluate import evaluate
 from impala.policy.load import load_policy
@@ -21,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = EvalConfig()
     add_checkpoint_argument(parser)
     parser.add_argument("--best", action="store_true", help="Take the run's best checkpoint, not its last.")
+    parser.add_argument("--env", metavar="ID", help="Play this env instead; its spaces must be the same.")
+    add_env_arg_option(parser)
     episodes = f"Default: {usual.episodes}, or 1 with --video or --render."
     parser.add_argument("--episodes", type=whole_number(1), metavar="N", help=episodes)
     parser.add_argument("--greedy", action="store_true", help="Take the best action rather than draw one.")
@@ -38,20 +43,30 @@ def run(options: argparse.Namespace) -> None:
     if not options.render:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Envs that draw with pygame would look for a display.
     torch.set_num_threads(1)
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+    with output_to_stderr(), contextlib.ExitStack() as stack:
         if watched:
             require("video", "av", "pygame")
         policy = load_policy(options.run, best=options.best)
+        policy._config = _for_env(policy._config, options.env, read_env_args(options.env_arg))
         if watched:
             check_can_film(policy._config)
         stack.enter_context(on_stop_signals(interrupt))
-        env = stack.enter_context(contextlib.closing(policy.make_env("rgb_array" if watched else None)))
+        stack.callback(envs.close, env := policy.make_env("rgb_array" if watched else None))
         viewers = [stack.enter_context(video_file(options.video, frames_a_second(env)))] if options.video else []
         viewers += [stack.enter_context(window(frames_a_second(env)))] if options.render else []
-        result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
+        with apart():
+            result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
 
     if options.json:
         print(result.model_dump_json())
     else:
         capped = f"; {result.capped} cut short at {options.max_steps} steps" if result.capped else ""
         print(f"score {result.mean:.5g} ± {result.stderr:.3g} over {episodes} episode{'s' * (episodes > 1)}{capped}")
+
+
+def _for_env(trained: Config, env: str | None, env_args: Layer) -> Config:
+    """Arguments are laid over those of training, unless the env is another."""
+    implied = {} if env is None else envs.identify(env.strip())[1]
+    if implied.get("env", trained.env) == trained.env:
+        return validate(Config, merge(trained.model_dump(), {"env_args": env_args}))
+    return validate(Config, merge(trained.model_dump(), implied) | {"env_args": env_args, "log_info": []})

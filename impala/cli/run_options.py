@@ -6,8 +6,9 @@ from typing import Any
 
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.build.resolve import usual_choice
+from impala.cli.arguments import add_env_arg_option, read_env_args
 from impala.config.defaults import Layer, merge
-from impala.config.layers import parse_value, preset_layer, read_layer
+from impala.config.layers import preset_layer, read_layer
 from impala.config.schema import Config, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
@@ -24,7 +25,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
     parser.add_argument("--config", type=user_path, metavar="FILE", help="A TOML file of settings.")
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
-    parser.add_argument("--env-arg", action="append", default=[], metavar="KEY=VALUE", help="For the env; repeats.")
+    add_env_arg_option(parser)
 
     added, groups, usual = set(), {}, ALGORITHMS[Config().algo].defaults["atari"]
     for table, section in sections():
@@ -73,9 +74,4 @@ def _flags(options: argparse.Namespace) -> Layer:
         if ("." in dest or dest in Config.model_fields) and value is not None:
             table, _, name = dest.rpartition(".")
             (layer.setdefault(table, {}) if table else layer)[name] = value
-    for pair in options.env_arg:
-        key, equals, value = pair.partition("=")
-        if not (equals and key.strip()):
-            raise UsageError(f"--env-arg {pair!r} should be KEY=VALUE")
-        layer.setdefault("env_args", {})[key.strip()] = parse_value(value)
-    return layer
+    return layer | ({"env_args": read_env_args(options.env_arg)} if options.env_arg else {})

@@ -1,9 +1,8 @@
 """`impala train`."""
 
 import argparse
-import contextlib
-import sys
 
+from impala.apart import output_to_stderr
 from impala.cli.arguments import whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
 from impala.errors import UsageError
@@ -27,6 +26,6 @@ def run(options: argparse.Namespace) -> None:
     if options.ray is not None and options.serial:
         raise UsageError("--serial runs in one process, so it cannot go with --ray")
     cluster = None if options.ray is None else Cluster.find(options.ray)
-    with contextlib.redirect_stdout(sys.stderr):  # What an env prints is no result.
+    with output_to_stderr():
         summary = train_with_actors(read_request(options), options.actors, options.serial, options.tensorboard, cluster)
     print_result(summary)

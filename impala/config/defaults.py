@@ -23,6 +23,12 @@ def algorithm_defaults(*blocks: str) -> dict[str, Layer]:
     return {family: merge(*(DEFAULTS[block].get(family, {}) for block in blocks)) for family in DEFAULTS["family"]}
 
 
+def family_defaults(family: str, algorithm: dict[str, Layer]) -> Layer:
+    """Lay an algorithm's defaults over a family's. Those of control lie over those of vector."""
+    names = ["vector", family] if family == "control" else [family]
+    return merge(*(table.get(name, {}) for name in names for table in (DEFAULTS["family"], algorithm)))
+
+
 def as_stored(layer: Layer) -> Layer:
     """Complete the config of a stored run, or of a learner, that is older than some of the settings."""
     return merge(_ASSUMED["format-1"]["all"], _ASSUMED["format-1"].get(str(layer.get("algo")), {}), layer)

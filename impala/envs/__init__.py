@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from impala.apart import apart
 from impala.config.defaults import Layer
 from impala.config.schema import Config
 from impala.envs import atari_family, gym_family
 from impala.envs.gym import Env
+from impala.envs.gym import close as close
 from impala.errors import UsageError
 from impala.layout import Layout
 from impala.trajectory import Envs
@@ -24,12 +26,14 @@ def identify(env: str) -> tuple[str, Layer]:
 def make_envs(config: Config, count: int, seed: int) -> Envs:
     # Drawn rather than counted up, which would overlap with the next actor's; and they fit the emulator's int32.
     seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
-    return FAMILIES[identify(config.env)[0]].make_envs(config, seeds)  # type: ignore[no-any-return]
+    with apart():
+        return FAMILIES[identify(config.env)[0]].make_envs(config, seeds)  # type: ignore[no-any-return]
 
 
 def make_env(config: Config, render_mode: str | None = None) -> Env:
     """Build one env, as a Gymnasium env."""
-    return FAMILIES[identify(config.env)[0]].make_env(config, render_mode)  # type: ignore[no-any-return]
+    with apart():
+        return FAMILIES[identify(config.env)[0]].make_env(config, render_mode)  # type: ignore[no-any-return]
 
 
 def probe(config: Config) -> Layout:
@@ -40,5 +44,5 @@ def probe(config: Config) -> Layout:
         raise
     except Exception as error:
         raise UsageError(f"cannot build env {config.env!r}: {type(error).__name__}: {error}") from error
-    envs.close()
+    close(envs)
     return envs.layout

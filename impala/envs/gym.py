@@ -1,5 +1,6 @@
 """Any Gymnasium env, several to a batch."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,15 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from impala.apart import apart
 from impala.envs.actions import ActionMap
 from impala.envs.space_json import spaces_to_json
 from impala.envs.spaces import observation_leaves
 from impala.errors import UsageError
 from impala.layout import Layout
-from impala.trajectory import Step
+from impala.trajectory import Envs, Step
+
+log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
 
@@ -60,7 +64,7 @@ class GymEnvs:
 
     def close(self) -> None:
         for env in self._envs:
-            env.close()
+            close(env)
 
     def _keep(self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
         """Copy at once: an env may go on mutating its arrays, and may even share them with other envs."""
@@ -75,6 +79,15 @@ class GymEnvs:
         step.last[index] = last = bool(terminated) or bool(truncated)
         if last:
             step.info[index] = [_number(info.get(key)) for key in self._log_info]
+
+
+def close(env: Env | Envs) -> None:
+    """A failure here must neither leave other envs open nor cost a result."""
+    try:
+        with apart():
+            env.close()
+    except Exception as error:
+        log.warning("the env failed to close: %s: %s", type(error).__name__, error)
 
 
 def _number(value: Any) -> float:

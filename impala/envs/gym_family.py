@@ -1,5 +1,6 @@
 """Any Gymnasium id or module:factory, as a family of envs."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
@@ -48,7 +49,11 @@ def _factory(env: str) -> Callable[..., object]:
 
     known = _registered(name)
     if known is None:
-        raise UsageError(f"unknown env {env!r}{suggest(name, [*choices, *gymnasium.registry, *games()])}")
+        package = re.match(r"[A-Za-z]\w*(?=[-/].*-v\d+$)", name)
+        example = f"{package[0].lower() if package else 'package'}:{name}"
+        hint = "" if module_name else f". If a package registers it, name that too, as in {example}"
+        near = suggest(name, [*choices, *gymnasium.registry, *games()])
+        raise UsageError(f"unknown env {env!r}{near}{hint}".replace("?.", "?"))
     return partial(gymnasium.make, known, disable_env_checker=True)
 
 

@@ -10,7 +10,8 @@ import torch
 
 from impala import machine
 from impala.actor.channel import Noticeboard, Pipe
-from impala.build.parts import make_actor
+from impala.apart import apart
+from impala.build.parts import ActorParts, make_actor
 from impala.config.layers import from_toml
 from impala.errors import UsageError
 from impala.layout import Layout
@@ -19,9 +20,16 @@ from impala.wire.messages import MAX_TEXT, Ack, BadMessage, Delivery, Failure, G
 
 
 def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:
-    config = from_toml(job.config)
-    actor, _, envs, codec, load_weights = make_actor(config, Layout.model_validate_json(job.layout), job.seed)
-    pipe.send(Ack())
+    parts = make_actor(from_toml(job.config), Layout.model_validate_json(job.layout), job.seed)
+    with apart():
+        pipe.send(Ack())
+        _serve(index, pipe, board, parts)
+        board.note_closing(index)
+        parts.envs.close()
+
+
+def _serve(index: int, pipe: Pipe, board: Noticeboard, parts: ActorParts) -> None:
+    actor, _, _, codec, load_weights = parts
     version = 0
     for grant, _ in pipe.receive():
         if not isinstance(grant, Grant):
@@ -33,9 +41,11 @@ def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:
                 load_weights(weights)
             versions.append(version)
             board.count_step(index)
+            if board.is_over:
+                return
         delivery = Delivery(actor=index, ticket=grant.ticket, version=fmean(versions), signature=codec.signature)
-        pipe.send(delivery, codec.encode(actor.buffer))
-    envs.close()
+        with contextlib.suppress(ConnectionError):  # The host has dismissed it, which the next wait will show.
+            pipe.send(delivery, codec.encode(actor.buffer))
 
 
 def main(index: int, pipe_descriptor: int, board_descriptor: int) -> int:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from impala import machine
-from impala.actor.host import supervised_command
+from impala.actor.host import CLOSING_SECONDS, supervised_command
 from impala.build.device import will_use_gpu
 from impala.build.resolve import names_main
 from impala.config.schema import Config
@@ -144,7 +144,7 @@ def kept_running(arguments: list[str], token: str, feed: FleetFeed) -> Iterator[
             while (code := host.exit_code()) is None and not done.wait(0.2):
                 pass
             host.terminate()
-            host.close(grace=3)
+            host.close(grace=CLOSING_SECONDS + 1)
             quick_ends = quick_ends + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
             if code in (1, 2) or quick_ends > _MAX_QUICK_RESTARTS:
                 done.wait(1)  # The actors' own account may be on its way, and says more.

@@ -3,6 +3,7 @@
 import time
 from typing import cast
 
+from impala.apart import apart
 from impala.build.parts import ActorParts
 from impala.errors import RunError
 from impala.learner.batching import Arrival, Batcher
@@ -33,7 +34,7 @@ class SerialFeed:
         if taken := self._batcher.pop(self._version):
             store.release(taken[0].slots)  # Nothing is written until it has been trained on.
             return taken
-        with self._loader.stages.timing("wait"):
+        with self._loader.stages.timing("wait"), apart():
             deadline = time.monotonic() + _TICK
             if any(time.monotonic() > deadline for _ in self._steps):
                 return None  # In mid-unroll, so that the learner can report and stop however slow the env is.

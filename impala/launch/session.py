@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from impala import machine
+from impala import envs, machine
+from impala.apart import start_afresh
 from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_snapshot
 from impala.build.resume import differences, initialize, plan_start
 from impala.build.sizes import model_must_fit
@@ -57,6 +58,7 @@ class Session:
     """Checks the request on creation. Whatever it opens is closed by `stack`."""
 
     def __init__(self, request: Request, stack: contextlib.ExitStack, actors: int = 1) -> None:
+        start_afresh()
         self._stack = stack
         self._began, self._request = request.began, request
         self._folder = None if request.run is None else RunFolder(request.run)
@@ -123,7 +125,7 @@ class Session:
         seed = self.config.seed + self._progress.frames
         self._stack.enter_context(seeded(seed))
         parts = make_actor(self.config, self._layout, seed)
-        self._stack.callback(parts.envs.close)
+        self._stack.callback(envs.close, parts.envs)
         loader = make_loader(self.config, self.trainer, self._device)
         return SerialFeed(parts, loader, weights_snapshot(self.config, self.trainer.agent), self.config.fleet.batch)
 

@@ -8,6 +8,8 @@ from timeit import timeit
 import numpy as np
 import torch
 
+from impala import envs
+from impala.apart import apart
 from impala.build.parts import ActorParts, make_actor, weights_snapshot
 from impala.config.units import format_count
 from impala.errors import RunError
@@ -52,7 +54,7 @@ def trial(session: Session) -> Iterator[tuple[str, str]]:
         _play(parts)
         gap = _disagreement(agent, parts, _play(parts)[0].restacked(layout), plan.device)
     finally:
-        parts.envs.close()
+        envs.close(parts.envs)
     exact = config.fleet.weights == "fp32" and agent.dtype == torch.float32 and plan.device.type == "cpu"
     yield "agreement", f"the learner's logits are within {gap:.2g} of the actor's"
     if gap > _TOLERANCE[exact]:
@@ -61,7 +63,8 @@ def trial(session: Session) -> Iterator[tuple[str, str]]:
 
 
 def _play(parts: ActorParts) -> tuple[Unroll, bytes]:
-    list(parts.actor.play())
+    with apart():
+        list(parts.actor.play())
     payload = parts.codec.encode(parts.actor.buffer)
     try:
         return parts.codec.decode(parts.codec.signature, payload), payload

@@ -108,8 +108,10 @@ class Policy:
 
     def make_env(self, render_mode: str | None = None) -> Env:
         """Build the env that it was trained on, with the same preprocessing."""
-        if (layout := envs.probe(self._config)) != self._layout:
-            raise UsageError(f"the checkpoint is for {self._layout}, but {self._config.env} now has {layout}")
+        if (layout := envs.probe(self._config)).model_copy(
+            update={"frame_skip": self._layout.frame_skip}
+        ) != self._layout:
+            raise UsageError(f"the checkpoint is for {self._layout}, but {self._config.env} has {layout}")
         return envs.make_env(self._config, render_mode)
 
     def reset(self, seed: int | None = None, where: Any = None) -> None:
@@ -166,7 +168,7 @@ class Policy:
             raise ValueError(f"the parts of a batch of observations should be equally many, not {batches}")
         count, state = len(arrays[0]), self._state
         if state is None or not self._agent.inner.state_size:
-            state = torch.zeros(count, self._agent.state_size)
+            state = torch.zeros(count, self._agent.state_size, dtype=torch.float32)
         elif len(state) != count:
             raise ValueError(f"it remembers {len(state)} episodes and was given {count}; call reset() first")
         paid = torch.from_numpy(np.broadcast_to(np.ravel(reward), count).astype(np.float32))

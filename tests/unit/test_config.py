@@ -228,7 +228,9 @@ def test_every_block_of_the_defaults_is_by_family_and_holds_only_real_settings()
     blocks = {name: block for name, block in DEFAULTS.items() if name != "all"}
     assert blocks.keys() - {"family", "q"} <= ALGORITHMS.keys()
     for name, block in blocks.items():
-        assert block.keys() <= {"atari", "pixels", "vector"}, f"each key of [{name}] should begin with a family"
+        assert block.keys() <= {"atari", "pixels", "vector", "control"}, (
+            f"each key of [{name}] should begin with a family"
+        )
         assert {key for layer in block.values() for key in flatten(layer)} <= flatten(DEFAULTS["all"]).keys()
 
 

@@ -221,6 +221,7 @@ def test_init_from_takes_the_agent_and_nothing_else(tmp_path):
         (["train", "--env", "CartPole-v1", "--model.torso", toy("not_an_env")], "fails on inputs of (4,)"),
         (["train", "--env", "CartPole-v1", "--algo", "ppo", "--loss.rho-max", "2"], "unknown setting"),
         (["train", "--env", "CartPole-v1", "--eval.decides"], "--eval.every"),
+        (["train", "--env", "MiniGrid-Empty-5x5-v0"], "as in minigrid:MiniGrid-Empty-5x5-v0"),
         (["train", "--log-info", "x_pos"], "lives"),
         (["train", "--run", "run", "--algo", "sarsa"], "was trained with algo impala"),
         (["check", "--env", toy("OldGym")], "terminated, truncated"),
@@ -334,3 +335,12 @@ def test_a_policys_value_and_probabilities_are_those_of_the_task(tmp_path):
     policy = impala.load_policy(train(tmp_path, toy("Match"), frames=15_000, loss={"discount": 0}, env_args={"pay": 5}))
     assert policy.value(np.eye(3)) == pytest.approx([5] * 3, abs=0.3)
     assert policy.probabilities(np.eye(3)) == pytest.approx(np.eye(3), abs=0.05)
+
+
+def test_eval_plays_any_env_whose_spaces_agree(cli):
+    train("run", toy("Counter"), env_args={"pay": 2, "lengths": [4]}, frames=1)
+    harder = json.loads(cli("eval", "run", "--json", "--episodes", 1, "--env-arg", "lengths=[9]")[1])
+    other = json.loads(cli("eval", "run", "--json", "--episodes", 1, "--env", toy("Faulty"))[1])
+    assert [(result["mean"], result["lengths"]) for result in (harder, other)] == [(2, [9]), (7, [10])]
+    code, _, err = cli("eval", "run", "--env", "CartPole-v1")
+    assert code == 2 and "vector 2" in err and "vector 4" in err
