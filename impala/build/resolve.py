@@ -69,10 +69,9 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
     with noting():
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, layout)
-    is_control = family == "vector" and layout is not None and layout.actions.kind == "Box"
-    usual = merge(
-        family_defaults("control" if is_control else family, algorithm.defaults if algorithm else {}), implied
-    )
+    is_box = layout is not None and layout.actions.kind == "Box"
+    family = "control" if family == "vector" and is_box else family
+    usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), implied)
     merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}
@@ -90,7 +89,7 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     check_sizes(config, layout, chosen_device)
-    for warning in unread(config, family, merge(DEFAULTS["all"], usual, stored or {})):
+    for warning in unread(config, family, is_box, merge(DEFAULTS["all"], usual, stored or {})):
         log.warning("%s", warning)
     return Plan(config, layout, chosen_device)
 

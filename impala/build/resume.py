@@ -96,8 +96,8 @@ def initialize(agent: Agent, plan: Plan) -> None:
 
 
 def _model(config: Config) -> dict[str, object]:
-    how_it_computes = ("precision", "skip_unchanged", "compile")
-    return {f"model.{name}": value for name, value in config.model if name not in how_it_computes}
+    no_part_of_its_shape = ("initial_std", "precision", "skip_unchanged", "compile")
+    return {f"model.{name}": value for name, value in config.model if name not in no_part_of_its_shape}
 
 
 def _task(layer: Layer) -> dict[str, object]:

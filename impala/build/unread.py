@@ -6,7 +6,7 @@ from impala.config.defaults import Layer, flatten
 from impala.config.schema import Config
 
 
-def unread(config: Config, family: str, usual: Layer) -> Iterator[str]:
+def unread(config: Config, family: str, has_box_actions: bool, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     needs = {  # By how the keys begin.
@@ -14,6 +14,7 @@ def unread(config: Config, family: str, usual: Layer) -> Iterator[str]:
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
         ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
         ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),
+        ("model.initial_std",): (has_box_actions, "Box actions"),
         ("eval.",): (evaluated, "--eval.every"),
         ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
         ("optim.segment",): (model.core == "none", "an agent with no LSTM; see --optim.lstm-segment"),

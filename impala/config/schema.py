@@ -63,6 +63,8 @@ class ModelConfig(Section):
     """Give the value a torso of its own."""
     scale_value: bool = default("model.scale_value")
     """PopArt: learn the value in units of the returns' running deviation, for rewards of any scale."""
+    initial_std: float = default("model.initial_std", ge=0.01, le=7)
+    """The deviation that Box actions start with, where their bounds are ±1."""
     precision: Literal["auto", "fp32"] = default("model.precision")
     """With auto, torsos compute in bfloat16 on hardware that has it natively."""
     skip_unchanged: bool = default("model.skip_unchanged")

@@ -49,8 +49,8 @@ class Agent(nn.Module):
         self.value_center = center(features) if config.separate_value else nn.Identity()
         memory = config.core_size if config.core == "lstm" else 0
         # The heads see the torso as well as the core, so that an LSTM does not slow the learning of what needs none.
-        self.policy = make_policy(features + memory, layout.actions, epsilon_greedy)
-        self.value = Value(features + memory, config.scale_value, config.center_features)
+        self.policy = make_policy(features + memory, layout.actions, epsilon_greedy, config.initial_std)
+        self.value = Value(features + memory, config.scale_value, config.center_features, around_zero=epsilon_greedy)
         self.core = LSTM(features + self.policy.code_size + 1, memory) if memory else None
         self.state_size = self.core.state_size if self.core else 0
 

@@ -98,10 +98,10 @@ class Gaussian(nn.Module):
 
     _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
-    def __init__(self, features: int, size: int) -> None:
+    def __init__(self, features: int, size: int, std: float = 1.0) -> None:
         super().__init__()
         self.linear = orthogonal(nn.Linear(features, size), gain=0.01)
-        self.log_std = nn.Parameter(torch.full((size,), -0.5))
+        self.log_std = nn.Parameter(torch.full((size,), math.log(std)))
         self.code_size = size
 
     def forward(self, features: Tensor) -> Tensor:
@@ -133,11 +133,11 @@ class Gaussian(nn.Module):
         return {"action_std": logits[..., self.code_size :].exp().mean(-1)}
 
 
-def make_policy(features: int, actions: Actions, epsilon_greedy: bool) -> Categorical | Gaussian:
+def make_policy(features: int, actions: Actions, epsilon_greedy: bool, std: float) -> Categorical | Gaussian:
     match actions.kind:
         case "Discrete":
             return (EpsilonGreedy if epsilon_greedy else Categorical)(features, *actions.sizes)
         case "MultiDiscrete":
             return MultiCategorical(features, actions.sizes)
         case "Box":
-            return Gaussian(features, *actions.sizes)
+            return Gaussian(features, actions.sizes[0], std)

@@ -30,8 +30,10 @@ class Value(nn.Module):
     scale: Tensor
     count: Tensor
 
-    def __init__(self, features: int, adaptive: bool, centered: bool) -> None:
+    def __init__(self, features: int, adaptive: bool, centered: bool, around_zero: bool = False) -> None:
+        """`around_zero` takes the deviation from zero. A Q agent's logits share the scale, and need it that large."""
         super().__init__()
+        self._around_zero = around_zero
         self.linear = nn.Linear(features, 1)
         self._bias_gain = self._BIAS_GAIN if centered else 1.0
         # From zero when adaptive, so that only real rewards set the scale.
@@ -55,6 +57,7 @@ class Value(nn.Module):
         """Follow the targets' mean and deviation. A loss calls it, and `keep_outputs` follows its backward pass."""
         if self.adaptive:
             self.count += target.ne(0).any()  # Until the first reward there is nothing to follow.
+            target = torch.stack([target, -target]) if self._around_zero else target
             mean, scale = popart(self.mean, self.scale, target, (self.count > 0) / self.count.clamp(1, self._MEMORY))
             # The first scale is not undone, for until then the outputs are noise of an arbitrary size.
             shrink = (self.scale / scale).masked_fill_(self.count <= 1, 1)

@@ -27,7 +27,7 @@ from impala.run.checkpoints import (
 from impala.run.folder import RunFolder
 
 _VERSIONS = 7  # They reach twice as far back as the middle usually is.
-_LEAST_BATCHES = 8  # In a score. Where episodes are short, the highest mean of a mere window of them would be luck.
+_LEAST_STEPS = 4096  # In a score. Where episodes are short, the highest mean of a mere window of them would be luck.
 
 
 class _Played(NamedTuple):
@@ -47,6 +47,7 @@ class Best:
         self._versions: deque[Checkpoint] = deque(maxlen=_VERSIONS)
         config, _, self._progress, _ = live()
         self._steps = config.fleet.batch * config.fleet.unroll
+        self._least_batches = math.ceil(_LEAST_STEPS / self._steps)
         self._age = 0.0  # Of the middle, in updates.
 
     def note(self, parts: list[Contribution], envs: int) -> None:
@@ -64,12 +65,12 @@ class Best:
         middles = sum(end - length * envs / self._steps / 2 for _, length, end in ends)
         self._played.append(_Played(len(ends), sum(score for score, *_ in ends), middles))
         count = sum(played.episodes for played in self._played)
-        while len(self._played) > _LEAST_BATCHES and count - self._played[0].episodes >= window:
+        while len(self._played) > self._least_batches and count - self._played[0].episodes >= window:
             count -= self._played.popleft().episodes
         _, score, middle = (sum(column) / count for column in zip(*self._played, strict=True))
         self._age = now - middle
         is_record = score > (-math.inf if self.score is None else self.score)
-        if is_record and count >= window and len(self._played) >= _LEAST_BATCHES:
+        if is_record and count >= window and len(self._played) >= self._least_batches:
             self.keep(min(self._versions, key=lambda kept: abs(kept.progress.updates - middle)), score)
 
     def keep(self, checkpoint: Checkpoint, score: float) -> None:

@@ -10,8 +10,8 @@ from impala.report import Contribution, Progress, Row
 from impala.text import printable
 from impala.throttle import ThrottledLog
 
-_MEMORY = 20  # Updates that a figure is averaged over, and that must have passed before it counts.
-_VALUE_GRACE = 60  # Updates in which the value may still be finding its feet.
+_STEPS, _FEWEST_UPDATES = 10_000, 5  # What a figure is averaged over, and what must have passed before it counts.
+_VALUE_GRACE = 3  # For so many times that, the value may still be finding its feet.
 _FIGURES = "entropy", "action_std", "kl", "lag", "explained_variance", "value_error", "value_target"
 _LEAST_ENTROPY = 0.03  # Of the most that there can be.
 _LEAST_STD = 0.02  # Where an action's bounds are ±1.
@@ -24,6 +24,7 @@ class Health:
         self._config, self._actions, self._progress = config, layout.actions, progress
         self._means: dict[str, float] = {}
         self._first = self._last = progress.updates
+        self._memory = max(_FEWEST_UPDATES, round(_STEPS / (config.fleet.batch * config.fleet.unroll)))
         self._peak = -math.inf
         self._log = ThrottledLog()
 
@@ -35,10 +36,11 @@ class Health:
     def diagnose(self, row: Row) -> str:
         """Take the next row of metrics. Return nothing for a healthy run."""
         passed, self._last = row["updates"] - self._last, row["updates"]
-        share = passed / max(1, passed, min(_MEMORY, self._last - self._first))
+        share = passed / max(1, passed, min(self._memory, self._last - self._first))
         for name in row.keys() & _FIGURES:
-            self._means[name] = (1 - share) * self._means.get(name, row[name]) + share * row[name]
-        if self._last - self._first < _MEMORY:
+            value = min(row[name], 10 * _MOST_KL) if name == "kl" else row[name]  # Or one leap would linger.
+            self._means[name] = (1 - share) * self._means.get(name, value) + share * value
+        if self._last - self._first < self._memory:
             return ""
         means, is_learning = self._means, self._is_learning()
 
@@ -51,7 +53,7 @@ class Health:
         if self._is_certain() and not is_learning:
             remedy = "raise --loss.entropy-weight or lower --optim.lr, and go back with --resume-from best"
             return f"the entropy has collapsed, so the policy has stopped exploring without a good score; {remedy}"
-        if means.get("explained_variance", 1) < _LEAST_EXPLAINED and self._last >= _VALUE_GRACE:
+        if means.get("explained_variance", 1) < _LEAST_EXPLAINED and self._last >= _VALUE_GRACE * self._memory:
             # Where luck decides the returns, the best that a value can do is to have their mean right.
             is_biased = abs(means["value_error"]) > 0.5 * abs(means["value_target"])
             if is_biased or not is_learning:

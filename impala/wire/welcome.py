@@ -21,6 +21,6 @@ def protocol_needed(config: Config) -> int:
 def config_for_actors(config: Config) -> str:
     """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
     optim, model = (set(), set()) if protocol_needed(config) > 1 else ({"lstm_segment"}, {"width"})
-    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule", *optim}, "model": model}
+    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule", *optim}, "model": {"initial_std", *model}}
     unsent |= dict.fromkeys(("replay", "track"), True)
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=unsent))

@@ -68,6 +68,7 @@ def message(data):
 def _converse(config, layout, codec, headers):
     """Give the headers to a learner's gateway as one peer's, a few seconds apart."""
     server = SimpleNamespace(wake=lambda: None, send=lambda _, reply, *__: messages.decode(messages.encode(reply)))
+    server.is_waking = False
     store = stored(Unroll.zeros(layout, config.fleet.unroll, config.fleet.envs, 0), layout, torch.device("cpu")).store
     gateway = Gateway(server, config, Loader(codec, store, layout, Stages(), False), lambda _: None)
     gateway.publish(0, b"")

@@ -95,7 +95,7 @@ def test_an_invalid_transition_has_no_gradient():
 
 
 def test_figures_are_means_over_the_steps_since_they_were_last_read():
-    rigs = [Rig("CartPole-v1", optim={"minibatch": 16, "segment": 8}) for _ in range(2)]
+    rigs = [Rig("CartPole-v1", optim={"minibatch": 128, "segment": 8}) for _ in range(2)]
     unroll = rigs[0].unroll()
     each = list(rigs[0].steps(unroll))
     list(rigs[1].trainer.update(stored(unroll, rigs[1].layout, rigs[1].device), 0))

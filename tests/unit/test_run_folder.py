@@ -11,6 +11,7 @@ import torch
 import impala
 from impala import clock, machine
 from impala.algorithms.impala import Impala
+from impala.config.defaults import merge
 from impala.errors import RunError, UsageError
 from impala.learner.trainer import Trainer
 from impala.run import checkpoints
@@ -19,10 +20,12 @@ from impala.run.folder import RunFolder
 from tests.builders import Rig, charts, lines, toy
 from tests.toy_envs import Counter
 
-BATCH = 512  # Steps, with the defaults for vector envs.
+BATCH = 512  # Steps.
+SHORT = {"fleet": {"unroll": 32}, "optim": {"passes": 2, "minibatch": 256}}
 
 
 def train(run, **settings):
+    settings = merge(SHORT, settings) if "env" in settings else settings
     return impala.train(impala.Config(**settings), run=run, serial=True)
 
 

@@ -75,7 +75,7 @@ def diagnosis(run, sought="", **settings):
     ("words", "remedy", "settings"),
     [
         ("no reward has been seen", "--curiosity icm", {"env": toy("Counter"), "env_args": {"pay": 0}}),
-        ("entropy has collapsed", "--loss.entropy-weight", {"optim": {"lr": 3.0}}),
+        ("entropy has collapsed", "--loss.entropy-weight", {"optim": {"lr": 0.3}, "loss": {"trust_region": 0}}),
         ("value explains nothing", "--loss.value-weight", {"loss": {"value_weight": 0}}),
         ("steps are too large", "--optim.lr", {"env": "Pendulum-v1", "optim": {"lr": 0.1}, "algo": "a3c"}),
     ],
@@ -93,8 +93,8 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
     ids=str,
 )
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
-    assert diagnosis(tmp_path, frames=60_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
-    assert find_checkpoint(tmp_path).progress.frames >= 60_000
+    assert diagnosis(tmp_path, frames=40_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
+    assert find_checkpoint(tmp_path).progress.frames >= 40_000
 
 
 def played(scores_by_env, lag=0):

@@ -61,7 +61,7 @@ def test_batches_split_deliveries_and_lose_nothing():
     slots, parts = np.concatenate([batch.slots for batch in batches]), [part for some in parts for part in some]
 
     assert batcher.pop(version=5) is None
-    assert store.gather(*store.pick([(0 * slots, slots)], 32)).logits.equal(torch.cat([u.logits for u in unrolls], 1))
+    assert store.gather(*store.pick([(0 * slots, slots)], 128)).logits.equal(torch.cat([u.logits for u in unrolls], 1))
     assert [(part.actor, part.lag) for part in parts[:3]] == [("a0", 5), ("a1", 4), ("a1", 4)]
     assert sum(part.frames for part in parts) == sum((~unroll.first[1:]).sum() for unroll in unrolls)
     assert sum(len(part.episodes) for part in parts) == sum((unroll.length[1:] > 0).sum() for unroll in unrolls) > 0
