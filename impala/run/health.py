@@ -47,10 +47,15 @@ class Health:
         if not self._progress.rewarded:
             remedy = "check the env's rewards" + ", or add --curiosity icm" * (self._config.curiosity == "none")
             return f"no reward has been seen in {format_count(row['frames'])} frames; {remedy}"
+        is_stuck = self._is_certain() and not is_learning
         if means.get("kl", 0) > _MOST_KL and not self._config.replay.ratio:  # Replayed unrolls are far off anyway.
-            remedy = "lower --optim.lr" + (", or --fleet.target-lag" if means.get("lag", 0) > 3 else "")
-            return f"the steps are too large, for the policy is a KL of {means['kl']:.2g} from the actors'; {remedy}"
-        if self._is_certain() and not is_learning:
+            why = (
+                f"the policy is a KL of {means['kl']:.2g} from the actors'"
+                + ", and its entropy has collapsed" * is_stuck
+            )
+            remedy = "lower --optim.lr" + ", or --fleet.target-lag" * (means.get("lag", 0) > 3)
+            return f"the steps are too large: {why}; {remedy}"
+        if is_stuck:
             remedy = "raise --loss.entropy-weight or lower --optim.lr, and go back with --resume-from best"
             return f"the entropy has collapsed, so the policy has stopped exploring without a good score; {remedy}"
         if means.get("explained_variance", 1) < _LEAST_EXPLAINED and self._last >= _VALUE_GRACE * self._memory:

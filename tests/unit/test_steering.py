@@ -75,7 +75,7 @@ def diagnosis(run, sought="", **settings):
     ("words", "remedy", "settings"),
     [
         ("no reward has been seen", "--curiosity icm", {"env": toy("Counter"), "env_args": {"pay": 0}}),
-        ("entropy has collapsed", "--loss.entropy-weight", {"optim": {"lr": 0.3}, "loss": {"trust_region": 0}}),
+        ("the entropy has collapsed", "--loss.entropy-weight", {"optim": {"lr": 0.3}, "fleet": {"unroll": 16}}),
         ("value explains nothing", "--loss.value-weight", {"loss": {"value_weight": 0}}),
         ("steps are too large", "--optim.lr", {"env": "Pendulum-v1", "optim": {"lr": 0.1}, "algo": "a3c"}),
     ],
