@@ -125,7 +125,7 @@ def test_unrolls_and_weights_cross_unchanged(overlap):
 
 def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(cli, run):
     updates = [0]
-    for device, frames in ((DEVICE, "4k"), ("cpu", "8k"), (DEVICE, "12k")):
+    for device, frames in ((DEVICE, "7k"), ("cpu", "14k"), (DEVICE, "21k")):
         flags = "--env", "CartPole-v1", "--serial", "--run", run.path, "--device", device, "--frames", frames
         assert cli("train", *flags)[0] == 0
         assert (run.summary["hardware"]["device"] == "cpu") == (device == "cpu")

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from functools import partial
 
 import psutil
 import pytest
@@ -184,7 +185,10 @@ def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
     ours, theirs = pty.openpty()
     program = [sys.executable, "-m", "impala"]
     flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "1B"]
-    with psutil.Popen([*program, *flags], stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as command:
+    flags += ["--max-time", "100"]
+    unignore = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    env = os.environ | {"TERM": "xterm"}
+    with psutil.Popen([*program, *flags], stdout=theirs, stderr=theirs, env=env, preexec_fn=unignore) as command:
         os.close(theirs)
         until(lambda: os.read(ours, 2**16) and run.status["frames"])
         os.close(ours)

@@ -154,7 +154,7 @@ def test_a_27000_step_game_streams_to_disk_in_flat_memory(cli, monkeypatch):
 )
 def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplog, form, layout):
     train(tmp_path, toy("Sights"), env_args={"form": form}, frames=1, fleet={"batch": 2})
-    assert layout in caplog.text and lines(tmp_path / "metrics.jsonl")[-1]["grad_norm"] > 0
+    assert layout in caplog.text and any(row.get("grad_norm") for row in lines(tmp_path / "metrics.jsonl"))
 
 
 @pytest.mark.parametrize(

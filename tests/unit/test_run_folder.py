@@ -244,7 +244,7 @@ def test_the_status_of_a_large_fleet_fits_a_screen_with_those_in_trouble_first(c
 
 
 def test_a_setting_that_is_newer_than_a_run_does_not_change_its_recipe(tmp_path, monkeypatch):
-    train(tmp_path, env="CartPole-v1", frames=BATCH)
+    train(tmp_path, env="CartPole-v1", frames=BATCH, loss={"trust_region": 0})
     text = (tmp_path / "config.toml").read_text()
     (tmp_path / "config.toml").write_text(text.replace("decay_frames = 0", "").replace("trust_region = 0.0", ""))
     monkeypatch.setitem(Impala.defaults, "vector", {"loss": {"trust_region": 0.2}, "optim": {"decay_frames": 9}})
