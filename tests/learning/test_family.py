@@ -1,5 +1,7 @@
 """Short, seeded runs in which each part of the family must show what it is for."""
 
+import itertools
+
 import pytest
 
 import impala
@@ -45,7 +47,8 @@ def test_rooms_is_solved_with_curiosity(score):
 
 def test_rooms_is_seldom_solved_without(score):
     """One run in five stumbles on the goal within these frames, and once can be enough to learn from."""
-    assert sum(score("impala/Rooms-v0", 100_000, episodes=1, seed=seed) for seed in (1, 2, 3)) <= 1
+    solved = (score("impala/Rooms-v0", 100_000, episodes=1, seed=seed) for seed in (1, 2, 3))
+    assert list(itertools.islice((score for score in solved if not score), 2)) == [0, 0]
 
 
 @pytest.mark.parametrize(("algo", "frames"), [("a3c", 90_000), ("nstep-q", 50_000)])

@@ -3,7 +3,7 @@ import contextlib
 import psutil
 import pytest
 
-from tests.system.harness import Command, Run, free_port
+from tests.system.harness import SHORT, Command, Run, free_port
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def train(python, run):
 
 @pytest.fixture
 def learner(python, run, address):
-    usual = ["-m", "impala", "learner", "--run", run.path, "--listen", address, "--frames", "1B"]
+    usual = ["-m", "impala", "learner", "--run", run.path, "--listen", address, "--frames", "1B", *SHORT]
     return lambda *flags, **env: python(*usual, *flags, **env)
 
 

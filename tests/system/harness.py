@@ -21,7 +21,8 @@ from tests.system import forks
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
 LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]  # It sleeps, which leaves the cores to other tests.
-LIGHT += ["--fleet.unroll", "32", "--optim.passes", "2"]
+SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for updates, so those come often.
+LIGHT += SHORT
 
 
 def until(condition, seconds=90):

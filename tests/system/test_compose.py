@@ -16,7 +16,7 @@ from tests.system.harness import ROOT, Run, free_port, need, until
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900), pytest.mark.xdist_group("docker")]
 
 OWNER = 4321 if os.getuid() == 0 else os.getuid()  # Neither root nor the image's user, where that can be had.
-FLAGS = "--fleet.envs 2 --fleet.batch 2 --fleet.timeout 4 --checkpoint-every 2"
+FLAGS = "--fleet.unroll 32 --optim.passes 2 --fleet.envs 2 --fleet.batch 2 --fleet.timeout 4 --checkpoint-every 2"
 NAPPING = """import time, gymnasium
 def make(): return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda r: time.sleep(0.01) or r)
 """

@@ -10,7 +10,7 @@ import pytest
 from ray_nodes import HEAD, Nodes, can_isolate
 
 from impala.wire.keys import TOKEN_VARIABLE
-from tests.system.harness import living, need, until
+from tests.system.harness import SHORT, living, need, until
 
 pytestmark = [
     pytest.mark.ray,
@@ -50,7 +50,9 @@ def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run,
     head, doomed = cluster.add(cpus=0), cluster.add(cpus=1)
     flags = "--env", "my_env:make", "--model.torso", "my_nets.torso:make", "--frames", "1B", "--run", run.path
     large = cluster.add(cpus=8)
-    command = cluster.start("-m", "impala", "train", "--ray", HEAD, "--actors", 2, *flags, log=log, cwd=tmp_path)
+    command = cluster.start(
+        "-m", "impala", "train", "--ray", HEAD, "--actors", 2, *flags, *SHORT, log=log, cwd=tmp_path
+    )
 
     def playing():
         return [actor["name"] for actor in run.status["actors"] if actor["state"] in ("acting", "waiting")]

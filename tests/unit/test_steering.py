@@ -89,7 +89,13 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"env": toy("Match")}, {"env": toy("Target")}, {"algo": "nstep-q"}, {"replay": {"ratio": 1}}],
+    [
+        {},
+        {"env": toy("Match")},
+        {"env": toy("Target"), "optim": {"passes": 1}},
+        {"algo": "nstep-q"},
+        {"replay": {"ratio": 1}},
+    ],
     ids=str,
 )
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
