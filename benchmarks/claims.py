@@ -11,8 +11,10 @@ import tempfile
 import impala
 from impala.policy.evaluate import evaluate
 
+# With the defaults, even a rate of 0.02 seldom collapses.
+UNGUARDED = {"loss": {"trust_region": 0}, "fleet": {"unroll": 32}}
 TASKS = {
-    "best": {"env": "CartPole-v1", "frames": 150_000, "optim": {"lr": 0.02, "schedule": "constant"}},
+    "best": {"env": "CartPole-v1", "frames": 150_000, "optim": {"lr": 0.02, "schedule": "constant"}, **UNGUARDED},
     "solved": {"env": "impala/Recall-v0", "model": {"core": "lstm"}, "stop_at_score": 0.95},
 }
 EPISODES = {"best": 20, "solved": 400}
