@@ -53,9 +53,9 @@ class Soak:
         self._seed = seed
         self._chance = random.Random(seed)
         self._log = self.log.open("w")
+        os.environ["SOAK_FOLDER"] = str(folder)  # Here too, for the best checkpoint plays in this process.
         self._variables = {
             TOKEN_VARIABLE: new_token(),
-            "SOAK_FOLDER": str(folder),
             "PYTHONPATH": str(Path(__file__).parent),
         }
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -27,6 +27,7 @@ from pathlib import Path
 from impala.config.units import format_count, parse_count
 from impala.envs.atari_ids import parse_atari_id
 from impala.errors import UsageError
+from impala.tasks import human_normalized, human_ranges
 from impala.text import suggest
 
 SUITE = ["boxing", "breakout", "qbert", "space_invaders", "ms_pacman", "gopher"]
@@ -34,7 +35,7 @@ OURS = "impala-rl"
 
 with Path(__file__).with_name("atari-published.csv").open(newline="") as file:
     PUBLISHED = list(csv.DictReader(file))
-RANGES = {row["game"]: (float(row["random"]), float(row["human"])) for row in PUBLISHED}
+RANGES = human_ranges()
 
 
 def games(name: str) -> list[str]:
@@ -57,11 +58,6 @@ def train(game: str, folder: Path, flags: list[str]) -> float | None:
     return json.loads((folder / game / "summary.json").read_text())["score"]
 
 
-def normalized(game: str, score: float) -> float:
-    random, human = RANGES[game]
-    return 100 * (score - random) / (human - random)
-
-
 def table(ours: dict[str, float | None], frames: int) -> list[str]:
     marks = [name.removeprefix("at_") for name in PUBLISHED[0] if name.startswith("at_")]
     mark = min(marks, key=lambda mark: abs(math.log(parse_count(mark) / frames)))
@@ -69,7 +65,7 @@ def table(ours: dict[str, float | None], frames: int) -> list[str]:
     for row in PUBLISHED:
         if row["game"] in ours and row[f"at_{mark}"]:
             agents[row["agent"]][row["game"]] = float(row[f"at_{mark}"])
-    shares = [{game: normalized(game, score) for game, score in scores.items()} for scores in agents.values()]
+    shares = [{game: human_normalized(game, score) for game, score in scores.items()} for scores in agents.values()]
 
     rows = [["Game", *agents]]
     for game in ours:

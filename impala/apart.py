@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +16,17 @@ import numpy as np
 import torch
 
 from impala.errors import UsageError
+
+
+def _read_umask() -> int:
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _set_filters(filters: Any) -> None:
+    warnings.resetwarnings()
+    warnings.filters = filters
+
 
 # How to read and to set each thing that an env may change.
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
@@ -23,6 +36,9 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "autograd": (torch.is_grad_enabled, torch.set_grad_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "float errors": (np.geterr, lambda errors: np.seterr(**errors)),
+    "warnings": (lambda: list(warnings.filters), _set_filters),
+    "muted logs": (lambda: logging.root.manager.disable, logging.disable),
+    "umask": (_read_umask, os.umask),
 }
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
 

@@ -13,6 +13,7 @@ MIN_WINDOW = 20  # Episodes in a score.
 COUNTERS = "frames", "seconds", "updates", "episodes", "score"  # What every line of metrics opens with.
 _MEASURED = "lr", "grad_norm", "lag", "window", "actors", "learner_wait", "actor_wait", "frames_per_second"
 _TAKEN = {*COUNTERS, *_MEASURED, "episode_length", "highest_action_probability", "explained_variance"}
+_TAKEN |= {"human_median", "human_capped_mean"}
 
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
@@ -21,7 +22,16 @@ Outcome = Literal["finished", "solved", "stopped", "interrupted", "failed"]
 
 def figure_name(name: str) -> str:
     """Return what a loss's figure is logged as, so that it cannot replace one of the run's own."""
-    return f"loss/{name}" if name in _TAKEN or str(name).startswith(("time/", "info/")) else name
+    return f"loss/{name}" if name in _TAKEN or str(name).startswith(("time/", "info/", "task/")) else name
+
+
+class Share(NamedTuple):
+    """One unroll's part of a contribution."""
+
+    env: int
+    task: int
+    frames: int
+    episodes: int  # How many of the contribution's, which are in this order, are its own.
 
 
 class Contribution(NamedTuple):
@@ -33,9 +43,14 @@ class Contribution(NamedTuple):
     confidence: float | None  # The mean of the behaviour policy's highest action probability.
     episodes: list[tuple[float, int]]  # Score and length.
     infos: list[list[float]]  # For each episode, its values of `log_info`.
-    by_env: Sequence[tuple[int, int]] = ()  # For each unroll, its env and how many of the episodes are its own.
+    by_env: Sequence[Share] = ()
     rewarded: bool = False  # Whether any step paid anything.
     outlier: float = 0.0  # An observation far beyond those around it, if there was one.
+
+    @property
+    def tasks(self) -> list[int]:
+        """That of each episode."""
+        return [share.task for share in self.by_env for _ in range(share.episodes)]
 
 
 @dataclass
@@ -56,16 +71,17 @@ class Progress:
     rewarded: bool = False
     opening: tuple[float, float] | None = None  # The mean and deviation of the run's first window of scores.
     had_head_start: bool = False  # Whether the agent had been trained before that window.
+    task_scores: dict[str, list[float]] = field(default_factory=dict)  # With several tasks, the latest of each.
+    task_frames: dict[str, int] = field(default_factory=dict)
 
     @property
     def score(self) -> float | None:
         return sum(self.scores) / len(self.scores) if self.scores else None
 
-    def add_batch(self, parts: list[Contribution], window: int) -> None:
-        scores = [score for part in parts for score, _ in part.episodes]
+    def add_batch(self, parts: list[Contribution], scores: list[float], window: int) -> None:
         self.updates += 1
         self.frames += sum(part.frames for part in parts)
-        self.episodes += len(scores)
+        self.episodes += sum(len(part.episodes) for part in parts)
         self.scores, self.window = (self.scores + scores)[-window:], window
         self.own_score, self.rewarded = None, self.rewarded or any(part.rewarded for part in parts)
         if self.opening is None and len(self.scores) >= window:
@@ -99,6 +115,12 @@ class FleetStatus(BaseModel):
     bytes_sent: int = 0
 
 
+class TaskStatus(BaseModel):
+    frames: int
+    score: float | None
+    human: float | None  # The human-normalised score of an Atari game, in percent.
+
+
 class Status(FleetStatus):
     """The content of status.json."""
 
@@ -109,6 +131,9 @@ class Status(FleetStatus):
     lag: float | None
     score: float | None
     health: str = ""  # What ails the learning, and the remedy; empty if nothing does.
+    tasks: dict[str, TaskStatus] = {}  # Empty if there is only one.
+    human_median: float | None = None
+    human_capped_mean: float | None = None
 
 
 class Evaluation(BaseModel):
@@ -117,3 +142,8 @@ class Evaluation(BaseModel):
     scores: list[float]
     lengths: list[int]
     capped: int  # Episodes that were cut short.
+    # With several tasks. `mean` is then the one score for them all, and the lists above run through them in turn.
+    tasks: "dict[str, Evaluation] | None" = None
+    human: float | None = None
+    human_median: float | None = None
+    human_capped_mean: float | None = None

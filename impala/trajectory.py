@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from impala.layout import STACK, Layout
+from impala.layout import MASK, STACK, TASK, Layout
 
 
 class Step(NamedTuple):
@@ -28,6 +28,14 @@ class Step(NamedTuple):
     terminal: NDArray[Any]  # [B]
     last: NDArray[Any]  # [B]; the episode ended, by its rules or by a time limit
     info: NDArray[Any]  # [B, K]; where `last`, the values of `log_info`, or NaN for those that the env did not give
+
+    @classmethod
+    def blank(cls, layout: Layout, count: int, infos: int) -> Self:
+        """Of envs that are idle. Such a column has `first` on every row, and so no valid transition."""
+        observation = {key: np.zeros((count, *item.step_shape), item.dtype) for key, item in layout.inputs.items()}
+        observation |= {MASK: np.ones((count, layout.actions.logits), bool)} if layout.masked else {}
+        terminal, last = np.zeros((2, count), bool)
+        return cls(observation, np.zeros(count), np.ones(count, bool), terminal, last, np.zeros((count, infos)))
 
 
 class Envs(Protocol):
@@ -87,12 +95,15 @@ class Unroll:
         def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
             return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
 
-        action = zeros(torch.float32 if layout.actions.kind == "Box" else torch.int64, *layout.actions.shape)
+        action = zeros(torch.float32 if layout.actions.amounts else torch.int64, *layout.actions.shape)
+        observation = {
+            key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
+            for key, item in layout.inputs.items()
+        }
+        observation |= {MASK: zeros(torch.bool, layout.actions.logits)} if layout.masked else {}
+        observation |= {TASK: zeros(torch.int64)} if layout.tasks > 1 else {}
         return cls(
-            observation={
-                key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
-                for key, item in layout.inputs.items()
-            },
+            observation=observation,
             reward=zeros(torch.float32),
             first=zeros(torch.bool),
             terminal=zeros(torch.bool),

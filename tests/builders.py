@@ -16,6 +16,10 @@ def toy(name):
     return f"tests.toy_envs:{name}"
 
 
+def cue(name):
+    return f"tests.cue_envs:{name}"
+
+
 def played(actor):
     list(actor.play())
     return actor.buffer

@@ -15,7 +15,7 @@ ENVS = 16
 
 
 def play(side: int, seed: int, frames: Synchronized) -> None:
-    games = emulators("pong", AtariConfig(screen_size=side), ENVS, stack_num=1)
+    games = emulators("pong", AtariConfig(screen_size=side), ENVS, (1, side, side))
     games.reset(seed=seed)
     generator = np.random.default_rng(seed)
     while True:

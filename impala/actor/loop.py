@@ -1,6 +1,7 @@
 """The actor loop: a batch of envs, one forward pass a step."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -108,3 +109,15 @@ class Actor:
             state=self._state,
             later_states=None,
         )
+
+
+class Rota:
+    """Actors that play an unroll each in turn, for more tasks than fit in one."""
+
+    def __init__(self, actors: Sequence[Actor], first: int) -> None:
+        self._actors = itertools.islice(itertools.cycle(actors), first % len(actors), None)
+        self.buffer = actors[0].buffer
+
+    def play(self) -> Iterator[None]:
+        self.buffer = (actor := next(self._actors)).buffer
+        return actor.play()

@@ -32,7 +32,7 @@ class Curiosity(nn.Module):
         action = agent.policy.code(moves.action)
 
         guess = self.inverse(torch.cat([features[:-1], features[1:]], -1))
-        if agent.layout.actions.kind == "Box":
+        if agent.layout.actions.amounts:
             inverse_loss = 0.5 * (guess - action).square().sum(-1)
         else:
             inverse_loss = -agent.policy.log_prob(guess, moves.action)

@@ -13,6 +13,7 @@ from torch import Tensor
 from impala.algorithms.base import Algorithm, Loss, LossSettings
 from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
+from impala.layout import ILLEGAL
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.trajectory import Transitions, Unroll
@@ -69,7 +70,12 @@ class QLearning(Algorithm):
 
 def action_values(agent: Agent, unroll: Unroll) -> Tensor:  # [T+1, B, A]
     logits, value, _ = agent(unroll)
-    q: Tensor = value.unsqueeze(-1) + agent.value.scale * (logits - logits.mean(-1, keepdim=True))
+    if agent.layout.masked:
+        legal = logits > ILLEGAL
+        usual = (logits * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
+    else:
+        usual = logits.mean(-1, keepdim=True)
+    q: Tensor = value.unsqueeze(-1) + agent.value.scale.unsqueeze(-1) * (logits - usual)
     return q
 
 

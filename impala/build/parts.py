@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from impala.actor.loop import Actor
+from impala.actor.loop import Actor, Rota
 from impala.algorithms import find_algorithm, make_agent
 from impala.apart import apart
 from impala.build.sizes import store_size
 from impala.config.schema import Config
-from impala.envs import make_envs
-from impala.errors import UsageError
+from impala.envs import close, make_teams
 from impala.layout import Layout
 from impala.learner.feed import Snapshot
 from impala.learner.intake import Loader
@@ -25,23 +24,29 @@ from impala.wire.tensors import UnrollCodec, WeightsCodec
 from impala.wire.welcome import state_segments
 
 
+class Teams(list[Envs]):
+    def close(self) -> None:
+        for team in self:
+            close(team)
+
+
 class ActorParts(NamedTuple):
-    actor: Actor
+    actor: Actor | Rota
     agent: Agent
-    envs: Envs
+    envs: Teams
     codec: UnrollCodec
     load_weights: Callable[[bytes], None]
 
 
 def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
-    envs = make_envs(config, config.fleet.envs, seed)
-    if envs.layout != layout:
-        envs.close()
-        raise UsageError(f"here {config.env} has {envs.layout}; the learner's has {layout}")
+    envs = Teams(make_teams(config, layout, seed))
     agent = make_agent(config, layout)
     weights = WeightsCodec(agent, halved=config.fleet.weights == "bf16")
+    sizes = config.fleet.unroll, state_segments(config)
+    agent.for_acting()
     with apart():  # It resets the envs.
-        actor = Actor(envs, agent.for_acting(), config.fleet.unroll, state_segments(config), seed)
+        actors = [Actor(team, agent, *sizes, seed + index) for index, team in enumerate(envs)]
+    actor = Rota(actors, seed) if actors[1:] else actors[0]
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 

@@ -18,12 +18,13 @@ from impala.build.sizes import check_sizes
 from impala.build.unread import unread
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.layers import validate
-from impala.config.schema import Config
+from impala.config.schema import Config, FleetConfig
 from impala.errors import UsageError
-from impala.layout import Layout
+from impala.layout import Layout, Reading
 from impala.nets.torsos import TORSOS
 from impala.plugins import choose, require
 from impala.policy.video import check_can_film
+from impala.tasks import task_names
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,13 @@ class Plan(NamedTuple):
         return machine.learner_threads() if self.device.type == "cpu" and self.layout.has_images else 1
 
 
-def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer | None = None) -> Plan:
+def resolve(
+    asked: Layer,
+    device: str = "auto",
+    actors: int = 1,
+    stored: Layer | None = None,
+    like: Reading = Reading(masked=True),
+) -> Plan:
     """Fill in what `asked` leaves out, to suit the env and the actors. What a run has `stored` draws no warning."""
     mistakes: list[str] = []
 
@@ -59,10 +66,10 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
     layout: Layout | None = None
     family, implied = "atari", Layer()
     with noting():
-        found, implied = envs.identify(env_config(asked).env)
+        _, implied = envs.identify(env_config(asked).env)
         asked = asked | {"env": implied["env"]}
-        layout = envs.probe(env_config(merge(implied, asked)))
-        family = found if found in DEFAULTS["family"] else "pixels" if layout.has_images else "vector"
+        layout = envs.probe(env_config(merge(implied, asked)), like)
+        family = "vector" if not layout.has_images else "atari" if layout.is_atari else "pixels"
 
     algorithm = None
     asked = asked | {"algo": usual_choice(asked.get("algo", Config().algo))}
@@ -70,8 +77,9 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, layout)
     is_box = layout is not None and layout.actions.kind == "Box"
+    several = DEFAULTS["several"] if layout and layout.tasks > 1 else {}
     family = "control" if family == "vector" and is_box else family
-    usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), implied)
+    usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), several, implied)
     merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}
@@ -88,15 +96,19 @@ def resolve(asked: Layer, device: str = "auto", actors: int = 1, stored: Layer |
 
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
+    config = _with_envs(config, _fitted(config.fleet.envs, layout))
+    if str(wish := asked.get("fleet", {}).get("envs", config.fleet.envs)) != str(config.fleet.envs):
+        log.info("each actor has %d envs, not %s, to hold whole groups of tasks or agents", config.fleet.envs, wish)
     check_sizes(config, layout, chosen_device)
-    for warning in unread(config, family, is_box, merge(DEFAULTS["all"], usual, stored or {})):
+    for warning in unread(config, layout, merge(DEFAULTS["all"], usual, stored or {})):
         log.warning("%s", warning)
     return Plan(config, layout, chosen_device)
 
 
 def env_config(asked: Layer) -> Config:
     """Check only the settings that it takes to build the env."""
-    return validate(Config, {key: asked[key] for key in ("env", "env_args", "atari", "log_info") if key in asked})
+    keys = "env", "env_args", "env_wrapper", "atari", "log_info"
+    return validate(Config, {key: asked[key] for key in keys if key in asked})
 
 
 def usual_choice(name: object) -> str:
@@ -107,7 +119,8 @@ def usual_choice(name: object) -> str:
 
 def names_main(config: Config) -> bool:
     """Say whether it names code that no other process can import."""
-    return any(name.startswith("__main__:") for name in (config.env, config.algo, config.model.torso))
+    names = *task_names(config.env), *config.env_wrapper, config.algo, config.model.torso
+    return any(name.startswith("__main__:") for name in names)
 
 
 def _check_actions(name: str, algorithm: type[Algorithm], layout: Layout | None) -> None:
@@ -140,4 +153,16 @@ def _shared_among(config: Config, actors: int) -> Config:
     """Give each of many actors fewer envs, for all that is at play adds to the lag."""
     fleet = config.fleet
     share = max(_FEWEST_ENVS, math.floor((fleet.target_lag or _BATCHES_AT_PLAY) * fleet.batch / actors))
-    return config.model_copy(update={"fleet": fleet.model_copy(update={"envs": min(fleet.envs, fleet.batch, share)})})
+    return _with_envs(config, min(fleet.envs, fleet.batch, share))
+
+
+def _fitted(envs: int, layout: Layout) -> int:
+    """The nearest number that holds whole groups, and each task equally often. Very many tasks take turns."""
+    if layout.tasks > 2 * envs:
+        return math.ceil(layout.tasks / math.ceil(layout.tasks / envs))
+    return (group := layout.tasks * layout.group) * max(1, round(envs / group))
+
+
+def _with_envs(config: Config, envs: int) -> Config:
+    fleet = validate(FleetConfig, config.fleet.model_dump() | {"envs": envs}, "fleet")
+    return config.model_copy(update={"fleet": fleet})

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 
 from impala import envs
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
@@ -9,6 +10,7 @@ from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import read_layer, validate
 from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
+from impala.layout import Input, Layout, Reading
 from impala.nets.agent import Agent
 from impala.run.checkpoints import (
     Checkpoint,
@@ -20,6 +22,7 @@ from impala.run.checkpoints import (
 )
 from impala.run.folder import RunFolder
 from impala.soundness import check_sound
+from impala.tasks import task_names
 from impala.text import one_line, user_path
 
 log = logging.getLogger(__name__)
@@ -40,17 +43,23 @@ def plan_start(
         # Nothing was learned yet, so anything may change; but the defaults for one task would not suit another.
         same_task = saved and _task(merge(saved, asked)) == _task(saved)
         asked = merge(saved, asked) if same_task else asked
-        if source := validate(Config, {"init_from": asked.get("init_from")}).init_from:  # Defaults may have changed.
-            asked = merge({"model": {"width": find_checkpoint(user_path(source)).config.model.width}}, asked)
-        return resolve(asked, device, actors), None
+        like = Reading(masked=True)
+        if path := validate(Config, {"init_from": asked.get("init_from")}).init_from:  # Defaults may have changed.
+            source = find_checkpoint(user_path(path))
+            asked = merge({"model": {"width": source.config.model.width}}, asked)
+            if _task(asked)["env"] == source.config.env and not asked.get("env_wrapper"):
+                like = like._replace(edition=source.layout.edition)
+        return resolve(asked, device, actors, like=like), None
 
     trained, whose = checkpoint.config.model_dump(exclude_none=True), resume_from or (folder and folder.path)
     # So that a key which the saved config lacks stays as the run was trained, whatever its default has become.
     asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
-    _refuse_changes(whose, {"env": checkpoint.config.env, "algo": checkpoint.config.algo}, _task(asked))
-    plan = resolve(asked, device, actors, trained)
-    before = _fixed(checkpoint.config) | {"the env's layout": checkpoint.layout}
-    _refuse_changes(whose, before, _fixed(plan.config) | {"the env's layout": plan.layout})
+    _refuse_changes(whose, _task(trained), _task(asked))
+    asked["env"] = checkpoint.config.env  # As its tasks were spelled.
+    plan = resolve(asked, device, actors, trained, checkpoint.layout.reading)
+    before, after = checkpoint.layout, plan.layout
+    layouts = {"the env's layout": before.beside(after)}, {"the env's layout": after.beside(before)}
+    _refuse_changes(whose, _fixed(checkpoint.config) | layouts[0], _fixed(plan.config) | layouts[1])
     return plan, checkpoint
 
 
@@ -78,21 +87,46 @@ def _chosen(resume_from: str, folder: RunFolder | None) -> Checkpoint:
 
 
 def initialize(agent: Agent, plan: Plan) -> None:
-    """Load the agent of `init_from`, if that is set. Its algorithm and env may differ, but not its shape."""
+    """Load the agent of `init_from`, if that is set. Its algorithm, env and actions may differ, but not its torso."""
     if plan.config.init_from is None:
         return
     source = find_checkpoint(user_path(plan.config.init_from))
-    name = f"--init-from {plan.config.init_from}"
-    if (source.layout.inputs, source.layout.actions) != (plan.layout.inputs, plan.layout.actions):
-        raise UsageError(f"{name} is for {source.layout}, as in {source.config.env}; this env has {plan.layout}")
+    name, before, after = f"--init-from {plan.config.init_from}", source.layout, plan.layout
+    if _sights(before) != _sights(after):
+        raise UsageError(
+            f"{name} is for {before.beside(after)}, as in {source.config.env}; this env has {after.beside(before)}"
+        )
+    has_other_actions = before.actions != after.actions
+    has_other_values = has_other_actions or (source.config.env != plan.config.env and before.tasks + after.tasks > 2)
     theirs, ours = _model(source.config), _model(plan.config)
+    theirs |= {"model.scale_value": plan.config.model.scale_value} if has_other_values else {}
     if flags := [f"--{key.replace('_', '-')} {value}" for key, value in theirs.items() if value != ours[key]]:
         raise UsageError(f"{name} has another model; add {' '.join(flags)}")
-    saved, needed = agent_tensors(source), agent.state_dict()
-    for tensors in (saved, needed):
-        tensors.pop("policy.annealed", None)  # Only a Q agent has it, and a new run explores anew.
+    # Only a Q agent has the first, and a new run explores anew. An LSTM sees the last action.
+    new = ("policy.annealed", *["value."] * has_other_values, *["policy.", "core."] * has_other_actions)
+    saved, needed = (
+        {key: value for key, value in side.items() if not key.startswith(new)}
+        for side in (agent_tensors(source), agent.state_dict())
+    )
     check_fit(saved, needed)
+    if has_other_values:  # Or the statistics of millions of frames would hardly move for the new env.
+        saved |= {
+            key: value.clamp(max=1000) for key, value in saved.items() if re.fullmatch(r"inputs\.\d+\.count", key)
+        }
+        heads = f"the heads{' and the LSTM' * bool(agent.core)} are" if has_other_actions else "the value's head is"
+        log.warning(
+            "%s has other %s, so its torso is taken and %s new",
+            name,
+            "actions" if has_other_actions else "tasks",
+            heads,
+        )
     agent.load_state_dict(saved, strict=False)
+
+
+def _sights(layout: Layout) -> dict[str, Input]:
+    """An Atari game's frames look the same to a torso, whoever stacks them."""
+    stacks = {"stacked": True, "flipped": False}
+    return {key: item.model_copy(update=stacks if item.flipped else {}) for key, item in layout.inputs.items()}
 
 
 def _model(config: Config) -> dict[str, object]:
@@ -102,7 +136,7 @@ def _model(config: Config) -> dict[str, object]:
 
 def _task(layer: Layer) -> dict[str, object]:
     return {
-        "env": envs.identify(env_config(layer).env)[1]["env"],
+        "env": ",".join(envs.identify(name)[1]["env"] for name in task_names(env_config(layer).env)),
         "algo": usual_choice(layer.get("algo", Config().algo)),
     }
 

@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 
 from impala.config.defaults import Layer, flatten
-from impala.config.schema import Config
+from impala.config.schema import AtariConfig, Config
+from impala.layout import Layout
+
+_EMULATOR = tuple(f"atari.{name}" for name in AtariConfig.model_fields if name != "life_loss_terminal")
 
 
-def unread(config: Config, family: str, has_box_actions: bool, usual: Layer) -> Iterator[str]:
+def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     needs = {  # By how the keys begin.
-        ("atari.",): (family == "atari", "an Atari game"),
+        ("atari.",): (layout.is_atari, "an Atari game"),
+        _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
         ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
         ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),
-        ("model.initial_std",): (has_box_actions, "Box actions"),
+        ("model.initial_std",): (layout.actions.amounts, "Box actions"),
         ("eval.",): (evaluated, "--eval.every"),
         ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
         ("optim.segment",): (model.core == "none", "an agent with no LSTM; see --optim.lstm-segment"),

@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import sys
+import threading
 import time
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from impala.text import one_line, printable, suggest
 
 log = logging.getLogger(__name__)
 
+_THREADS_GRACE = 3.0  # Seconds.
 COMMANDS = {
     "train": "Run a learner and its actors, here or on a Ray cluster",
     "learner": "Run a learner that actors connect to",
@@ -37,6 +39,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None) -> int:
+    code = _main(arguments)
+    if arguments is None and not all(thread.daemon for thread in threading.enumerate()[1:]):
+        # Python would wait for ever for a thread that an env has left running.
+        (timer := threading.Timer(_THREADS_GRACE, os._exit, [code])).daemon = True
+        timer.start()
+    return code
+
+
+def _main(arguments: list[str] | None) -> int:
     if sys.platform == "win32":
         print("error: impala needs Linux; on Windows, run it in WSL (wsl --install)", file=sys.stderr)
         return 2

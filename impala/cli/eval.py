@@ -9,14 +9,19 @@ import torch
 from impala import envs
 from impala.apart import apart, output_to_stderr
 from impala.cli.arguments import add_checkpoint_argument, add_env_arg_option, read_env_args, whole_number
+from impala.cli.tables import print_human, print_tasks
 from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
 from impala.config.schema import Config, EvalConfig
+from impala.errors import UsageError
 from impala.plugins import require
-from impala.policy.evaluate import evaluate
-from impala.policy.load import load_policy
-from impala.policy.video import check_can_film, frames_a_second, video_file, window
+from impala.policy.evaluate import evaluate, over_tasks
+from impala.policy.load import Policy, find_task
+from impala.policy.video import Show, check_can_film, frames_a_second, video_file, window
 from impala.processes import interrupt, on_stop_signals
+from impala.report import Evaluation
+from impala.run.checkpoints import best_checkpoint, find_checkpoint
+from impala.tasks import Tasks, task_names
 from impala.text import user_path
 
 
@@ -24,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = EvalConfig()
     add_checkpoint_argument(parser)
     parser.add_argument("--best", action="store_true", help="Take the run's best checkpoint, not its last.")
-    parser.add_argument("--env", metavar="ID", help="Play this env instead; its spaces must be the same.")
+    parser.add_argument("--env", metavar="ID", help="Play only this env, which may be any with the same spaces.")
     add_env_arg_option(parser)
     episodes = f"Default: {usual.episodes}, or 1 with --video or --render."
     parser.add_argument("--episodes", type=whole_number(1), metavar="N", help=episodes)
@@ -46,27 +51,42 @@ def run(options: argparse.Namespace) -> None:
     with output_to_stderr(), contextlib.ExitStack() as stack:
         if watched:
             require("video", "av", "pygame")
-        policy = load_policy(options.run, best=options.best)
-        policy._config = _for_env(policy._config, options.env, read_env_args(options.env_arg))
-        if watched:
-            check_can_film(policy._config)
+        checkpoint = (best_checkpoint if options.best else find_checkpoint)(options.run)
+        tasks, viewers, results = Tasks(checkpoint.config.env), list[Show](), dict[str, Evaluation]()
+        chosen = [find_task(checkpoint.config, options.env) or 0] if options.env else range(len(tasks.names))
         stack.enter_context(on_stop_signals(interrupt))
-        stack.callback(envs.close, env := policy.make_env("rgb_array" if watched else None))
-        viewers = [stack.enter_context(video_file(options.video, frames_a_second(env)))] if options.video else []
-        viewers += [stack.enter_context(window(frames_a_second(env)))] if options.render else []
-        with apart():
-            result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
+        for task in chosen:
+            policy = Policy(checkpoint, task)
+            policy._config = _for_env(policy._config, options.env, read_env_args(options.env_arg))
+            if watched:
+                check_can_film(policy._config)
+            with contextlib.ExitStack() as playing:
+                playing.callback(envs.close, env := policy.make_env("rgb_array" if watched else None))
+                if not results:
+                    rate = frames_a_second(env)
+                    viewers += [stack.enter_context(video_file(options.video, rate))] if options.video else []
+                    viewers += [stack.enter_context(window(rate))] if options.render else []
+                with apart():
+                    result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
+            results[tasks.names[task]] = result
+    result = over_tasks(tasks, results) if len(results) > 1 else result
 
     if options.json:
-        print(result.model_dump_json())
-    else:
-        capped = f"; {result.capped} cut short at {options.max_steps} steps" if result.capped else ""
-        print(f"score {result.mean:.5g} ± {result.stderr:.3g} over {episodes} episode{'s' * (episodes > 1)}{capped}")
+        print(result.model_dump_json(exclude_none=True))
+        return
+    if result.tasks:
+        print_tasks({name: (f"{own.stderr:.3g}", own.mean, own.human) for name, own in result.tasks.items()}, "±")
+        print_human(result.human_median, result.human_capped_mean)
+    capped = f"; {result.capped} cut short at {options.max_steps} steps" if result.capped else ""
+    played = f"{episodes} episode{'s' * (episodes > 1)}{' of each task' * bool(result.tasks)}"
+    print(f"score {result.mean:.5g} ± {result.stderr:.3g} over {played}{capped}")
 
 
 def _for_env(trained: Config, env: str | None, env_args: Layer) -> Config:
     """Arguments are laid over those of training, unless the env is another."""
+    if env and len(task_names(env)) > 1:
+        raise UsageError("--env takes one env here; with none, a run plays all of its own")
     implied = {} if env is None else envs.identify(env.strip())[1]
-    if implied.get("env", trained.env) == trained.env:
+    if env is None or find_task(trained, env) is not None:
         return validate(Config, merge(trained.model_dump(), {"env_args": env_args}))
     return validate(Config, merge(trained.model_dump(), implied) | {"env_args": env_args, "log_info": []})

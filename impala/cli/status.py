@@ -5,11 +5,11 @@ import time
 from collections import Counter
 
 from pydantic import ValidationError
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from impala import clock
+from impala.cli.tables import number, print_human, print_table, print_tasks
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.report import Status
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         return
 
     rate = f"{status.frames_per_second:,.0f} frames/s"
-    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {_number(status.score, '.4g')}")
+    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
     table = Table("actor", "state", box=None, pad_edge=False)
     for heading in ("frames/s", "lag", "score", "restarts"):
         table.add_column(heading, justify="right")
@@ -39,15 +39,18 @@ def run(options: argparse.Namespace) -> None:
     if len(shown) > _MAX_ROWS:
         shown = sorted(shown, key=lambda actor: actor.state in ("acting", "waiting"))[:_MAX_ROWS]
     for actor in shown:
-        figures = f"{actor.frames_per_second:,.0f}", _number(actor.lag, ".1f"), _number(actor.score, ".4g")
+        figures = f"{actor.frames_per_second:,.0f}", number(actor.lag, ".1f"), number(actor.score, ".4g")
         table.add_row(Text(printable(actor.name)), actor.state, *figures, str(actor.restarts))
-    with (console := Console(width=120)).capture() as drawn:  # It would exit 1 itself if the pipe has closed.
-        console.print(table)
-    print(drawn.get(), end="")
+    print_table(table)
     if len(shown) < len(status.actors):
         states = Counter(actor.state for actor in status.actors)
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         print(f"{len(status.actors)} actors in all: {counts}; --json lists each")
+    if status.tasks:
+        print_tasks(
+            {name: (format_count(task.frames), task.score, task.human) for name, task in status.tasks.items()}, "frames"
+        )
+        print_human(status.human_median, status.human_capped_mean)
     print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
     print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
     if status.health:
@@ -72,7 +75,3 @@ def _read(folder: RunFolder) -> Status:
         for actor in status.actors:
             actor.frames_per_second = 0.0
     return status
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)

@@ -42,6 +42,12 @@ class AtariConfig(Section):
     """Offer all 18 actions rather than the game's own."""
     max_game_frames: Count = default("atari.max_game_frames", ge=100, le=10**9)
     """The time limit of a game."""
+    mode: int | None = Field(None, ge=0, le=1000)
+    """One of the game's variants. With this or a difficulty, the emulator is slower."""
+    difficulty: int | None = Field(None, ge=0, le=1000)
+    """The setting of the console's difficulty switches."""
+    fire_on_reset: bool = default("atari.fire_on_reset")
+    """Press FIRE at the start of a game, which some games wait for."""
 
 
 class ModelConfig(Section):
@@ -155,8 +161,10 @@ class EvalConfig(Section):
 class Config(Section):
     """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
 
-    env: str = default("env", min_length=1, max_length=256)
-    """An Atari game, a Gymnasium id, or module:factory."""
+    env: str = default("env", min_length=1, max_length=16_384)
+    """An Atari game, a Gymnasium id, or module:factory; several with commas between them; or atari57."""
+    env_wrapper: list[str] = Field([], max_length=32)
+    """The module:name of something that is called with the env, and returns another. The flag repeats."""
     algo: str = default("algo")
     """The agent to train: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
     curiosity: Literal["none", "icm"] = default("curiosity")
@@ -196,12 +204,14 @@ class Config(Section):
 
     @field_validator("env", mode="before")
     @classmethod
-    def _name_a_factory(cls, value: Any) -> Any:
-        if not callable(value):
-            return value
-        if not getattr(value, "__qualname__", "").isidentifier():
-            raise ValueError("should be a function or class at the top level of a module, so that actors can import it")
-        return f"{value.__module__}:{value.__qualname__}"
+    def _name_factories(cls, value: Any) -> Any:
+        names = [_named(each) for each in (value if isinstance(value, list | tuple) else [value])]
+        return ",".join(names) if all(isinstance(name, str) for name in names) else value
+
+    @field_validator("env_wrapper", mode="before")
+    @classmethod
+    def _name_wrappers(cls, value: Any) -> Any:
+        return [_named(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
     @field_validator("env_args")
     @classmethod
@@ -210,3 +220,11 @@ class Config(Section):
             return tomllib.loads(tomli_w.dumps(value))
         except (TypeError, RecursionError):
             raise ValueError("should hold only text, numbers, booleans, lists and dicts") from None
+
+
+def _named(value: Any) -> Any:
+    if not callable(value):
+        return value
+    if not getattr(value, "__qualname__", "").isidentifier():
+        raise ValueError("should be a function or class at the top level of a module, so that actors can import it")
+    return f"{value.__module__}:{value.__qualname__}"

@@ -12,7 +12,8 @@ from impala.errors import UsageError
 gymnasium.register_envs(ale_py)
 
 _ID = re.compile(
-    r"(?:ale_py:)?(?P<namespace>ale/)?(?P<game>[\w -]+?)(?P<variant>noframeskip|deterministic)?(?:-v(?P<version>\d+))?"
+    r"(?:ale_py:)?(?P<namespace>ale/)?(?P<game>[\w -]+?)(?P<ram>-ram)?"
+    r"(?P<variant>noframeskip|deterministic)?(?:-v(?P<version>\d+))?"
 )
 
 
@@ -21,6 +22,7 @@ class AtariId(NamedTuple):
     rom: str
     frame_skip: int
     sticky: float
+    ram: bool = False
 
 
 @cache
@@ -40,15 +42,15 @@ def parse_atari_id(env: str) -> AtariId | None:
     if game is None:
         return None
 
-    rom, variant = games()[game], match["variant"]
+    rom, variant, ram = games()[game], match["variant"], bool(match["ram"])
     version = match["version"] or ("5" if match["namespace"] and not variant else "4")
-    sticky = 0.0 if version == "4" else 0.25
+    sticky, game = 0.0 if version == "4" else 0.25, game + "-ram" * ram
     if version == "5" and not variant:
-        return AtariId(f"ALE/{game}-v5", rom, 4, sticky)
+        return AtariId(f"ALE/{game}-v5", rom, 4, sticky, ram)
     if version in ("0", "4") and variant == "deterministic":
         # With a skip of 4, Space Invaders' lasers are invisible; these ids used 3 for it.
-        return AtariId(f"{game}Deterministic-v{version}", rom, 3 if game == "SpaceInvaders" else 4, sticky)
+        return AtariId(f"{game}Deterministic-v{version}", rom, 3 if rom == "space_invaders" else 4, sticky, ram)
     if version in ("0", "4") and (variant or not match["version"]):
-        return AtariId(f"{game}NoFrameskip-v{version}", rom, 4, sticky)
+        return AtariId(f"{game}NoFrameskip-v{version}", rom, 4, sticky, ram)
     why = "skips a random number of frames, which is not supported" if version in ("0", "4") else "does not exist"
     raise UsageError(f"env {env!r} {why}; use {game}NoFrameskip-v4, or ALE/{game}-v5 for sticky actions")

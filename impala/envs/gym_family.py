@@ -1,19 +1,29 @@
-"""Any Gymnasium id or module:factory, as a family of envs."""
+"""Any Gymnasium id or module:factory, as a family of envs. A factory may return a vector env, or a parallel one."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
+from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 from impala.config.defaults import Layer
 from impala.config.schema import Config
 from impala.envs.atari_ids import games
-from impala.envs.gym import Env, GymEnvs
+from impala.envs.gym import GymEnvs, close
+from impala.envs.joined import Joined
+from impala.envs.parallel import ParallelEnvs, is_pettingzoo
+from impala.envs.vector import VectorEnvs, columns_each
 from impala.errors import UsageError
-from impala.plugins import import_user_module
+from impala.layout import Reading
+from impala.plugins import choose, import_user_module
 from impala.text import suggest
+from impala.trajectory import Envs, Step
+
+Group = VectorEnvs | ParallelEnvs
 
 gymnasium.register("impala/Waypoints-v0", "impala.envs.toys:Waypoints", max_episode_steps=101)
 gymnasium.register("impala/Recall-v0", "impala.envs.toys:Recall")
@@ -25,17 +35,53 @@ def identify(env: str) -> Layer:
     return {"env": _registered(env) or env}
 
 
-def make_envs(config: Config, seeds: list[int]) -> GymEnvs:
-    return GymEnvs(partial(_checked, _factory(config.env), config), seeds, config.log_info)
+def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
+    factory, count = _factory(config.env), len(seeds)
+    is_sized = "num_envs" in _parameters(factory) and "num_envs" not in config.env_args
+    first = _build(factory, config, seeds[0], count // like.group)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(close, first)
+        if (group := as_group(first, config, seeds[0], like)) is None:
+            envs: Envs = GymEnvs([first, *(_build(factory, config, seed) for seed in seeds[1:])], config, seeds, like)
+        else:
+            least = columns_each(first) if is_sized and isinstance(group, VectorEnvs) else group.width
+            group.layout = group.layout.model_copy(update={"group": least, "edition": 2})
+            others = [as_group(_build(factory, config, s), config, s, like) for s in seeds[group.width :: group.width]]
+            blank = Step.blank(group.layout, count, len(config.log_info))
+            envs = Joined([group, *filter(None, others)], group.width, blank, group.layout) if others else group
+        on_error.pop_all()
+    return envs
 
 
-def make_env(config: Config, render_mode: str | None) -> Env:
+def make_env(config: Config, render_mode: str | None, like: Reading) -> Any:
     factory = _factory(config.env)
     # A factory with no such argument may still return an env that renders.
-    taken = signature(factory).parameters.values() if render_mode else ()
+    taken = _parameters(factory).values() if render_mode else ()
     if any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken):
         config = config.model_copy(update={"env_args": config.env_args | {"render_mode": render_mode}})
-    return _checked(factory, config)
+    return _build(factory, config, seed=0)
+
+
+def as_group(env: Any, config: Config, seed: int, like: Reading) -> Group | None:
+    """Return None for a plain env."""
+    if isinstance(env, VectorEnv):
+        return VectorEnvs(env, config, seed, like)
+    return ParallelEnvs(env, config, seed, like) if is_pettingzoo(env, "ParallelEnv") else None
+
+
+def wrapped(env: object, config: Config) -> Any:
+    _check_kind(env, config.env)
+    for name in config.env_wrapper:
+        if ":" not in name or not callable(wrapper := choose("env_wrapper", name, {})):
+            raise UsageError(f"--env-wrapper {name!r} should be the module:name of something to call with the env")
+        _check_kind(env := wrapper(env), name)
+    return env
+
+
+def _parameters(factory: Callable[..., object]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # A class that is written in C may not say.
+        return dict(signature(factory).parameters)
+    return {}
 
 
 def _factory(env: str) -> Callable[..., object]:
@@ -65,11 +111,18 @@ def _registered(name: str) -> str | None:
     return name if name in gymnasium.registry else by_name.get(name.lower())
 
 
-def _checked(factory: Callable[..., object], config: Config) -> Env:
+def _build(factory: Callable[..., object], config: Config, seed: int, count: int = 1) -> Any:
+    offered = {"num_envs": max(1, count), "seed": seed} if "num_envs" in (taken := _parameters(factory)) else {}
+    own = config.model_copy(deep=True).env_args  # A copy each, for an env may mutate its arguments.
     try:
-        env = factory(**config.model_copy(deep=True).env_args)  # A copy each, for an env may mutate its arguments.
+        return wrapped(factory(**{key: value for key, value in offered.items() if key in taken} | own), config)
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise UsageError(f"env {config.env!r} needs something that is not installed here: {error}") from error
-    if not isinstance(env, gymnasium.Env):
-        raise UsageError(f"{config.env!r} returned {type(env).__name__}, and should return a gymnasium.Env")
-    return env
+
+
+def _check_kind(env: object, maker: str) -> None:
+    if is_pettingzoo(env, "AECEnv"):
+        raise UsageError(f"{maker!r} returned a PettingZoo env whose agents take turns; name its parallel_env instead")
+    if not (isinstance(env, gymnasium.Env | VectorEnv) or is_pettingzoo(env, "ParallelEnv")):
+        wanted = "a gymnasium.Env, a VectorEnv or a PettingZoo ParallelEnv"
+        raise UsageError(f"{maker!r} returned {type(env).__name__}, and should return {wanted}")

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-Space = spaces.Space[Any]
+from impala.envs.spaces import Space, walk
+from impala.layout import Layout
 
 
 def spaces_to_json(observations: Space, actions: Space) -> str:
@@ -17,6 +18,15 @@ def spaces_to_json(observations: Space, actions: Space) -> str:
 def spaces_from_json(text: str) -> tuple[Space, Space]:
     observations, actions = map(_build, json.loads(text))
     return observations, actions
+
+
+def forms(layout: Layout) -> str:
+    """Describe how the env gives its observations and takes its actions, which the layout itself does not say."""
+    if layout.spaces is None:
+        return str(layout)
+    observations, actions = spaces_from_json(layout.spaces)
+    leaves = (f"Box{leaf.shape}" if isinstance(leaf, spaces.Box) else str(leaf) for _, leaf in walk(observations))
+    return f"observations of {', '.join(leaves)} and actions of {actions}"
 
 
 def _describe(space: Space, exact: bool) -> list[Any]:
@@ -51,4 +61,4 @@ def _build(description: list[Any]) -> Space:
             return spaces.MultiBinary(shape)
         case ["Box", low, high, shape, dtype]:
             return spaces.Box(np.full(shape, low, dtype), np.full(shape, high, dtype), shape, dtype)
-    return spaces.Space()
+    return spaces.Text(1)  # Like any other, it is not read.

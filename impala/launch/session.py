@@ -35,6 +35,7 @@ from impala.run.hook import Callback, Hook
 from impala.run.recorder import Recorder, Sources
 from impala.run.stopping import Stopping, reached_goal
 from impala.seeds import seeded
+from impala.tasks import task_names
 from impala.wire.address import Address
 from impala.wire.server import Server
 
@@ -175,12 +176,12 @@ class Session:
         before, config, progress = self._trained_with, self.config, self._progress
         if changes := differences(before, config):
             log.warning("going on with other settings than before: %s", ", ".join(changes.values()))
-        if any(key.startswith(("env_args.", "atari.")) for key in changes):
+        if any(key.startswith(("env_args.", "env_wrapper", "atari.")) for key in changes):
             log.warning(
                 "the env is another, so the score and the best checkpoint start anew; the old best is set aside"
             )
             progress.scores, progress.own_score, progress.eval_score, progress.opening = [], None, None, None
-            progress.had_head_start = True
+            progress.had_head_start, progress.task_scores = True, {}
             with self.folder.writing():
                 set_best_aside(self.folder, progress)
         last = scheduled_rate(before.optim, progress.frames, before.frames) if progress.lr is None else progress.lr
@@ -193,7 +194,7 @@ class Session:
     def _announce(self) -> None:
         config = self.config
         log.info("env    %s (%s)", config.env, self._layout)
-        if parse_atari_id(config.env):
+        if parse_atari_id(task_names(config.env)[0]):
             life = "ends the return" if config.atari.life_loss_terminal else "is ignored"
             skip, sticky = config.atari.frame_skip, config.atari.sticky
             log.info("atari  frame skip %d, sticky actions %g, a lost life %s", skip, sticky, life)

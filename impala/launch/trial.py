@@ -51,7 +51,8 @@ def trial(session: Session) -> Iterator[tuple[str, str]]:
 
         # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
         parts.load_weights(snapshot()())
-        _play(parts)
+        for _ in parts.envs:
+            _play(parts)
         gap = _disagreement(agent, parts, _play(parts)[0].restacked(layout), plan.device)
     finally:
         envs.close(parts.envs)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from impala.layout import Layout
+from impala.layout import TASK, Layout
 from impala.learner.store import Batch, Store
-from impala.report import Contribution
+from impala.report import Contribution, Share
 from impala.trajectory import Unroll
 
 _OUTLIER = 200  # Times the usual size.
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
 
     slot: int
     env: int
+    task: int
     frames: int
     confidence: float | None
     rewarded: bool
@@ -36,11 +37,12 @@ class Arrival(NamedTuple):
 def summarize(unroll: Unroll, slots: range, layout: Layout) -> list[Entry]:
     frames = unroll.valid.numpy().sum(0) * layout.frame_skip
     confidences: list[float | None] = [None] * len(slots)
-    if layout.actions.kind != "Box":
-        choices = unroll.logits.split(list(layout.actions.sizes), -1)
+    if sizes := list(layout.actions.choices):
+        choices = unroll.logits[..., : sum(sizes)].split(sizes, -1)
         confidences = torch.stack([logits.softmax(-1).amax(-1) for logits in choices]).mean((0, 1)).tolist()
     envs, rewarded = range(len(slots)), unroll.reward.any(0).tolist()
-    columns = zip(slots, envs, frames.tolist(), confidences, rewarded, _outliers(unroll), strict=True)
+    tasks = unroll.observation[TASK][0].tolist() if layout.tasks > 1 else [0] * len(slots)
+    columns = zip(slots, envs, tasks, frames.tolist(), confidences, rewarded, _outliers(unroll), strict=True)
     entries = [Entry._make([*parts, []]) for parts in columns]
     # An episode that ended on row 0 was counted by the unroll before.
     score, length, info = (rows.numpy()[1:] for rows in (unroll.score, unroll.length, unroll.info))
@@ -105,7 +107,7 @@ def _describe(arrival: Arrival, version: int) -> Contribution:
         confidence=fmean(confidences) if confidences else None,
         episodes=[(score, length) for score, length, _ in episodes],
         infos=[info for *_, info in episodes],
-        by_env=[(entry.env, len(entry.episodes)) for entry in arrival.entries],
+        by_env=[Share(entry.env, entry.task, entry.frames, len(entry.episodes)) for entry in arrival.entries],
         rewarded=any(entry.rewarded for entry in arrival.entries),
         outlier=max(entry.outlier for entry in arrival.entries),
     )

@@ -21,7 +21,7 @@ from impala.throttle import ThrottledLog
 from impala.wire import messages as wire
 from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server
-from impala.wire.welcome import config_for_actors, protocol_needed
+from impala.wire.welcome import beyond_protocol_1, config_for_actors
 
 
 class Gateway:
@@ -93,10 +93,8 @@ class Gateway:
 
     def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
         name, config = safe_name(hello.name), self._config
-        if hello.protocol < protocol_needed(config):
-            what, flag = ("torso", "--model.width") if config.model.width else ("LSTM", "--optim.lstm-segment")
-            remedy = f"upgrade it there, or start the learner with {flag} 0"
-            raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's {what}; {remedy}")
+        if hello.protocol == 1 and (lack := beyond_protocol_1(config, self._layout)):
+            raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's {lack}")
         for host in list(self.roster.hosts.values()):
             if host.id == hello.host or host.peer == peer:
                 self.peers.drop(host, "reconnects", now)
@@ -112,7 +110,7 @@ class Gateway:
             seed=int(seed[0]),
             timeout=config.fleet.timeout,
             restart_timeout=config.fleet.restart_timeout,
-            config=config_for_actors(config),
+            config=config_for_actors(config, self._layout),
             layout=self._layout.model_dump_json(),
         )
         self._log.write(logging.INFO, "joined", f"{host} joined")

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
-from impala.errors import Diverged
+from impala.errors import Diverged, RunError
 from impala.learner.store import Batch
 from impala.learner.trainer import Trainer
 from impala.report import Contribution, FleetStatus, Outcome
@@ -40,6 +40,8 @@ def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Ou
             feed.publish(next(versions))
             outcome = _train(trainer, feed, run, stopping, versions)
             trainer.check()
+            if outcome == "finished" and not run.progress.frames:
+                raise RunError("the time ran out before anything was trained; see the actors, or raise --max-time")
             if run.progress.frames >= stopping.config.frames and (best := run.fallen_from()):
                 _audit(best, trainer, feed, run, stopping, next(versions))
             return outcome
@@ -68,7 +70,8 @@ def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, vers
 
 def _audit(best: Checkpoint, trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, version: int) -> None:
     """Have the actors play the best weights, and label them with what they score."""
-    audit, last = Audit(run.progress, best.progress.own_score or 0.0), copy.deepcopy(trainer.agent.state_dict())
+    audit = Audit(stopping.config, run.progress, best.progress.own_score or 0.0)
+    last = copy.deepcopy(trainer.agent.state_dict())
     try:
         trainer.agent.load_state_dict(agent_tensors(best))
         feed.publish(version)

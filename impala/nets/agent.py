@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from impala import machine
 from impala.config.schema import ModelConfig
-from impala.layout import Layout
+from impala.layout import ILLEGAL, MASK, TASK, Layout
 from impala.nets.center import Center
 from impala.nets.changes.over_time import OverTime
 from impala.nets.changes.step_by_step import StepByStep
@@ -15,7 +15,7 @@ from impala.nets.heads import EpsilonGreedy, make_policy
 from impala.nets.inputs import Normalizer, OneHot
 from impala.nets.lstm import LSTM
 from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, output_size
-from impala.nets.value import Value
+from impala.nets.value import TaskValues, Value
 from impala.trajectory import Unroll
 
 Shortcut = TypeVar("Shortcut", OverTime, StepByStep)
@@ -49,13 +49,15 @@ class Agent(nn.Module):
         self.value_center = center(features) if config.separate_value else nn.Identity()
         memory = config.core_size if config.core == "lstm" else 0
         # The heads see the torso as well as the core, so that an LSTM does not slow the learning of what needs none.
-        self.policy = make_policy(features + memory, layout.actions, epsilon_greedy, config.initial_std)
-        self.value = Value(features + memory, config.scale_value, config.center_features, around_zero=epsilon_greedy)
+        self.policy = make_policy(features + memory, layout, epsilon_greedy, config.initial_std)
+        kind = config.scale_value, config.center_features, epsilon_greedy
+        is_one = layout.tasks == 1
+        self.value = Value(features + memory, *kind) if is_one else TaskValues(features + memory, layout.tasks, *kind)
         self.core = LSTM(features + self.policy.code_size + 1, memory) if memory else None
         self.state_size = self.core.state_size if self.core else 0
 
         self.dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(device)._apply(_channels_last)  # type: ignore[no-untyped-call]
 
         self._skips = config.skip_unchanged and config.torso in PLAIN_TORSOS
         self._plainly = _plainly
@@ -68,14 +70,16 @@ class Agent(nn.Module):
         if self.value_torsos is not None:
             value_features = self.value_center(self.encode(self.value_torsos, unroll))
         memory, state = self._remember(features, unroll)
-        logits, value = self.policy(_join([features, *memory])), self.value(_join([value_features, *memory]))
-        return Output(logits.view(*unroll.first.shape, -1), value.view(unroll.first.shape), state)
+        if isinstance(self.value, TaskValues):
+            self.value.select(unroll.observation[TASK][0], unroll.valid)
+        logits, value = self._logits([features, *memory], unroll), self.value(_join([value_features, *memory]))
+        return Output(logits, value.view(unroll.first.shape), state)
 
     def think(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
         """Return the logits and the state after them, with no value computed."""
         features = self.center(self.encode(self.torsos, unroll))
         memory, state = self._remember(features, unroll)
-        return self.policy(_join([features, *memory])).view(*unroll.first.shape, -1), state
+        return self._logits([features, *memory], unroll), state
 
     def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Return the action, the behaviour logits and the next state for an unroll of one row."""
@@ -90,7 +94,7 @@ class Agent(nn.Module):
 
     def keep_outputs(self) -> None:
         """Complete a change of the value's scale, which a Q agent's logits are in units of too."""
-        self.value.keep_outputs(*[self.policy.linear] * isinstance(self.policy, EpsilonGreedy))
+        self.value.keep_outputs(*[self.policy.linear] if isinstance(self.policy, EpsilonGreedy) else ())
 
     def for_acting(self) -> Self:
         """Give up training, and keep weights as they are computed with, rather than cast them at every step."""
@@ -109,6 +113,10 @@ class Agent(nn.Module):
         """Give each input to its torso."""
         inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.layout.inputs), strict=True)
         return _join([self._encode_one(*parts) for parts in inputs])
+
+    def _logits(self, features: list[Tensor], unroll: Unroll) -> Tensor:
+        logits: Tensor = self.policy(_join(features)).view(*unroll.first.shape, -1)
+        return logits.where(unroll.observation[MASK], ILLEGAL) if self.layout.masked else logits
 
     def _encode_one(self, torso: nn.Module, prepare: nn.Module, x: Tensor) -> Tensor:  # [T+1, B, ...]
         may_skip, features = x.is_cpu and not torch.compiler.is_compiling(), None
@@ -156,6 +164,10 @@ class Agent(nn.Module):
 def _plainly(torso: nn.Module, prepare: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     features: Tensor = torso(prepare(x, dtype))
     return features
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.to(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _join(parts: list[Tensor]) -> Tensor:

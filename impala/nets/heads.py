@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from impala.layout import Actions
+from impala.layout import ILLEGAL, Actions, Layout
 from impala.nets.torsos import orthogonal
 
 
@@ -47,7 +47,7 @@ class Categorical(nn.Module):
         return {}
 
     def _log_probs(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(-1)
+        return logits.log_softmax(-1).clamp(min=ILLEGAL)
 
 
 class MultiCategorical(Categorical):
@@ -68,7 +68,7 @@ class MultiCategorical(Categorical):
         return torch.cat([functional.one_hot(part, classes) for part, classes in parts], -1).float()
 
     def _log_probs(self, logits: Tensor) -> Tensor:
-        return torch.cat([part.log_softmax(-1) for part in logits.split(self._classes, -1)], -1)
+        return torch.cat([part.log_softmax(-1) for part in logits.split(self._classes, -1)], -1).clamp(min=ILLEGAL)
 
 
 class EpsilonGreedy(Categorical):
@@ -79,8 +79,9 @@ class EpsilonGreedy(Categorical):
 
     annealed: Tensor
 
-    def __init__(self, features: int, classes: int) -> None:
+    def __init__(self, features: int, classes: int, masked: bool) -> None:
         super().__init__(features, classes)
+        self._masked = masked
         # From 0 to 1. The learner sets it and it travels with the weights, so a new actor does not start again at ε 1.
         self.register_buffer("annealed", torch.zeros(()))
         self.final_epsilon: Tensor | None = None  # [B, 1]; drawn at the first step
@@ -90,7 +91,12 @@ class EpsilonGreedy(Categorical):
             drawn = torch.tensor(self._ODDS).multinomial(logits.shape[-2], replacement=True, generator=generator)
             self.final_epsilon = torch.tensor(self._FINAL_EPSILONS)[drawn, None]
         epsilon = 1 - self.annealed * (1 - self.final_epsilon)
-        return torch.addcmul(epsilon / self.code_size, self.code(self.best(logits)), 1 - epsilon).log_()
+        if self._masked:
+            legal = logits > ILLEGAL
+            explored = epsilon * legal / legal.sum(-1, keepdim=True)
+        else:
+            explored = epsilon / self.code_size
+        return torch.addcmul(explored, self.code(self.best(logits)), 1 - epsilon).log_()
 
 
 class Gaussian(nn.Module):
@@ -133,11 +139,61 @@ class Gaussian(nn.Module):
         return {"action_std": logits[..., self.code_size :].exp().mean(-1)}
 
 
-def make_policy(features: int, actions: Actions, epsilon_greedy: bool, std: float) -> Categorical | Gaussian:
-    match actions.kind:
+class Mixed(nn.Module):
+    """Choices and amounts. Its logits and its actions are those of the one and then those of the other."""
+
+    def __init__(self, features: int, actions: Actions, std: float) -> None:
+        super().__init__()
+        self.choices, self.amounts = (
+            MultiCategorical(features, actions.choices),
+            Gaussian(features, actions.amounts, std),
+        )
+        self.code_size = self.choices.code_size + self.amounts.code_size
+        self._count = len(actions.choices)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([self.choices(features), self.amounts(features)], -1)
+
+    def behaviour(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        return logits
+
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        return torch.cat([head.sample(part, generator).float() for head, part in self._each(logits)], -1)
+
+    def best(self, logits: Tensor) -> Tensor:
+        return torch.cat([head.best(part).float() for head, part in self._each(logits)], -1)
+
+    def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
+        (_, choices), (_, amounts), (chosen, drawn) = *self._each(logits), self._split(action)
+        return self.choices.log_prob(choices, chosen) + self.amounts.log_prob(amounts, drawn)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        return torch.add(*(head.entropy(part) for head, part in self._each(logits)))
+
+    def code(self, action: Tensor) -> Tensor:
+        chosen, drawn = self._split(action)
+        return torch.cat([self.choices.code(chosen), self.amounts.code(drawn)], -1)
+
+    def figures(self, logits: Tensor) -> dict[str, Tensor]:
+        return self.amounts.figures(logits[..., self.choices.code_size :])
+
+    def _each(self, logits: Tensor) -> list[tuple[Categorical | Gaussian, Tensor]]:
+        options = self.choices.code_size
+        return [(self.choices, logits[..., :options]), (self.amounts, logits[..., options:])]
+
+    def _split(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        return action[..., : self._count].long(), action[..., self._count :]
+
+
+def make_policy(features: int, layout: Layout, epsilon_greedy: bool, std: float) -> Categorical | Gaussian | Mixed:
+    match (actions := layout.actions).kind:
+        case "Discrete" if epsilon_greedy:
+            return EpsilonGreedy(features, actions.logits, layout.masked)
         case "Discrete":
-            return (EpsilonGreedy if epsilon_greedy else Categorical)(features, *actions.sizes)
+            return Categorical(features, actions.logits)
         case "MultiDiscrete":
             return MultiCategorical(features, actions.sizes)
         case "Box":
-            return Gaussian(features, actions.sizes[0], std)
+            return Gaussian(features, actions.amounts, std)
+        case "Mixed":
+            return Mixed(features, actions, std)

@@ -9,9 +9,8 @@ _SCALES = 1e-4, 1e6
 _LEAST_SPREAD = 0.1  # Of the mean. Once every return is the same, a scale of their deviation would magnify noise.
 
 
-def popart(mean: Tensor, scale: Tensor, target: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-    """Move a running mean and deviation toward those of the targets."""
-    variance, middle = torch.var_mean(target, correction=0)
+def popart(mean: Tensor, scale: Tensor, variance: Tensor, middle: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+    """Move a running mean and deviation toward the targets' variance and their mean, the `middle`."""
     variance = scale.square().lerp(variance, rate) + rate * (1 - rate) * (middle - mean).square()
     mean = mean.lerp(middle, rate)
     return mean, variance.sqrt().maximum(_LEAST_SPREAD * mean.abs()).clamp(*_SCALES)
@@ -58,7 +57,8 @@ class Value(nn.Module):
         if self.adaptive:
             self.count += target.ne(0).any()  # Until the first reward there is nothing to follow.
             target = torch.stack([target, -target]) if self._around_zero else target
-            mean, scale = popart(self.mean, self.scale, target, (self.count > 0) / self.count.clamp(1, self._MEMORY))
+            rate = (self.count > 0) / self.count.clamp(1, self._MEMORY)
+            mean, scale = popart(self.mean, self.scale, *torch.var_mean(target, correction=0), rate)
             # The first scale is not undone, for until then the outputs are noise of an arbitrary size.
             shrink = (self.scale / scale).masked_fill_(self.count <= 1, 1)
             self._shrink = shrink if self._shrink is None else shrink * self._shrink
@@ -70,4 +70,62 @@ class Value(nn.Module):
         """Undo in the last layer what `rescale` did to the outputs, and in any others that the scale multiplies."""
         if self._shrink is not None:
             torch._foreach_mul_([p for layer in (self.linear, *others) for p in layer.parameters()], self._shrink)
+            self._shrink = None
+
+
+class TaskValues(nn.Module):
+    """As `Value`, with an output and a scale for each task. `select` says whose the next features are."""
+
+    mean: Tensor
+    scales: Tensor
+    count: Tensor
+
+    def __init__(self, features: int, tasks: int, adaptive: bool, centered: bool, around_zero: bool = False) -> None:
+        super().__init__()
+        self.adaptive, self._around_zero = adaptive, around_zero
+        self.linear = nn.Linear(features, tasks)
+        self._bias_gain = Value._BIAS_GAIN if centered else 1.0
+        orthogonal(self.linear, gain=0.0 if adaptive else 1.0)
+        self.register_buffer("mean", torch.zeros(tasks), persistent=False)
+        self.register_buffer("scales", torch.ones(tasks))
+        self.register_buffer("count", torch.zeros(tasks, dtype=torch.int64))
+        self._shrink: Tensor | None = None
+
+    @property
+    def scale(self) -> Tensor:  # [B]
+        return self.scales[self._task]
+
+    def select(self, task: Tensor, valid: Tensor) -> None:  # [B] and [T, B]
+        self._task, self._valid = task, valid
+
+    def forward(self, features: Tensor) -> Tensor:  # [(T+1) × B, features] to [T+1, B]
+        rows = features.unflatten(0, (-1, len(self._task)))
+        value: Tensor = (rows * self.linear.weight[self._task]).sum(-1) + self._bias_gain * self.linear.bias[self._task]
+        return value * self.scale
+
+    def in_units(self, amount: Tensor) -> Tensor:
+        return amount / self.scale
+
+    @torch.no_grad()
+    def rescale(self, target: Tensor) -> None:
+        if not self.adaptive:
+            return
+        owns = (self._task == torch.arange(len(self.scales), device=target.device)[:, None]).float()  # [tasks, B]
+        steps = (owns @ self._valid.sum(0).float()).clamp(min=1)
+        middle = owns @ (target * self._valid).sum(0) / steps * (not self._around_zero)
+        variance = owns @ ((target - middle[self._task]).square() * self._valid).sum(0) / steps
+        has_news = (variance > 0) | (middle != 0)  # A task that is not in this minibatch has none.
+        self.count += has_news
+        mean, scales = popart(self.mean, self.scales, variance, middle, has_news / self.count.clamp(1, Value._MEMORY))
+        shrink = (self.scales / scales).masked_fill_(self.count <= 1, 1)
+        self._shrink = shrink if self._shrink is None else shrink * self._shrink
+        self.mean.copy_(mean)
+        self.scales = scales
+
+    @torch.no_grad()
+    def keep_outputs(self, *others: nn.Module) -> None:
+        """The others serve all tasks, so no one factor could keep their outputs."""
+        if self._shrink is not None:
+            self.linear.weight.mul_(self._shrink[:, None])
+            self.linear.bias.mul_(self._shrink)
             self._shrink = None

@@ -4,13 +4,15 @@ import math
 import statistics
 from collections.abc import Sequence
 
-import numpy as np
-
 from impala.envs.gym import Env
+from impala.envs.gym_family import as_group
+from impala.envs.spaces import as_array
+from impala.policy.groups import GroupEnv, GroupPolicy
 from impala.policy.load import Policy
 from impala.policy.video import Show, colour_frame
 from impala.report import Evaluation
 from impala.seeds import seeded
+from impala.tasks import Tasks
 
 
 def evaluate(
@@ -18,14 +20,17 @@ def evaluate(
 ) -> Evaluation:
     """Play each episode to its end or to the cap. Taking the first few that finish would favour short ones."""
     scores, lengths, capped = [], [], 0
+    player: Policy | GroupPolicy = policy
+    if group := as_group(env, policy._config, seed, policy._layout.reading):
+        player, env = GroupPolicy(policy), GroupEnv(group)
     with seeded(seed):
         for episode in range(episodes):
             observation, _ = env.reset(seed=None if episode else seed)
-            policy.reset(None if episode else seed)
+            player.reset(None if episode else seed)
             score, reward, length, ended = 0.0, 0.0, 0, False
             while not ended and length < max_steps:
-                observation, paid, terminated, truncated, _ = env.step(policy.act(observation, reward, greedy))
-                reward = float(np.asarray(paid).item())
+                observation, paid, terminated, truncated, _ = env.step(player.act(observation, reward, greedy))
+                reward = float(as_array(paid).item())
                 score, length, ended = score + reward, length + 1, bool(terminated or truncated)
                 for show in viewers:
                     show(colour_frame(env))
@@ -34,3 +39,18 @@ def evaluate(
             capped += length == max_steps and not terminated
     stderr = statistics.stdev(scores) / math.sqrt(episodes) if episodes > 1 else 0.0
     return Evaluation(mean=statistics.fmean(scores), stderr=stderr, scores=scores, lengths=lengths, capped=capped)
+
+
+def over_tasks(tasks: Tasks, results: dict[str, Evaluation]) -> Evaluation:
+    means = {name: result.mean for name, result in results.items()}
+    human, score = tasks.human(means), tasks.score(means)
+    moved = (tasks.score(means | {name: result.mean + result.stderr}) - score for name, result in results.items())
+    return Evaluation(
+        mean=score,
+        stderr=math.hypot(*moved),
+        scores=[score for result in results.values() for score in result.scores],
+        lengths=[length for result in results.values() for length in result.lengths],
+        capped=sum(result.capped for result in results.values()),
+        tasks={name: result.model_copy(update={"human": human.get(name)}) for name, result in results.items()},
+        **tasks.summary(means),
+    )

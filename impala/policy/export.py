@@ -8,22 +8,30 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from impala.envs.rows import MASK_KEY
 from impala.errors import RunError, UsageError
-from impala.policy.load import EnvAgent, Policy
+from impala.policy.env_agent import EnvAgent
+from impala.policy.load import Policy
 
 
 class _Flat(nn.Module):
     """Takes its tensors as one list, and leaves out what an agent with no memory does not use."""
 
-    def __init__(self, agent: EnvAgent) -> None:
+    def __init__(self, agent: EnvAgent, mask_at: int | None) -> None:
         super().__init__()
-        self.agent = agent
+        self.agent, self._mask_at = agent, mask_at
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        arrays, legal = inputs[: len(self.agent.leaves)], None
+        if self._mask_at is not None:
+            parts = inputs[self._mask_at].flatten(1).ne(0).split(list(self.agent.actions.layout.choices), 1)
+            legal = torch.cat([part | ~part.any(1, keepdim=True) for part in parts], 1)
         if self.agent.inner.state_size:
-            return tuple(self.agent(inputs[:-2], *inputs[-2:]))
+            actions, logits, state = self.agent(arrays, *inputs[-2:], legal)
+            return *actions, logits, state
         state = torch.zeros(inputs[0].shape[0], self.agent.state_size)
-        return tuple(self.agent(inputs, state[:, 0], state)[:2])
+        actions, logits, _ = self.agent(arrays, state[:, 0], state, legal)
+        return *actions, logits
 
 
 def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
@@ -34,9 +42,11 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
         key: torch.zeros(2, *leaf.space.shape or (), dtype=getattr(torch, leaf.input.dtype))
         for key, leaf in agent.leaves.items()
     }
-    reserved = {"reward", "state", "action", "logits", "next_state"}
+    outputs = [*(".".join(map(str, ("action", *part.path))) for part in agent.actions.parts), "logits"]
+    reserved = {"reward", "state", "next_state", *outputs}
     inputs = {f"observation.{key}" if key in reserved else key: value for key, value in inputs.items()}
-    outputs = ["action", "logits"]
+    if (layout := agent.inner.layout).masked:
+        inputs.setdefault(MASK_KEY, torch.ones(2, sum(layout.actions.choices)))
     if agent.inner.state_size:
         inputs |= {"reward": torch.zeros(2), "state": torch.zeros(2, agent.state_size)}
         outputs.append("next_state")
@@ -44,7 +54,7 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             program = torch.onnx.export(
-                _Flat(agent).eval(),
+                _Flat(agent, list(inputs).index(MASK_KEY) if layout.masked else None).eval(),
                 (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
 from impala import envs
@@ -30,6 +31,8 @@ def colour_frame(env: Env) -> NDArray[np.uint8]:
     frame: Any = None
     with contextlib.suppress(NotImplementedError):
         frame = env.render()
+    if isinstance(env, VectorEnv) and frame is not None:
+        frame = frame[0]
     if np.ndim(frame) != 3 or np.shape(frame)[2] < 3:
         raise UsageError('the env draws no colour frames; let its factory take render_mode="rgb_array"')
     return np.asarray(frame)[..., :3].astype(np.uint8)

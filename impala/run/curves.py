@@ -16,6 +16,7 @@ from impala.config.defaults import flatten
 from impala.config.layers import read_layer
 from impala.errors import UsageError
 from impala.run.folder import RunFolder
+from impala.tasks import task_names
 from impala.text import printable, suggest
 
 log = logging.getLogger(__name__)
@@ -37,19 +38,20 @@ def read_curves(runs: list[Path], axis: Axis, key: str = "score") -> list[Curve]
     seen: set[str] = set()
     for folder in map(RunFolder, runs):
         settings = _settings(folder)
-        if len(points := _points(folder, axis, key, seen)):
-            groups[settings].append(points)
-        else:
+        for task, points in (found := _points(folder, axis, key, seen)).items():
+            own = {"env": task, "tasks": str(len(task_names(settings["env"])))} if task else {"tasks": "1"}
+            groups[frozenset((settings | own).items())].append(points)
+        if not found:
             log.warning("leaving out %s, which has no %s yet", folder.path, key)
     if not groups:
         choices = f"{suggest(key, seen) or '; they have ' + ', '.join(sorted(seen))}" if key != "score" and seen else ""
         raise UsageError(f"none of the runs has {'a score' if key == 'score' else repr(key)} yet{choices}")
     shared = frozenset.intersection(*groups)
     curves = []
-    for settings, members in groups.items():
-        own = dict(sorted(settings - shared))
+    for group, members in groups.items():
+        own = dict(sorted(group - shared))
         # Another env or algorithm brings defaults of its own, which would only lengthen the label.
-        names = [dict(settings)["env"], dict(settings)["algo"]]
+        names = [dict(group)["env"], dict(group)["algo"]]
         alike = [other for other in groups if [dict(other)["env"], dict(other)["algo"]] == names]
         names += [f"{key}={value}" for key, value in own.items() if any((key, value) not in other for other in alike)]
         x = np.linspace(min(points[0, 0] for points in members), max(points[-1, 0] for points in members), _POINTS)
@@ -86,27 +88,33 @@ def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _settings(folder: RunFolder) -> frozenset[tuple[str, str]]:
+def _settings(folder: RunFolder) -> dict[str, str]:
     flat = {"env": "?", "algo": "?"} | flatten(read_layer(folder.config))
-    return frozenset((key, str(value)) for key, value in flat.items() if not key.startswith(_NOT_COMPARED))
+    return {key: str(value) for key, value in flat.items() if not key.startswith(_NOT_COMPARED)}
 
 
-def _points(folder: RunFolder, axis: Axis, key: str, seen: set[str]) -> NDArray[Any]:
-    """Return the means within equal stretches of the axis, which double in width as a long log streams past."""
+def _points(folder: RunFolder, axis: Axis, key: str, seen: set[str]) -> dict[str, NDArray[Any]]:
+    """Return the means within equal stretches of the axis, which double in width as a long log streams past.
+
+    Each task has its own, and the only one has no name.
+    """
     path = folder.episodes if key == "score" and folder.episodes.exists() else folder.metrics
-    stretches: dict[int, list[float]] = {}  # The sums of x, y and 1.
+    stretches: dict[tuple[str, int], list[float]] = {}  # The sums of x, y and 1.
     width = 2.0**-10
-    for x, y in _pairs(path, axis, key, seen):
+    for task, x, y in _records(path, axis, key, seen):
         while x >= 2 * _POINTS * width:
             halves, stretches, width = stretches, {}, 2 * width
-            for place, sums in halves.items():
-                stretches[place // 2] = list(np.add(stretches.get(place // 2, 0), sums))
-        sums = stretches.setdefault(int(x / width), [0.0, 0.0, 0])
+            for (whose, place), sums in halves.items():
+                stretches[whose, place // 2] = list(np.add(stretches.get((whose, place // 2), 0), sums))
+        sums = stretches.setdefault((task, int(x / width)), [0.0, 0.0, 0])
         sums[:] = sums[0] + x, sums[1] + y, sums[2] + 1
-    return np.array([(x / count, y / count) for _, (x, y, count) in sorted(stretches.items())])
+    points = defaultdict(list)
+    for (task, _), (x, y, count) in sorted(stretches.items()):
+        points[task].append((x / count, y / count))
+    return {task: np.array(own) for task, own in points.items()}
 
 
-def _pairs(path: Path, axis: Axis, key: str, seen: set[str]) -> Iterator[tuple[float, float]]:
+def _records(path: Path, axis: Axis, key: str, seen: set[str]) -> Iterator[tuple[str, float, float]]:
     number = 0
     try:
         with path.open("rb") as file:
@@ -117,7 +125,7 @@ def _pairs(path: Path, axis: Axis, key: str, seen: set[str]) -> Iterator[tuple[f
                     if y is None:
                         seen.update(record)
                     elif math.isfinite(y) and 0 <= x < math.inf:
-                        yield x, y
+                        yield str(record.get("env", "")), x, y
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):

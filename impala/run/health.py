@@ -22,6 +22,7 @@ _MOST_KL = 0.3
 class Health:
     def __init__(self, config: Config, layout: Layout, progress: Progress) -> None:
         self._config, self._actions, self._progress = config, layout.actions, progress
+        self._is_masked = layout.masked
         self._means: dict[str, float] = {}
         self._first = self._last = progress.updates
         self._memory = max(_FEWEST_UPDATES, round(_STEPS / (config.fleet.batch * config.fleet.unroll)))
@@ -67,8 +68,10 @@ class Health:
         return ""
 
     def _is_certain(self) -> bool:
-        if self._actions.kind == "Box":
+        if self._actions.amounts:
             return self._means.get("action_std", 1) < _LEAST_STD
+        if self._is_masked:  # There may be little to choose from.
+            return False
         return self._means.get("entropy", math.inf) < _LEAST_ENTROPY * sum(map(math.log, self._actions.sizes))
 
     def _is_learning(self) -> bool:

@@ -13,7 +13,9 @@ from impala.run.checkpoints import Checkpoint
 from impala.run.dashboard import Dashboard
 from impala.run.folder import RunFolder
 from impala.run.health import Health
+from impala.run.rounds import task_report
 from impala.run.tally import Tally
+from impala.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Journal:
         self._dashboard = Dashboard(folder.tensorboard, progress.frames, flatten(config.model_dump(exclude_none=True)))
         self._charted_frames = progress.frames
         self._health = Health(config, layout, progress)
+        self._tasks = Tasks(config.env) if layout.tasks > 1 else None
         self._total = Tally(self._reported_at)
         self._tallies: dict[str, Tally] = {}
         self._episodes: list[dict[str, Any]] = []
@@ -39,12 +42,15 @@ class Journal:
         self._total.add(part, infos)
         self._health.note(part)
         stamp = {"frames": self._progress.frames, "seconds": self._progress.seconds, "actor": part.actor}
-        for (score, length), info in zip(part.episodes, infos, strict=True):
-            self._episodes.append(stamp | {"score": score, "length": length} | ({"info": info} if info else {}))
+        envs = [{"env": self._tasks.names[task]} for task in part.tasks] if self._tasks else [{}] * len(infos)
+        for (score, length), info, env in zip(part.episodes, infos, envs, strict=True):
+            self._episodes.append(stamp | env | {"score": score, "length": length} | ({"info": info} if info else {}))
 
     def add_evaluation(self, frames: int, result: Evaluation) -> None:
-        _append(self._folder.evaluations, [{"frames": frames, "seconds": self._progress.seconds, **dict(result)}])
-        self._dashboard.add_scalars(frames, {"eval/mean": result.mean, "eval/stderr": result.stderr})
+        stamp = {"frames": frames, "seconds": self._progress.seconds}
+        _append(self._folder.evaluations, [stamp | result.model_dump(exclude_none=True)])
+        each = {f"eval/task/{name}": own.mean for name, own in (result.tasks or {}).items()}
+        self._dashboard.add_scalars(frames, {"eval/mean": result.mean, "eval/stderr": result.stderr} | each)
 
     def report(self, figures: dict[str, float], fleet: FleetStatus, outcome: Outcome | None) -> tuple[Status, Row]:
         """Write all that has come since the last report."""
@@ -54,6 +60,10 @@ class Journal:
         figures |= {"actors": sum(actor.alive for actor in fleet.actors)}
         figures |= fleet.model_dump(include={"learner_wait", "actor_wait", "window"}, exclude_none=True)
         figures |= {} if progress.score is None else {"score": progress.score}
+        tasks, task_figures = task_report(self._tasks, progress) if self._tasks else ({}, {})
+        if tasks and progress.score is None:
+            figures.pop("score", None)  # It is a mean over episodes, of whichever tasks.
+        figures |= task_figures
 
         self._tallies = {actor.name: self._tallies.get(actor.name) or Tally(now) for actor in fleet.actors}
         by_actor = {name: means for name, tally in self._tallies.items() if (means := tally.drain(now))}
@@ -62,6 +72,7 @@ class Journal:
             if outcome and actor.alive:
                 actor.alive, actor.state = False, "gone"
         headline = dict(fleet) | {"frames_per_second": total.frames_per_second, "lag": total.lag, "time": time.time()}
+        headline |= {"tasks": tasks} | {name: figures.get(name) for name in ("human_median", "human_capped_mean")}
         status = Status(**headline, state=outcome or "running", frames=progress.frames, score=progress.score)
         row = {name: getattr(progress, name) for name in COUNTERS} | figures
         status.health = self._health.diagnose(row)

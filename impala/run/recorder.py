@@ -19,8 +19,10 @@ from impala.run.evaluator import Evaluator
 from impala.run.folder import RunFolder
 from impala.run.journal import Journal
 from impala.run.rewind import rewind
+from impala.run.rounds import Rounds, task_report
 from impala.run.save_timer import SaveTimer
 from impala.run.stopping import reached_goal
+from impala.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +50,16 @@ class Recorder:
         self._save_timer = SaveTimer(self._config.checkpoint_every, time.monotonic())
         self._divergences: list[tuple[float, int]] = []  # When, and back to how many frames.
         self._is_ruined, self._report_at = False, time.monotonic() + clock.REPORT_EVERY
+        self._tasks = Tasks(self._config.env)
         self._journal = self._rewound()
         self._best = Best(folder, sources.checkpoint)
 
     def record_batch(self, parts: list[Contribution], actors: int) -> None:
         envs = actors * self._config.fleet.envs
-        self._clocked().add_batch(parts, window=max(MIN_WINDOW, envs))
-        self._best.note(parts, envs)
+        rated = self._rounds.add(parts) if self._rounds else parts
+        scores = [score for part in rated for score, _ in part.episodes]
+        self._clocked().add_batch(parts, scores, window=max(MIN_WINDOW, envs // len(self._tasks.names)))
+        self._best.note(rated, envs)
         for part in parts:
             self._journal.add(part)
 
@@ -121,11 +126,16 @@ class Recorder:
             scores = [score for score in (self._best.score, self.progress.own_score) if score is not None]
             summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}}
             summary |= {"best_score": max(scores, default=None), **about}
+            if self._rounds:
+                each, figures = task_report(self._tasks, self.progress)
+                summary["tasks"] = {name: status.model_dump() for name, status in each.items()}
+                summary |= {name: value for name, value in figures.items() if name.startswith("human_")}
             with self._folder.writing():
                 self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
 
     def _rewound(self) -> Journal:
+        self._rounds = Rounds(self._tasks, self.progress) if self._tasks.names[1:] else None
         with self._folder.writing():
             rewind(self._folder, self._saved)
             return Journal(self._folder, self._saved._replace(progress=self.progress))

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 PROTOCOL = 2
-"""Since 2, an unroll can hold the recurrent state at each segment's start."""
+"""Since 2, an unroll can hold a mask, a task's index, and the recurrent state at each segment's start."""
 OLDEST_PROTOCOL = 1
 MAX_HEADER_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = 2**30

@@ -10,7 +10,7 @@ import zstandard
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from impala.layout import Layout
+from impala.layout import ILLEGAL, MASK, TASK, Layout
 from impala.soundness import check_sound
 from impala.trajectory import Unroll
 from impala.wire.messages import BadMessage
@@ -39,10 +39,12 @@ class UnrollCodec:
 
     def __init__(self, like: Unroll, layout: Layout) -> None:
         self._packing = _Packing(like.tensors())
-        # What each whole number must stay below.
+        # What each whole number must stay below. An action has its choices first.
         self._limits: dict[str, Any] = {"first": 2, "terminal": 2}
-        if layout.actions.kind != "Box":
-            self._limits |= dict.fromkeys(("action", "previous_action"), np.array(layout.actions.sizes))
+        self._limits |= {f"observation/{MASK}": 2, f"observation/{TASK}": layout.tasks}
+        self._choices = len(layout.actions.choices) if layout.actions.kind == "Mixed" else None
+        if layout.actions.choices:
+            self._limits |= dict.fromkeys(("action", "previous_action"), np.array(layout.actions.choices))
         self._limits |= {f"observation/{key}": np.array(i.classes) for key, i in layout.inputs.items() if i.classes}
         self.signature = self._packing.signature
         self.max_payload = self._packing.size + self._packing.size // 128 + 1024  # What zstd makes of pure noise.
@@ -69,6 +71,7 @@ class UnrollCodec:
         except zstandard.ZstdError as error:
             raise BadMessage("malformed", f"the unroll does not decompress: {error}") from None
         tensors = self._packing.views(buffer)
+        tensors["logits"].clamp_(min=ILLEGAL)
         for name, tensor in tensors.items():
             self._check(name, tensor.numpy())
         return Unroll.from_tensors(tensors)
@@ -79,6 +82,7 @@ class UnrollCodec:
             raise BadMessage("values", f"its {name} is NaN, infinite or enormous")
         if name in self._limits:
             numbers = values.view(np.uint8) if values.dtype == bool else values
+            numbers = numbers[..., : self._choices] if name in ("action", "previous_action") else numbers
             if ((numbers < 0) | (numbers >= self._limits[name])).any():
                 raise BadMessage("values", f"its {name} is out of range")
 

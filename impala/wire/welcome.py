@@ -5,6 +5,7 @@ from typing import Any
 import tomli_w
 
 from impala.config.schema import Config
+from impala.layout import Layout
 from impala.trajectory import segment_count
 
 
@@ -14,13 +15,25 @@ def state_segments(config: Config) -> int:
     return segment_count(steps, longest) if config.model.core == "lstm" and longest else 1
 
 
-def protocol_needed(config: Config) -> int:
-    return 2 if state_segments(config) > 1 or config.model.width else 1
+def beyond_protocol_1(config: Config, layout: Layout) -> str | None:
+    """Name what an actor of the first release could not play, and the remedy; or return None."""
+    atari = config.atari
+    is_variant = atari.mode is not None or atari.difficulty is not None or not atari.fire_on_reset
+    if layout.edition > 1 or config.env_wrapper or (layout.is_atari and is_variant):
+        return "env; upgrade it there"
+    if config.model.width:
+        return "torso; upgrade it there, or start the learner with --model.width 0"
+    if state_segments(config) > 1:
+        return "LSTM; upgrade it there, or start the learner with --optim.lstm-segment 0"
+    return None
 
 
-def config_for_actors(config: Config) -> str:
+def config_for_actors(config: Config, layout: Layout) -> str:
     """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
-    optim, model = (set(), set()) if protocol_needed(config) > 1 else ({"lstm_segment"}, {"width"})
-    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule", *optim}, "model": {"initial_std", *model}}
+    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule"}, "model": {"initial_std"}}
     unsent |= dict.fromkeys(("replay", "track"), True)
+    if not beyond_protocol_1(config, layout):
+        unsent["optim"].add("lstm_segment")
+        unsent["model"].add("width")
+        unsent |= {"env_wrapper": True, "atari": {"mode", "difficulty", "fire_on_reset"}}
     return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=unsent))

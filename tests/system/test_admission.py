@@ -172,7 +172,7 @@ def test_256_actors_restarting_five_times_leave_the_learner_bounded(learner, run
     teacher = learner("--env", toy("Counter"), "--fleet.envs", 1, "--fleet.target-lag", 32, "--fleet.timeout", 60)
     run.next_report()
     teacher.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))
-    rig = Rig(toy("Counter"), fleet={"envs": 1})
+    rig = Rig(toy("Counter"), fleet={"envs": 1, "unroll": 32})
     payload = rig.codec.encode(played(rig.actor))
     threads, descriptors = teacher.num_threads(), teacher.num_fds()
 
