@@ -90,7 +90,12 @@ class Host:
             try:
                 if not found:
                     raise LinkLost("the name is unknown; check --connect")
-                return self._converse(Link(target, self._options.token))
+                if door := self._converse(Link(target, self._options.token)):
+                    try:
+                        self._converse(Link(other := Address(door.host or target.host, door.port), self._options.token))
+                    except LinkLost as lost:  # It then asks the first learner again.
+                        raise LinkLost(f"it sent this actor on to {other}, and {lost}") from None
+                return
             except LinkLost as lost:
                 rejections[target] = rejections[target] + 1 if lost.rejected else 0
                 if rejections[target] == _MAX_REJECTIONS:
@@ -106,18 +111,20 @@ class Host:
             time.sleep(clock.RECONNECT_AFTER)
             if self._is_interrupted():
                 break
-        return None
+        return
 
-    def _converse(self, link: Link) -> None:
+    def _converse(self, link: Link) -> wire.Redirect | None:
         self._version, called_at, linger = -1, time.monotonic(), 0.0
         try:
             self._greet(link, wire.PROTOCOL)
             while not self._is_interrupted():
                 for message, payload in link.receive():
                     self._heard_at = time.monotonic()
+                    if isinstance(message, wire.Redirect):
+                        return message
                     self._handle(link, message, payload)
                     if self._run_is_over:
-                        return
+                        return None
                 now = time.monotonic()
                 self._tend(link, now)
                 if now - max(called_at, self._heard_at) > min(self._timeout, self._options.patience):
@@ -132,6 +139,7 @@ class Host:
                 linger = 0.5
         finally:
             link.close(linger)
+        return None
 
     def _greet(self, link: Link, protocol: int) -> None:
         self._protocol, name, count = protocol, safe_name(self._options.name), len(self._actors)

@@ -13,13 +13,15 @@ from impala.build.sizes import store_size
 from impala.config.schema import Config
 from impala.envs import close, make_teams
 from impala.layout import Layout
-from impala.learner.feed import Snapshot
+from impala.learner.feed import FleetFeed, Snapshot
 from impala.learner.intake import Loader
 from impala.learner.store import Store
 from impala.learner.trainer import Trainer
+from impala.learner.usher import Usher
 from impala.nets.agent import Agent
 from impala.seeds import seeded
 from impala.trajectory import Envs, Unroll
+from impala.wire.server import Server
 from impala.wire.tensors import UnrollCodec, WeightsCodec
 from impala.wire.welcome import state_segments
 
@@ -58,6 +60,13 @@ def make_trainer(config: Config, layout: Layout, device: torch.device, saved: Co
         return Trainer(algorithm(make_agent(config, layout, device), settings), config, device, saved)
 
 
+def for_one_rank(config: Config, learners: int) -> Config:
+    """The settings describe the whole run, so a rank has its share of each batch and minibatch."""
+    fleet = config.fleet.model_copy(update={"batch": config.fleet.batch // learners})
+    optim = config.optim.model_copy(update={"minibatch": max(1, config.optim.minibatch // learners)})
+    return config.model_copy(update={"fleet": fleet, "optim": optim})
+
+
 def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
     return UnrollCodec(_delivery(config, agent), agent.layout)
 
@@ -67,6 +76,14 @@ def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loade
     fresh, held = store_size(config, agent.layout, like)
     store = Store(like, agent.layout, fresh, device, held)
     return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, agent))
+
+
+def make_feed(
+    server: Server, config: Config, trainer: Trainer, device: torch.device, rank: int = 0, usher: Usher | None = None
+) -> FleetFeed:
+    return FleetFeed(
+        server, config, make_loader(config, trainer, device), weights_snapshot(config, trainer.agent), rank, usher
+    )
 
 
 def weights_snapshot(config: Config, agent: Agent) -> Snapshot:

@@ -24,6 +24,7 @@ COMMANDS = {
     "train": "Run a learner and its actors, here or on a Ray cluster",
     "learner": "Run a learner that actors connect to",
     "actor": "Play for a learner, on this machine or another",
+    "sweep": "Try many settings: by a grid, a search, or population-based training",
     "status": "Show a run's actors and its bottleneck",
     "eval": "Score, watch or film a trained policy",
     "check": "Try an env and a model before a long run",

@@ -20,6 +20,7 @@ def whole_number(least: int, most: int = 2**63 - 1, auto: bool = False) -> Calla
             if least <= (number := parse_count(text)) <= most:
                 return number
         wanted = f"auto or from {least} to {most}" if auto else f"a whole number of at least {least}"
+        wanted = f"from {least} to {most}" if most < 2**63 - 1 and not auto else wanted
         raise argparse.ArgumentTypeError(f"should be {wanted}, not {text!r}")
 
     return parse
@@ -33,6 +34,11 @@ def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--token-file", type=user_path, metavar="FILE", help=f"{token_help} Or set {TOKEN_VARIABLE}.")
     group.add_argument("--insecure", action="store_true", help="Use no token and no encryption, even beyond loopback.")
+
+
+def add_learners_option(parser: argparse.ArgumentParser) -> None:
+    text = "Learners that share each batch, a GPU each. Under torchrun, its number of processes. Default: 1."
+    parser.add_argument("--learners", type=whole_number(1, 256), default=1, metavar="N", help=text)
 
 
 def add_env_arg_option(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,9 @@ import shlex
 import socket
 from pathlib import Path
 
-from impala.cli.arguments import add_token_options, whole_number
+from impala.cli.arguments import add_learners_option, add_token_options, whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
+from impala.launch.follower import follows_under_torchrun
 from impala.launch.learner import serve
 from impala.wire.address import DEFAULT_ADDRESS, Address
 from impala.wire.keys import TOKEN_VARIABLE, read_or_create_token, token_from_environment
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_token_options(parser, "The token that actors need; created if missing.")
     expected = "Give each of this many actors fewer envs by default, for less lag. Any number may join."
     parser.add_argument("--expect-actors", type=whole_number(1), default=1, metavar="N", help=expected)
+    add_learners_option(parser)
     add_run_options(parser)
 
 
@@ -33,6 +35,8 @@ def run(options: argparse.Namespace) -> None:
         file = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "impala", "token")
     if file:
         token = read_or_create_token(file)
+    if follows_under_torchrun(options.learners, token):
+        return
 
     def announce(bound: Address) -> None:
         reachable = bound._replace(host=socket.gethostname()) if bound.host in ("0.0.0.0", "::") else bound

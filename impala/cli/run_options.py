@@ -58,7 +58,8 @@ def read_request(options: argparse.Namespace) -> Request:
         with contextlib.suppress(UsageError):  # An unknown one is reported with the other mistakes.
             known = find_algorithm(usual_choice(own["algo"])).Settings.model_fields
             preset["loss"] = {key: value for key, value in preset["loss"].items() if key in known}
-    return Request(merge(preset, own), options.run, options.device, options.began, options.resume_from)
+    request = Request(merge(preset, own), options.run, options.device, options.began, options.resume_from)
+    return request._replace(learners=getattr(options, "learners", 1))
 
 
 def print_result(summary: Summary) -> None:

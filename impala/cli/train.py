@@ -3,10 +3,11 @@
 import argparse
 
 from impala.apart import output_to_stderr
-from impala.cli.arguments import whole_number
+from impala.cli.arguments import add_learners_option, whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
 from impala.errors import UsageError
 from impala.launch.cluster import Cluster
+from impala.launch.follower import follows_under_torchrun
 from impala.launch.learner import train_with_actors
 from impala.wire.messages import MAX_ACTORS
 
@@ -19,12 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = "Put the actors on a Ray cluster: its HOST:PORT, auto for the one that runs here, or local for a new one."
     parser.add_argument("--ray", metavar="ADDRESS", help=where)
     parser.add_argument("--tensorboard", action="store_true", help="Serve the run's charts while it trains.")
+    add_learners_option(parser)
     add_run_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.ray is not None and options.serial:
-        raise UsageError("--serial runs in one process, so it cannot go with --ray")
+    if options.serial and (options.ray is not None or options.learners > 1):
+        raise UsageError(
+            f"--serial runs in one process, so it cannot go with {'--ray' if options.learners == 1 else '--learners'}"
+        )
+    if follows_under_torchrun(options.learners, None):
+        return
     cluster = None if options.ray is None else Cluster.find(options.ray)
     with output_to_stderr():
         summary = train_with_actors(read_request(options), options.actors, options.serial, options.tensorboard, cluster)

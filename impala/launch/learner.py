@@ -5,22 +5,22 @@ import logging
 import os
 import socket
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
 from impala import machine
-from impala.actor.host import CLOSING_SECONDS, supervised_command
 from impala.build.device import will_use_gpu
 from impala.build.resolve import names_main
 from impala.config.schema import Config
-from impala.errors import RunError, UsageError
+from impala.errors import UsageError
 from impala.launch.cluster import Cluster
 from impala.launch.console import logging_to_stderr
+from impala.launch.meeting import Meeting
 from impala.launch.session import Request, Session, Summary
-from impala.learner.feed import FleetFeed
+from impala.launch.supervise import kept_running, local_actors
+from impala.learner.usher import Usher
 from impala.processes import Child, StopSignals
 from impala.run.hook import Callback
 from impala.text import user_path
@@ -32,8 +32,6 @@ log = logging.getLogger(__name__)
 
 _MAX_ACTORS_FOR_A_CPU = 8  # A learner on a CPU can feed on no more.
 _DESCRIPTORS = 2 * MAX_ACTORS + 256  # Each host has two connections, and the usual soft limit is only 1,024.
-_MAX_QUICK_RESTARTS = 3
-_QUICK_SECONDS = 10.0
 
 
 def train(
@@ -73,13 +71,16 @@ def train_with_actors(
     tensorboard: bool = False,
     cluster: Cluster | None = None,
 ) -> Summary:
-    count = 1 if serial else auto_actors(request.device) if actors == "auto" else actors
+    meeting = Meeting(request.learners, cluster)
+    count = 1 if serial else meeting.auto_actors(auto_actors(request.device)) if actors == "auto" else actors
     if type(count) is not int or not 1 <= count <= (MAX_ACTORS if cluster else MAX_ACTORS_A_HOST):
         limits = f"from 1 to {MAX_ACTORS_A_HOST}, or to {MAX_ACTORS} with --ray"
         raise UsageError(f"actors should be 'auto' or {limits}; not {actors!r}")
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(meeting)
         session = Session(request, stack, count)
+        meeting.check(session)
         if not serial and names_main(session.config):
             raise UsageError("actors cannot import from __main__; move that code to a module, or pass serial=True")
         if summary := session.earlier_result():
@@ -92,15 +93,18 @@ def train_with_actors(
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
         if cluster:
             machine.allow_descriptors(_DESCRIPTORS)
-            server = session.listen(cluster.listen, token)
-            command = cluster.command(server.address.port, count)
+            server, usher, shares = session.listen(cluster.listen, token), Usher(), [0] * request.learners
+            command = cluster.command(server.address.port, count, request.learners, *meeting.for_ray(session))
         else:
-            server = session.listen(Address("127.0.0.1", 0), token)
-            command = [*supervised_command(server.address, count, "local"), "--quiet"]
-        feed = session.fleet_feed(server)
+            server, usher = session.listen(Address("127.0.0.1", 0), token), None
+            shares = [len(range(rank, count, request.learners)) for rank in range(request.learners)]
+            command = local_actors(server.address, shares[0])
+        feed = session.fleet_feed(server, usher if request.learners > 1 else None)
         stack.enter_context(kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
-        return session.train(feed, stop)
+        stack.callback(meeting.dismiss, run_is_over=False)  # First, for Ray's driver takes its ranks with it.
+        listen = server.address._replace(port=0)
+        return session.train(meeting.open(session, feed, stop, listen, token, usher, shares), stop)
 
 
 def serve(
@@ -109,18 +113,21 @@ def serve(
     """Run a learner for whichever actors connect, with defaults that suit `actors` of them."""
     machine.allow_descriptors(_DESCRIPTORS)
     with contextlib.ExitStack() as stack:
+        meeting = stack.enter_context(Meeting(request.learners))
         session = Session(request, stack, actors)
+        meeting.check(session, address)
         server = session.listen(address, token)
         if summary := session.earlier_result(server):
             return summary
         stop = stack.enter_context(StopSignals())
         announce(server.address)
-        feed = session.fleet_feed(server)
+        feed = session.fleet_feed(server, usher := Usher() if request.learners > 1 else None)
         try:
-            summary = session.train(feed, stop)
+            summary = session.train(meeting.open(session, feed, stop, address, token, usher), stop)
             return summary
         finally:
-            feed.close(run_is_over=summary is not None and summary["status"] != "interrupted")
+            meeting.dismiss(is_over := summary is not None and summary["status"] != "interrupted")
+            feed.close(run_is_over=is_over)
 
 
 def auto_actors(device: str) -> int:
@@ -130,34 +137,6 @@ def auto_actors(device: str) -> int:
         return min(MAX_ACTORS_A_HOST, max(1, cores - 1 - cores // 16))
     # One more than the cores that the learner leaves, for each side waits now and then for the other.
     return min(_MAX_ACTORS_FOR_A_CPU, cores - machine.learner_threads() + 1)
-
-
-@contextlib.contextmanager
-def kept_running(arguments: list[str], token: str, feed: FleetFeed) -> Iterator[None]:
-    """Keep the process that supplies the actors running."""
-    done = threading.Event()
-
-    def supervise() -> None:
-        quick_ends = 0
-        while not done.is_set():
-            began, host = time.monotonic(), Child(arguments, token)
-            while (code := host.exit_code()) is None and not done.wait(0.2):
-                pass
-            host.terminate()
-            host.close(grace=CLOSING_SECONDS + 1)
-            quick_ends = quick_ends + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
-            if code in (1, 2) or quick_ends > _MAX_QUICK_RESTARTS:
-                done.wait(1)  # The actors' own account may be on its way, and says more.
-                feed.fail((UsageError if code == 2 else RunError)("the actors cannot go on; their errors are above"))
-                return
-
-    thread = threading.Thread(target=supervise, name="impala-actors", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @contextlib.contextmanager

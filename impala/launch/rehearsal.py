@@ -12,9 +12,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from impala import clock, machine
-from impala.actor.host import supervised_command
-from impala.launch.learner import kept_running
 from impala.launch.session import Session
+from impala.launch.supervise import kept_running, local_actors
 from impala.learner.feed import FleetFeed
 from impala.learner.trainer import Trainer
 from impala.wire.address import Address
@@ -45,8 +44,7 @@ def rehearse(session: Session, actors: int) -> Iterator[tuple[str, str]]:
         updates = _train(session.trainer, feed)
 
         def add(count: int) -> None:
-            command = [*supervised_command(server.address, count, "local"), "--quiet"]
-            hosts.enter_context(kept_running(command, token, feed))
+            hosts.enter_context(kept_running(local_actors(server.address, count), token, feed))
 
         add(roomy := min(actors, max(1, machine.cores() - plan.threads)))
         speeds = _measure(updates, feed, roomy)

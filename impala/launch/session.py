@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,15 @@ import torch
 
 from impala import envs, machine
 from impala.apart import start_afresh
-from impala.build.parts import make_actor, make_loader, make_trainer, unroll_codec, weights_snapshot
+from impala.build.parts import (
+    for_one_rank,
+    make_actor,
+    make_feed,
+    make_loader,
+    make_trainer,
+    unroll_codec,
+    weights_snapshot,
+)
 from impala.build.resume import differences, initialize, plan_start
 from impala.build.sizes import model_must_fit
 from impala.config.defaults import Layer
@@ -24,6 +33,7 @@ from impala.launch.serial import SerialFeed
 from impala.learner.feed import FleetFeed, turn_away
 from impala.learner.loop import Feed, learn
 from impala.learner.trainer import scheduled_rate
+from impala.learner.usher import Usher
 from impala.processes import StopSignals
 from impala.report import Progress
 from impala.run.best import set_best_aside
@@ -53,6 +63,8 @@ class Request(NamedTuple):
     began: float  # The command's start, by `time.monotonic`.
     resume_from: str | None = None
     callback: Callback | None = None
+    learners: int = 1
+    pause_at: int | None = None  # Frames, after which the run is saved and ends as `stopped`.
 
 
 class Session:
@@ -67,7 +79,12 @@ class Session:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors, request.resume_from)
         self.config, self._layout, self._device = self.plan = plan
-        fleet = self.config.fleet
+        fleet, learners = self.config.fleet, request.learners
+        if fleet.batch % learners:
+            raise UsageError(f"{learners} learners cannot share a --fleet.batch of {fleet.batch}; make it a multiple")
+        if learners > 1 and self.config.optim.cuda_graph:
+            raise UsageError("--optim.cuda-graph is for one learner; set it to false, or leave out --learners")
+        self.own_config = for_one_rank(self.config, learners)
         if fleet.target_lag and actors > (busy := max(1, int(fleet.target_lag * fleet.batch / fleet.envs))):
             remedy = "for more, raise --fleet.target-lag or set it to none"
             log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", busy, actors, remedy)
@@ -75,8 +92,8 @@ class Session:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
         with model_must_fit(self._device):
-            self.trainer = make_trainer(*plan, checkpoint.tensors if checkpoint else ())
-        torch.set_num_threads(plan.threads)
+            self.trainer = make_trainer(self.own_config, *plan[1:], checkpoint.tensors if checkpoint else ())
+        torch.set_num_threads(max(1, plan.threads // learners))
         self._progress = checkpoint.progress if checkpoint else Progress()
         if request.resume_from:
             self._progress.own_score = None  # So that a goal is checked afresh, and no stale copy of a label stays.
@@ -117,9 +134,8 @@ class Session:
         max_payload = unroll_codec(self.config, self.trainer.agent).max_payload
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
-    def fleet_feed(self, server: Server) -> FleetFeed:
-        loader = make_loader(self.config, self.trainer, self._device)
-        return FleetFeed(server, self.config, loader, weights_snapshot(self.config, self.trainer.agent))
+    def fleet_feed(self, server: Server, usher: Usher | None = None) -> FleetFeed:
+        return make_feed(server, self.own_config, self.trainer, self._device, usher=usher)
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
@@ -140,7 +156,9 @@ class Session:
         with hook, Display(self.config, self._began) as display, contextlib.closing(evaluator):
             sources = Sources(self._checkpoint, self._figures, feed.status, display.show, hook)
             run = Recorder(self.folder, sources, evaluator, self._began)
-            stopping = Stopping(self.config, self._began, signals.received, hook.asks_to_stop)
+            pause = self._request.pause_at or math.inf
+            is_stopped = lambda: hook.asks_to_stop() or self._progress.frames >= pause  # noqa: E731
+            stopping = Stopping(self.config, self._began, signals.received, is_stopped)
             try:
                 hook.status = outcome = learn(self.trainer, feed, run, stopping)
             except BaseException as error:
@@ -157,6 +175,7 @@ class Session:
         parts = [config.algo, f"{config.model.torso} torso", config.model.core, config.curiosity]
         parts.append(f"{format_count(sum(parameter.numel() for parameter in agent.parameters()))} parameters")
         parts.append(f"{str(agent.dtype).removeprefix('torch.')} on {self._device}")
+        parts += [f"{self._request.learners} learners"] * (self._request.learners > 1)
         return ", ".join(part for part in parts if part != "none")
 
     def _checkpoint(self) -> Checkpoint:

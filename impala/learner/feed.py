@@ -15,6 +15,7 @@ from impala.learner.bottleneck import Waits, diagnose
 from impala.learner.gateway import Gateway
 from impala.learner.intake import Loader
 from impala.learner.store import Batch
+from impala.learner.usher import Usher
 from impala.learner.window import Pace
 from impala.report import ActorStatus, Contribution, FleetStatus
 from impala.stopwatch import RecentShare, Stopwatch
@@ -29,15 +30,23 @@ Snapshot = Callable[[], Callable[[], bytes]]
 
 
 class FleetFeed:
-    def __init__(self, server: Server, config: Config, loader: Loader, snapshot: Snapshot) -> None:
+    def __init__(
+        self,
+        server: Server,
+        config: Config,
+        loader: Loader,
+        snapshot: Snapshot,
+        rank: int = 0,
+        usher: Usher | None = None,
+    ) -> None:
         self._server = server
         self._config = config.fleet
-        self._store, self._stages = loader.store, loader.stages
+        self.store, self._stages = loader.store, loader.stages
         self._snapshot = snapshot
         self._publisher = ThreadPoolExecutor(1, "impala-publisher")
         self._offered: Future[None] | None = None
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the store.
-        self._gateway = Gateway(server, config, loader, self._arrivals.put)
+        self._gateway = Gateway(server, config, loader, self._arrivals.put, rank, usher)
         self._lock = threading.Lock()  # Guards the gateway and the pace.
         self._batcher = Batcher(config.fleet.batch, loader.store)
         self._version = self._dropped = 0
@@ -63,10 +72,9 @@ class FleetFeed:
             self._offered.result()
             self._thread.start()
 
-    def take(self) -> tuple[Batch, list[Contribution]] | None:
-        if self._error is not None:
-            raise self._error
-        if (taken := self._pop()) is None:
+    def take(self, wait: bool = True) -> tuple[Batch, list[Contribution]] | None:
+        self.check()
+        if (taken := self._pop()) is None and wait:
             self._wait()
             taken = self._pop()
         if taken:
@@ -80,6 +88,10 @@ class FleetFeed:
     def count_actors(self) -> int:
         with self._lock:
             return sum(actor.alive for actor in self._gateway.roster.actors.values())
+
+    def has_players(self) -> bool:
+        with self._lock:
+            return any(actor.condition == "ready" for actor in self._gateway.roster.actors.values())
 
     def status(self) -> FleetStatus:
         now = time.monotonic()
@@ -104,6 +116,10 @@ class FleetFeed:
             bytes_received=self._server.bytes_received,
             bytes_sent=self._server.bytes_sent,
         )
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
 
     def fail(self, error: BaseException) -> None:
         """Make the learner stop with this error. Any thread may call it, and the first error stands."""
@@ -154,7 +170,7 @@ class FleetFeed:
 
     def _release(self, slots: Sequence[int]) -> None:
         with self._lock:
-            self._store.release(slots)
+            self.store.release(slots)
             self._gateway.turns.untrained -= len(slots)
         self._server.wake()
 

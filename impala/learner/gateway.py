@@ -15,6 +15,7 @@ from impala.learner.publishing import Publisher
 from impala.learner.records import ActorRecord, HostRecord
 from impala.learner.roster import Roster
 from impala.learner.turns import Turns
+from impala.learner.usher import Usher
 from impala.learner.window import Pace
 from impala.text import safe_name
 from impala.throttle import ThrottledLog
@@ -25,7 +26,16 @@ from impala.wire.welcome import beyond_protocol_1, config_for_actors
 
 
 class Gateway:
-    def __init__(self, server: Server, config: Config, loader: Loader, deliver: Callable[[Arrival], None]) -> None:
+    def __init__(
+        self,
+        server: Server,
+        config: Config,
+        loader: Loader,
+        deliver: Callable[[Arrival], None],
+        rank: int = 0,
+        usher: Usher | None = None,
+    ) -> None:
+        self._server, self._rank, self._usher = server, rank, usher
         self.turns = Turns(config.fleet)
         self.roster = Roster(self.turns, config.fleet.timeout)
         self.peers = Peers(server, self.roster)
@@ -92,6 +102,8 @@ class Gateway:
         self._intake.close()
 
     def _welcome(self, peer: bytes, hello: wire.Hello, now: float) -> None:
+        if self._rank:  # So that no two ranks have an actor of one name.
+            hello = hello.model_copy(update={"name": f"{safe_name(hello.name)[:40]}.{self._rank}"})
         name, config = safe_name(hello.name), self._config
         if hello.protocol == 1 and (lack := beyond_protocol_1(config, self._layout)):
             raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's {lack}")
@@ -100,10 +112,16 @@ class Gateway:
                 self.peers.drop(host, "reconnects", now)
             elif host.actors[0].name.startswith(name):
                 self.peers.send(host, wire.Ack(), now)  # If it has just died, this frees its names for its successor.
+        own = sum(len(host.actors) for host in self.roster.hosts.values()) if self._usher else 0
+        if self._usher and (door := self._usher.direct(hello, own, now)):
+            self._server.send(peer, door)
+            return
         host = self.peers.hosts[peer] = self.roster.join(hello, peer, now)
         self._joins += 1
         # By the version too, so that a resumed run does not replay the games of its first start.
-        seed = np.random.SeedSequence([config.seed, self._publisher.version, self._joins]).generate_state(1, np.uint64)
+        seed = np.random.SeedSequence([config.seed, self._publisher.version, self._joins, self._rank]).generate_state(
+            1, np.uint64
+        )
         welcome = wire.Welcome(
             learner=self._id,
             names=[actor.name for actor in host.actors],

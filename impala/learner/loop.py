@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from impala.errors import Diverged, RunError
+from impala.learner.ranks import Leader
 from impala.learner.store import Batch
 from impala.learner.trainer import Trainer
 from impala.report import Contribution, FleetStatus, Outcome
@@ -58,7 +59,7 @@ def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, vers
                 proof.add(contributions)
                 feed.skip()
             else:
-                for _ in trainer.update(batch, run.progress.frames):
+                for _ in (feed if isinstance(feed, Leader) else trainer).update(batch, run.progress.frames):
                     run.report_if_due()
                     if stopping.is_interrupted():  # A whole update can outlast the time that a supervisor allows.
                         break

@@ -37,9 +37,11 @@ class Replay:
     def forget(self) -> None:
         self._drawable = 0
 
-    def mix(self, batch: Batch) -> Batch:
+    def mix(self, batch: Batch, is_real: bool = True) -> Batch:
         """Keep a fresh batch, and return it with stored unrolls beside it: always as many, for a step's shapes."""
         store = batch.store
+        if not is_real:
+            return Batch(store, np.resize(batch.slots, len(batch.slots) + self._count))
         for first in dict.fromkeys((batch.slots - batch.slots % self._envs).tolist()):
             if not self._held or first != self._held[0]:  # A delivery may straddle two batches.
                 self._held.appendleft(first)

@@ -14,6 +14,7 @@ from impala.algorithms.optimizers import make_optimizer
 from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.nets.agent import Torsos
+from impala.nets.pool import Pool
 from impala.report import figure_name
 from impala.returns import clip_reward
 from impala.trajectory import Transitions, Unroll
@@ -29,6 +30,7 @@ class Figures(NamedTuple):
 class GradientStep:
     def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str]) -> None:
         """`saved` names the tensors of the checkpoint that will be restored, if any."""
+        self.pool = Pool()
         self.lr = torch.zeros((), device=device)
         self._algorithm = algorithm.to(device)
         self._curiosity = Curiosity(algorithm.agent, config.icm).to(device) if config.curiosity == "icm" else None
@@ -51,18 +53,18 @@ class GradientStep:
             raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
         if figures.keys() >= SPREADS.keys():
             figures |= {square: figures[name].square() for name, square in SPREADS.items()}
-        shares = moves.valid / moves.valid.sum().clamp_(min=1)
+        shares = moves.valid / self.pool.sum(moves.valid.sum()).clamp_(min=1)
 
         for parameter, gradient in self._own_gradients.items():
             parameter.grad = gradient  # A user's `zero_grad` would have taken it away.
         torch._foreach_zero_([gradient for of_net in self._gradients for gradient in of_net])
         losses.backward(shares if self._optim.reduction == "mean" else moves.valid.float())
         with torch.no_grad():
-            norms = [self._clip(of_net) for of_net in self._gradients]
+            norms = [self._clip([self.pool.sum(part) for part in of_net]) for of_net in self._gradients]
             self._algorithm.agent.keep_outputs()
             self.optimizer.step(self.lr)
             means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
-            return Figures(tuple(figures), torch.cat([means, *norms]))
+            return Figures(tuple(figures), torch.cat([self.pool.sum(means), *norms]))
 
     def transitions(self, unroll: Unroll) -> Transitions:
         settings = self._algorithm.settings

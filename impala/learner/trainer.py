@@ -16,6 +16,7 @@ from impala.learner.replay import Replay
 from impala.learner.stages import Stages
 from impala.learner.step import SPREADS, Figures, GradientStep
 from impala.learner.store import Batch, Picks, Store
+from impala.nets.pool import Pool
 from impala.run.checkpoints import check_fit
 from impala.soundness import check_sound
 from impala.trajectory import segment_count
@@ -39,15 +40,21 @@ class Trainer:
         self._shuffler = np.random.default_rng(config.seed)
         self._replay = Replay(config, self._shuffler) if config.replay.ratio else None
         self.lr = 0.0  # Of the last update.
-        self._ramp = 0, 0, 0.0  # A warm-up's first frame, length and first rate.
+        self.ramp = 0, 0, 0.0  # A warm-up's first frame, length and first rate.
         self._sums: dict[tuple[str, ...], Tensor] = {}  # By their names, which a user's loss may vary.
         self._steps: Counter[tuple[str, ...]] = Counter()
+
+    def join(self, pool: Pool) -> None:
+        """Take every step together with other learners."""
+        for part in (self.step, *self.step.nets.modules()):
+            if isinstance(getattr(part, "pool", None), Pool):
+                vars(part)["pool"] = pool
 
     def update(self, batch: Batch, frames: int) -> Iterator[None]:
         """Train on a batch, given the frames trained on before it. Yields after each gradient step."""
         with self.stages.timing("gather"):
             self.agent.observe(batch.store.gather(self._sample(batch)))
-            minibatches = self.deal(self._replay.mix(batch) if self._replay else batch)
+            minibatches = self.deal(self._replay.mix(batch, self.step.pool.has_data) if self._replay else batch)
         self.algorithm.begin_batch(frames)
         self.lr = self._rate(frames)
         self.step.lr.fill_(self.lr)
@@ -83,8 +90,8 @@ class Trainer:
 
     def warm_up(self, frames: int, lr: float) -> int:
         """Rise from `lr` to the scheduled rate, from `frames` on. Return the frames that it takes."""
-        self._ramp = frames, max(1, min(self._total_frames - frames, frames) // 10), lr
-        return self._ramp[1]
+        self.ramp = frames, max(1, min(self._total_frames - frames, frames) // 10), lr
+        return self.ramp[1]
 
     def state(self) -> dict[str, Tensor]:
         """Name every tensor that training changes. They are the live ones, not copies."""
@@ -128,7 +135,7 @@ class Trainer:
         return batch.store.pick([(row, batch.slots[env])], steps=0)[0]
 
     def _rate(self, frames: int) -> float:
-        rate, (began, length, lr) = scheduled_rate(self._optim, frames, self._total_frames), self._ramp
+        rate, (began, length, lr) = scheduled_rate(self._optim, frames, self._total_frames), self.ramp
         return rate if frames >= began + length else min(rate, lr + (rate - lr) * (frames - began) / length)
 
 

@@ -57,7 +57,9 @@ class Agent(nn.Module):
         self.state_size = self.core.state_size if self.core else 0
 
         self.dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
-        self.to(device)._apply(_channels_last)  # type: ignore[no-untyped-call]
+        has_volumes = any(tensor.ndim == 5 for tensor in self.state_dict().values())  # Which have no such format.
+        form = torch.preserve_format if has_volumes else torch.channels_last
+        self.to(device, memory_format=form)  # type: ignore[call-overload]
 
         self._skips = config.skip_unchanged and config.torso in PLAIN_TORSOS
         self._plainly = _plainly
@@ -164,10 +166,6 @@ class Agent(nn.Module):
 def _plainly(torso: nn.Module, prepare: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
     features: Tensor = torso(prepare(x, dtype))
     return features
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.to(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def _join(parts: list[Tensor]) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from impala.nets.pool import Pool
+
 
 class Center(nn.Module):
     """Batch normalisation of the mean alone, and by its running value, so that actors compute what the learner does.
@@ -13,6 +15,7 @@ class Center(nn.Module):
 
     _RATE = 0.03  # For each minibatch.
 
+    pool = Pool()
     mean: Tensor
 
     def __init__(self, features: int) -> None:
@@ -23,8 +26,8 @@ class Center(nn.Module):
         if not (self.training and features.requires_grad):
             return features - self.mean
         with torch.no_grad():
-            self.mean.lerp_(features.mean(0), self._RATE)
+            self.mean.lerp_(self.pool.mean(features.mean(0)), self._RATE)
         centred = features - self.mean
         # Or the torso would chase a shift that the running mean takes away again.
-        centred.register_hook(lambda gradient: gradient - gradient.mean(0))
+        centred.register_hook(lambda gradient: gradient - self.pool.mean(gradient.mean(0)))
         return centred

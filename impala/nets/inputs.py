@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from impala.layout import Input
+from impala.nets.pool import Pool
 
 _CACHED_NUMBERS = 2**18
 
@@ -19,6 +20,7 @@ class Normalizer(nn.Module):
     LIMIT = 5.0
     _REACH = 30.0  # Deviations.
 
+    pool = Pool()
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -49,9 +51,9 @@ class Normalizer(nn.Module):
         if x.is_floating_point():
             x = self._tamed(x)
         mean = x.mean(0, dtype=torch.float32)
-        variance = (x - mean).square_().mean(0)
-        self.count += len(x)
-        share = len(x) / self.count
+        variance, mean = self.pool.moments((x - mean).square_().mean(0), mean)
+        self.count += (rows := len(x) * self.pool.learners)
+        share = rows / self.count
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)

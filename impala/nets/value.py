@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from impala.nets.pool import Pool
 from impala.nets.torsos import orthogonal
 
 _SCALES = 1e-4, 1e6
@@ -25,6 +26,7 @@ class Value(nn.Module):
     _MEMORY = 100  # Minibatches. The paper's 3,000 are for runs a hundred times as long.
     _BIAS_GAIN = 30.0  # With centred features the bias alone holds the mean return, and must move faster to reach it.
 
+    pool = Pool()
     mean: Tensor
     scale: Tensor
     count: Tensor
@@ -55,10 +57,11 @@ class Value(nn.Module):
     def rescale(self, target: Tensor) -> None:
         """Follow the targets' mean and deviation. A loss calls it, and `keep_outputs` follows its backward pass."""
         if self.adaptive:
-            self.count += target.ne(0).any()  # Until the first reward there is nothing to follow.
             target = torch.stack([target, -target]) if self._around_zero else target
+            variance, middle = self.pool.moments(*torch.var_mean(target, correction=0))
+            self.count += (variance > 0) | (middle != 0)  # Until the first reward there is nothing to follow.
             rate = (self.count > 0) / self.count.clamp(1, self._MEMORY)
-            mean, scale = popart(self.mean, self.scale, *torch.var_mean(target, correction=0), rate)
+            mean, scale = popart(self.mean, self.scale, variance, middle, rate)
             # The first scale is not undone, for until then the outputs are noise of an arbitrary size.
             shrink = (self.scale / scale).masked_fill_(self.count <= 1, 1)
             self._shrink = shrink if self._shrink is None else shrink * self._shrink
@@ -76,6 +79,7 @@ class Value(nn.Module):
 class TaskValues(nn.Module):
     """As `Value`, with an output and a scale for each task. `select` says whose the next features are."""
 
+    pool = Pool()
     mean: Tensor
     scales: Tensor
     count: Tensor
@@ -111,9 +115,9 @@ class TaskValues(nn.Module):
         if not self.adaptive:
             return
         owns = (self._task == torch.arange(len(self.scales), device=target.device)[:, None]).float()  # [tasks, B]
-        steps = (owns @ self._valid.sum(0).float()).clamp(min=1)
-        middle = owns @ (target * self._valid).sum(0) / steps * (not self._around_zero)
-        variance = owns @ ((target - middle[self._task]).square() * self._valid).sum(0) / steps
+        steps, total = self.pool.sum(torch.stack([self._valid, target * self._valid]).sum(1) @ owns.T)
+        middle = total / steps.clamp_(min=1) * (not self._around_zero)
+        variance = self.pool.sum(owns @ ((target - middle[self._task]).square() * self._valid).sum(0)) / steps
         has_news = (variance > 0) | (middle != 0)  # A task that is not in this minibatch has none.
         self.count += has_news
         mean, scales = popart(self.mean, self.scales, variance, middle, has_news / self.count.clamp(1, Value._MEMORY))

@@ -48,6 +48,7 @@ class Best:
         config, _, self._progress, _ = live()
         self._steps = config.fleet.batch * config.fleet.unroll
         self._least_batches = math.ceil(_LEAST_STEPS / self._steps)
+        self._held = self._longest = 0  # Episodes for which the score has equalled the record: now, and then.
         self._age = 0.0  # Of the middle, in updates.
 
     def note(self, parts: list[Contribution], envs: int) -> None:
@@ -69,8 +70,13 @@ class Best:
             count -= self._played.popleft().episodes
         _, score, middle = (sum(column) / count for column in zip(*self._played, strict=True))
         self._age = now - middle
-        is_record = score > (-math.inf if self.score is None else self.score)
-        if is_record and count >= window and len(self._played) >= self._least_batches:
+        if count < window or len(self._played) < self._least_batches:
+            return
+        # Where scores have a ceiling, the first weights to touch it are seldom sure of it. So a tie counts as a record
+        # once it has held twice as long as the last did.
+        self._held = self._held + len(ends) if score == self.score else 0
+        if self.score is None or score > self.score or self._held >= 2 * max(window, self._longest):
+            self._longest = self._held
             self.keep(min(self._versions, key=lambda kept: abs(kept.progress.updates - middle)), score)
 
     def keep(self, checkpoint: Checkpoint, score: float) -> None:

@@ -9,7 +9,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 PROTOCOL = 2
-"""Since 2, an unroll can hold a mask, a task's index, and the recurrent state at each segment's start."""
+"""Since 2, an unroll can hold a mask, a task's index and several recurrent states; and there is `Redirect`."""
 OLDEST_PROTOCOL = 1
 MAX_HEADER_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = 2**30
@@ -56,6 +56,14 @@ class Welcome(_Header):
     restart_timeout: Amount
     config: str  # TOML.
     layout: str  # JSON.
+
+
+class Redirect(_Header):
+    """In the place of a welcome: play for another of the run's learners."""
+
+    kind: Literal["redirect"] = "redirect"
+    host: Word  # Empty for the same machine.
+    port: int = Field(ge=1, le=65535)
 
 
 class Pulse(_Header):
@@ -137,7 +145,9 @@ class Goodbye(_Header):
     kind: Literal["goodbye"] = "goodbye"
 
 
-Message = Hello | Welcome | Heartbeat | Ack | Fetch | Weights | Grant | Delivery | Failure | Refusal | Goodbye
+Message = (
+    Hello | Welcome | Redirect | Heartbeat | Ack | Fetch | Weights | Grant | Delivery | Failure | Refusal | Goodbye
+)
 _ANY: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+from ale_py import Action
 
 import impala
 from impala.envs import atari
@@ -16,9 +17,9 @@ class Catch:
     One frame does not show which way it goes. It speaks as much of ale-py's vector env as the package uses.
     """
 
-    ale = SimpleNamespace(get_action_set=lambda: range(3))
+    ale = SimpleNamespace(get_action_set=lambda: [Action.NOOP, Action.LEFT, Action.RIGHT])
 
-    def __init__(self, rom, config, count, **_):
+    def __init__(self, rom, config, count, shape):
         self.row, self.ball, self.drift, self.paddle = np.zeros((4, count), int)
         self.info = {"lives": np.ones(count)}
 

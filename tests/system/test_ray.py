@@ -1,6 +1,7 @@
 """`impala train --ray`, on a real cluster of several nodes."""
 
 import contextlib
+import itertools
 import re
 import shutil
 import signal
@@ -11,6 +12,7 @@ from ray_nodes import HEAD, Nodes, can_isolate
 
 from impala.wire.keys import TOKEN_VARIABLE
 from tests.system.harness import SHORT, living, need, until
+from tests.system.test_sweep import trials
 
 pytestmark = [
     pytest.mark.ray,
@@ -83,6 +85,34 @@ def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run,
     assert command.wait(10) == 130 and run.summary["status"] == "interrupted" and "Traceback" not in log.read_text()
     until(lambda: not living(started), seconds=10)
     until(lambda: cluster.ask("print(ray.available_resources().get('CPU'))") == "3.0")
+
+
+def test_learners_trials_and_a_population_run_on_the_clusters_nodes(cluster, run, log, tmp_path):
+    head, other = cluster.add(cpus=0), cluster.add(cpus=2)
+    flags = "--ray", HEAD, "--env", "CartPole-v1", *SHORT
+
+    def impala(*arguments):
+        return cluster.start("-m", "impala", *arguments, *flags, log=log, cwd=tmp_path)
+
+    command = impala("train", "--learners", 2, "--actors", 2, "--frames", "1B", "--run", run.path)
+    until(lambda: len({episode["actor"].endswith(".1") for episode in run.episodes}) == 2)
+    assert [len(cluster.processes(node, "impala.launch.follower")) for node in (head, other)] == [0, 1]
+    command.send_signal(signal.SIGINT)
+    assert command.wait(20) == 130
+
+    assert impala("sweep", "--vary", "optim.lr=1e-3", "--frames", 1000, "--run", "grid").wait(60) == 0
+    assert [trial["status"] for trial in trials(tmp_path / "grid")] == ["finished"]
+    assert (tmp_path / "grid/trials/000/summary.json").exists()
+
+    population = "--vary", "optim.lr=1e-9,1e-3", "--method", "pbt", "--frames", 2000, "--run", "pbt"
+    assert impala("sweep", *population).wait(90) == 0
+    lineages = {trial["run"]: trial["lineage"] for trial in trials(tmp_path / "pbt")}
+    copies = [
+        pair for line in lineages.values() for pair in itertools.pairwise(line) if pair[0]["run"] != pair[1]["run"]
+    ]
+    assert copies and all(line[-1]["run"] == run and line[-1]["frames"] >= 2000 for run, line in lineages.items())
+    assert all(parent["settings"] != child["settings"] for parent, child in copies)
+    assert any("is from outside this run" in Path(f"{run}.log").read_text() for run in lineages)
 
 
 def test_a_private_cluster_trains_and_ends_with_a_killed_command(cluster, run, log, tmp_path):

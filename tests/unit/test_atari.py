@@ -6,12 +6,13 @@ from ale_py.vector_env import AtariVectorEnv
 
 from impala.actor.loop import Actor
 from impala.build.resolve import resolve
-from impala.config.schema import AtariConfig
+from impala.config.schema import AtariConfig, Config
 from impala.envs import make_envs
 from impala.envs.atari import AtariEnvs
 from impala.envs.atari_ids import games, parse_atari_id
 from impala.envs.gym import GymEnvs
 from impala.errors import UsageError
+from impala.layout import Reading
 from tests.builders import Rig, played
 
 
@@ -114,7 +115,7 @@ def test_both_back_ends_give_the_same_transitions():
     first, middle, last = [True, False, False], [False, False, False], [False, False, True]
     # Up to 30 frames go to the no-ops at the start, so the limit falls in the third step of 64 frames.
     vector = AtariEnvs("freeway", AtariConfig(frame_skip=64, max_game_frames=180), [0])
-    assert flags(vector) == flags(GymEnvs(single, [0])) == [first, middle, middle, last] * 2
+    assert flags(vector) == flags(GymEnvs([single()], Config(), [0], Reading())) == [first, middle, middle, last] * 2
 
 
 @pytest.mark.parametrize("game", ["Pong", "BeamRider", "Enduro"])

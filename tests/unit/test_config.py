@@ -226,6 +226,7 @@ def test_the_defaults_file_has_every_setting_that_is_not_unset_and_no_other():
 
 def test_every_block_of_the_defaults_is_by_family_and_holds_only_real_settings():
     blocks = {name: block for name, block in DEFAULTS.items() if name != "all"}
+    impala.Config(**blocks.pop("several"))
     assert blocks.keys() - {"family", "q"} <= ALGORITHMS.keys()
     for name, block in blocks.items():
         assert block.keys() <= {"atari", "pixels", "vector", "control"}, (

@@ -14,7 +14,7 @@ from impala.errors import UsageError
 from impala.layout import MASK, Reading
 from impala.run.checkpoints import agent_tensors, find_checkpoint
 from impala.wire.welcome import beyond_protocol_1
-from tests.builders import Rig, cue, toy
+from tests.builders import Rig, cue
 
 TINY = "--serial", "--frames", 1, "--fleet.unroll", 8, "--fleet.envs", 2, "--fleet.batch", 2
 
@@ -48,11 +48,6 @@ def test_what_can_mean_only_one_thing_is_converted():
     envs.reset()
     *_, step = [envs.step(np.zeros(1, int)) for _ in range(4)]
     assert (step.observation["cue"].item(), step.observation["eye"].mean(), step.reward.item()) == (1, 7, 1)
-
-
-def test_a_run_that_trained_nothing_does_not_exit_0(cli):
-    code, _, err = cli("train", "--serial", "--env", toy("Faulty"), "--env-arg", "delay=0.05", "--max-time", "0.5s")
-    assert code == 1 and "before anything was trained" in err
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from impala.config.schema import OptimConfig
 from impala.learner.graphs import Graphed
 from impala.learner.store import stored
 from impala.nets.torsos import TORSOS
-from tests.builders import Rig, toy
+from tests.builders import Rig, cue, toy
 from tests.fake_gpu import fake_learner, watched_update
 
 SMALL = {"atari": {"screen_size": 36}, "fleet": {"unroll": 4, "envs": 3, "batch": 3}, "optim": {"passes": 1}}
@@ -31,6 +31,8 @@ AGENTS = {
     "box": merge(LSTM, {"env": toy("Target"), "curiosity": "icm"}),
     "multi": merge(LSTM, {"env": toy("Target"), "env_args": {"kind": "multi"}}),
     "dict": {"env": toy("Sights"), "env_args": {"form": "both"}},
+    "masked tree": merge(LSTM, {"env": cue("Tree"), "curiosity": "icm"}),
+    "tasks": {"env": f"{cue('Large')},{cue('Small')}", "algo": "nstep-q"},
 }
 
 

@@ -60,9 +60,9 @@ def test_a_loaded_policy_thinks_as_the_actor_did(tmp_path, env, settings):
     state = torch.zeros(1, network.state_size)
     for t in range(7):
         ((key, leaf),), seen = network.leaves.items(), unroll.observation["observation"][t]
-        if leaf.channel_axis is not None:
-            seen = (seen.flip(-1) if rig.layout.inputs[key].stacked else seen).movedim(-1, leaf.channel_axis + 1)
-        _, logits, state = network([seen], unroll.reward[t], state * ~unroll.first[t])
+        if leaf.axes:
+            seen = (seen.flip(-1) if rig.layout.inputs[key].stacked else seen).movedim(-1, leaf.axes[-1])
+        _, logits, state = network([seen], unroll.reward[t], state * ~unroll.first[t], None)
         state[:, rig.agent.state_size : -1] = unroll.action[t].flatten()
         torch.testing.assert_close(logits, unroll.logits[t], atol=1e-5, rtol=1e-4)
 

@@ -228,9 +228,9 @@ def test_an_env_from_main_needs_serial(tmp_path, monkeypatch):
         impala.train(impala.Config(env="__main__:make"), run=tmp_path)
 
 
-def test_a_serial_run_can_stop_in_the_middle_of_a_slow_unroll(tmp_path):
-    summary = train(tmp_path, env=toy("Faulty"), env_args={"delay": 0.01}, fleet={"unroll": 4096}, max_time=1)
-    assert (summary["status"], summary["frames"]) == ("finished", 0)
+def test_a_serial_run_can_stop_in_the_middle_of_a_slow_unroll_and_fails_if_it_trained_nothing(tmp_path):
+    with pytest.raises(RuntimeError, match="before anything was trained"):
+        train(tmp_path, env=toy("Faulty"), env_args={"delay": 0.01}, fleet={"unroll": 4096}, max_time=1)
 
 
 def test_the_status_of_a_large_fleet_fits_a_screen_with_those_in_trouble_first(cli, run):

@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams import metadata
 import impala
 from impala import clock
 from impala.algorithms.impala import Impala
-from impala.report import Contribution, Progress
+from impala.report import Contribution, Progress, Share
 from impala.run.checkpoints import find_checkpoint
 from impala.run.proof import Proof
 from tests.builders import charts, lines, toy
@@ -105,7 +105,7 @@ def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
 
 def played(scores_by_env, lag=0):
     episodes = [(score, 1) for scores in scores_by_env for score in scores]
-    by_env = [(env, len(scores)) for env, scores in enumerate(scores_by_env)]
+    by_env = [Share(env, 0, 5, len(scores)) for env, scores in enumerate(scores_by_env)]
     return [Contribution("a", 10, lag, None, episodes, [], by_env)]
 
 

@@ -51,7 +51,7 @@ def rig():
     [
         ("reward", torch.nan),
         ("reward", 1e30),
-        ("logits", -torch.inf),
+        ("logits", torch.inf),
         ("score", torch.inf),
         ("action", 3),
         ("action", -1),

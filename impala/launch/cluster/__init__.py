@@ -4,6 +4,7 @@ The learner never imports Ray, which ends any process that loses its cluster. A 
 """
 
 import socket
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from impala.errors import UsageError
@@ -38,8 +39,12 @@ class Cluster(NamedTuple):
     def listen(self) -> Address:
         return Address("127.0.0.1" if self.address == "local" else "0.0.0.0", 0)
 
-    def command(self, port: int, actors: int) -> list[str]:
-        """The driver's arguments. Call it once the user's env and model have been imported."""
-        code = [] if self.address == "local" else user_code()
-        files_to_ship(code)  # Now, so that too much is refused before the run starts.
-        return ["impala.launch.cluster", self.address, str(port), str(actors), *map(str, code)]
+    def code(self) -> list[Path]:
+        """What travels. Call it once the user's env and model have been imported."""
+        files_to_ship(code := [] if self.address == "local" else user_code())  # So that too much is refused now.
+        return code
+
+    def command(self, port: int, actors: int, learners: int, meeting: int, gpus: bool) -> list[str]:
+        """The driver's arguments. `meeting` is the port for other learners to call at, or 0 if Ray starts none."""
+        numbers = port, actors, learners, meeting, int(gpus)
+        return ["impala.launch.cluster", self.address, *map(str, (*numbers, *self.code()))]

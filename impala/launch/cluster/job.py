@@ -1,5 +1,6 @@
 """Keeps as many actors running on each node as it has CPUs reserved."""
 
+import itertools
 import logging
 import math
 import time
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from impala.errors import RunError
+from impala.errors import RunError, UsageError
 from impala.launch.cluster import node
 from impala.launch.cluster.reservations import Reservations, cpus_by_node
 from impala.wire.address import Address
@@ -30,9 +32,27 @@ class Placement(NamedTuple):
     actors: int
 
 
+def start_learners(meeting: Address, token: str, learners: int, gpus: bool) -> list[Any]:
+    """Start every rank but the first: where there is a GPU, or else on the other nodes in turn."""
+    here = ray.get_runtime_context().get_node_id()
+    if gpus:
+        if (count := int(ray.cluster_resources().get("GPU", 0))) < learners:
+            raise UsageError(f"{learners} learners need a GPU each, and the Ray cluster has {count}")
+        first = placement_group([{"GPU": 1}], bundle_label_selector=[{"ray.io/node-id": here}])  # That of rank 0.
+        first.wait(_LEAVE_SECONDS)
+    nodes = itertools.cycle(sorted((entry["NodeID"] for entry in ray.nodes() if entry["Alive"]), key=here.__eq__))
+    learn = ray.remote(num_cpus=0, num_gpus=int(gpus), max_retries=0, max_calls=1)(node.learn)
+    places = ("SPREAD" if gpus else NodeAffinitySchedulingStrategy(next(nodes), soft=True) for _ in range(1, learners))
+    return [
+        learn.options(scheduling_strategy=place).remote(meeting, token, rank, learners)
+        for rank, place in enumerate(places, 1)
+    ]
+
+
 class Job:
-    def __init__(self, learner: Address, token: str, actors: int) -> None:
+    def __init__(self, learner: Address, token: str, actors: int, learners: int) -> None:
         self._learner = learner
+        self._most = min(MAX_ACTORS_A_HOST, math.ceil(actors / learners))  # For a command, which feeds one learner.
         self._token = token
         self._reservations = Reservations(actors)
         self._play = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(node.play)  # Its CPUs are reserved.
@@ -41,15 +61,22 @@ class Job:
         self._said: tuple[int, int] | None = None
         self._said_at = -math.inf
 
-    def tend(self) -> None:
+    def tend(self, ranks: list[Any]) -> None:
+        """`ranks` are the tasks of the other learners. Rank 0 notices when one ends, but not why one cannot start."""
+        for task in ray.wait(ranks, timeout=0)[0] if ranks else ():
+            ranks.remove(task)
+            try:
+                ray.get(task)
+            except RayError as error:
+                raise RunError(f"a learner has failed: {str(error).strip().splitlines()[-1]}") from None
         self._reap()
         before, self._placed_on = self._placed_on, self._reservations.by_node()
         if self._placed_on != before:
             return  # Let Ray finish moving them, for each change restarts a node's actors.
         wanted = {
-            Placement(node_id, first, min(MAX_ACTORS_A_HOST, count - first))
+            Placement(node_id, first, min(self._most, count - first))
             for node_id, count in self._placed_on.items()
-            for first in range(0, count, MAX_ACTORS_A_HOST)
+            for first in range(0, count, self._most)
         }
         self._dismiss(self._tasks.keys() - wanted)
         for placement in wanted - self._tasks.keys():

@@ -1,4 +1,4 @@
-"""What runs on each node, as a Ray task: one `impala actor` command, so one download of the weights."""
+"""What runs on each node, as a Ray task: one `impala actor` command, so one download of the weights; or a learner."""
 
 import socket
 import time
@@ -13,7 +13,15 @@ def play(learner: Address, token: str, actors: int) -> int:
 
     The token comes as an argument because Ray shows a job's environment in its dashboard, but never a task's arguments.
     """
-    host = Child(supervised_command(learner, actors, socket.gethostname()), token)
+    return _run(supervised_command(learner, actors, socket.gethostname()), token)
+
+
+def learn(meeting: Address, token: str, rank: int, learners: int) -> int:
+    return _run(["impala.launch.follower", str(rank), str(learners), str(meeting)], token)
+
+
+def _run(arguments: list[str], token: str) -> int:
+    host = Child(arguments, token)
     try:
         while (code := host.exit_code()) is None:
             time.sleep(0.2)

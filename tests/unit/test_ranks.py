@@ -1,0 +1,92 @@
+"""Several learners, as threads on a real gloo group."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import distributed
+
+from impala.build.parts import for_one_rank, make_trainer
+from impala.learner.group import Group
+from impala.learner.store import Batch, stored
+from impala.learner.usher import Usher
+from impala.wire.messages import Hello, Redirect
+from tests.builders import Rig, cue
+
+WHOLE = {"fleet": {"envs": 4, "batch": 4, "unroll": 16}, "optim": {"minibatch": 64, "passes": 2, "name": "rmsprop"}}
+RUNS = {
+    "popart": {"env": "CartPole-v1", "model": {"center_features": True}, "curiosity": "icm"},
+    "tasks": {"env": f"{cue('Large')},{cue('Small')}", "model": {"core": "lstm"}},
+    "q": {"env": "Acrobot-v1", "algo": "nstep-q"},
+}
+
+
+def train_together(rig, batches, shares, learners):
+    """Return each rank's state and figures."""
+    store = distributed.HashStore()
+    trainers = [make_trainer(for_one_rank(rig.config, learners), rig.layout, rig.device) for _ in shares]
+
+    def rank(number):
+        group = Group(store, number, len(shares), "127.0.0.1", rig.device, patience=30)
+        (trainer := trainers[number]).join(group)
+        group.has_data, group.learners = shares[number] is not None, learners
+        for batch in batches:
+            list(trainer.update(Batch(batch.store, np.array(shares[number] or [0, 0])), 0))
+        return trainer.state(), trainer.figures()
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(rank, range(len(shares))))
+
+
+@pytest.mark.parametrize("shares", [[[0, 1], [2, 3]], [None, [0, 1], [2, 3]]], ids=["two", "and one with no actors"])
+@pytest.mark.parametrize("settings", RUNS.values(), ids=RUNS)
+def test_two_ranks_with_half_a_batch_each_make_the_update_of_one_with_the_whole(settings, shares):
+    rig = Rig(**settings, **WHOLE)
+    before = {name: value.clone() for name, value in rig.trainer.state().items()}
+    batches = [stored(rig.unroll(), rig.layout, rig.device) for _ in range(3)]
+    for batch in batches:
+        list(rig.trainer.update(batch, 0))
+    (state, figures), *others = train_together(rig, batches, shares, learners=2)
+
+    for name, whole in rig.trainer.state().items():
+        moved = (whole - before[name]).abs().max()
+        assert (state[name] - whole).abs().max() <= 0.002 * moved + 1e-7, name
+        assert all(torch.equal(state[name], other[name]) for other, _ in others), name
+    assert figures == pytest.approx(rig.trainer.figures(), rel=0.01, abs=1e-4)
+
+
+def test_hosts_go_to_the_rank_with_the_fewest_actors_and_stay_if_they_cannot_get_there():
+    usher = Usher()
+    usher.doors = [Redirect(host="", port=1), Redirect(host="b", port=2)]
+
+    def port(host, actors=1, now=0.0, **fields):
+        with contextlib.suppress(AttributeError):
+            return usher.direct(Hello(host=host, name="a", actors=actors, **fields), own_actors=2, now=now).port
+
+    assert [port("a", 4), port("b"), port("c"), port("d")] == [1, 2, 2, None]
+    usher.actors = [2, 0, 2]
+    assert [port("a", now=9), port("old", now=9, protocol=1), port("e", now=9)] == [None, None, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["--learners", 3], "3 learners cannot share a --fleet.batch of 16"),
+        (["--learners", 2, "--serial"], "cannot go with --learners"),
+        (["--learners", 2, "--optim.cuda-graph"], "is for one learner"),
+        (["--learners", 4], "4 learners need a GPU each, and this machine has 2"),
+    ],
+)
+def test_what_cannot_be_shared_is_refused(cli, tmp_path, monkeypatch, flags, why):
+    from impala.launch.meeting import Meeting
+
+    def on_two_gpus(meeting, session, check=Meeting.check):
+        session.plan = session.plan._replace(device=torch.device("cuda"))
+        check(meeting, session)
+
+    monkeypatch.setattr(Meeting, "check", on_two_gpus)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    code, _, err = cli("train", "--env", "CartPole-v1", "--run", "run", *flags)
+    assert code == 2 and why in err and not (tmp_path / "run").exists()
