@@ -1,0 +1,1 @@
+"""Many runs, which differ in some settings."""
