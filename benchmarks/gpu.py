@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 PARTS = [
     Part("machine", "describe", rehearsed=True),
-    Part("tests", "tests", "not graph and not overlap and not compile", limit=90, rehearsed=True),
+    Part("tests", "tests", "not graph and not overlap and not compile and not nccl", limit=90, rehearsed=True),
     Part("learner: defaults", "speed"),
     Part("learner: gpu", "speed", GPU),
     Part("tests: graph", "tests", "graph", limit=60),
@@ -51,6 +51,7 @@ PARTS = [
     Part("profile: defaults", "profile", rehearsed=True),
     Part("profile: gpu", "profile", GPU),
     Part("pong: graph, overlap", "pong", f"{GRAPH} {OVERLAP}", limit=90),
+    Part("tests: nccl", "tests", "nccl", limit=60),
     Part("learner: defaults, overlap", "speed", OVERLAP),
     Part("learner: defaults, graph, overlap", "speed", f"{GRAPH} {OVERLAP}"),
     Part("learner: gpu, graph", "speed", f"{GPU} {GRAPH}"),

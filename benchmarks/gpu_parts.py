@@ -16,20 +16,23 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-import numpy as np
-import psutil
-import torch
-from learner import Swarm, measure, record
+from impala.startup import importing
 
-from impala import machine
-from impala.build.parts import make_actor, make_loader, make_trainer
-from impala.build.resolve import resolve
-from impala.cli.run_options import add_run_options, read_request
-from impala.config.defaults import merge
-from impala.errors import UsageError
-from impala.launch.learner import train_with_actors
-from impala.launch.session import Request
-from impala.learner.store import Batch
+with importing():
+    import numpy as np
+    import psutil
+    import torch
+    from learner import Swarm, measure, record
+
+    from impala import machine
+    from impala.build.parts import make_actor, make_loader, make_trainer
+    from impala.build.resolve import resolve
+    from impala.cli.run_options import add_run_options, read_request
+    from impala.config.defaults import merge
+    from impala.errors import UsageError
+    from impala.launch.learner import train_with_actors
+    from impala.launch.session import Request
+    from impala.learner.store import Batch
 
 TOP_KERNELS = 20
 PROFILED_UPDATES = 3

@@ -39,6 +39,9 @@ class Host:
                 self.timeout = message.timeout
                 self._swarm.send(self.download, wire.Fetch(host=self.id))
                 self.beat()
+            case wire.Redirect():
+                self.control, self.download = (self._swarm.connect(self, message.port) for _ in range(2))
+                self._swarm.send(self.control, wire.Hello(host=self.id, name=self.id, actors=len(self.steps)))
             case wire.Weights():
                 self.version = message.version
                 self._swarm.send(self.download, wire.Fetch(host=self.id))
@@ -82,11 +85,11 @@ class Swarm:
         self._due: list[tuple] = []
         self._order = itertools.count()
 
-    def connect(self, host: Host) -> zmq.Socket:
+    def connect(self, host: Host, port: int = 0) -> zmq.Socket:
         channel = self._context.socket(zmq.DEALER)
         channel.curve_publickey, channel.curve_secretkey = self._keys["actor"]
         channel.curve_serverkey = self._keys["learner"].public
-        channel.connect(f"tcp://{self._address}")
+        channel.connect(f"tcp://127.0.0.1:{port}" if port else f"tcp://{self._address}")
         self._selector.register(channel.FD, selectors.EVENT_READ, channel)
         self._hosts[channel] = host
         return channel

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from hypothesis import settings
 from impala.cli import main
 from impala.processes import STOP_SIGNALS
 
+gc.set_threshold(50_000)  # Or a tenth of the time goes to walking what torch and the tests have imported.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)

@@ -15,6 +15,7 @@ from typing import NoReturn
 from impala import __version__
 from impala.errors import Interrupted, RunError, UsageError
 from impala.launch.console import logging_to_stderr
+from impala.startup import importing
 from impala.text import one_line, printable, suggest
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,8 @@ def _dispatch(arguments: list[str], began: float) -> None:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}{suggest(name, COMMANDS) or '; choose from ' + ', '.join(COMMANDS)}")
 
-    command = importlib.import_module(f"impala.cli.{name}")
+    with importing():
+        command = importlib.import_module(f"impala.cli.{name}")
     parser = _Parser(f"impala {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     for argument in map(_dashed, arguments):

@@ -6,17 +6,20 @@ import sys
 import traceback
 from statistics import fmean
 
-import torch
+from impala.startup import importing
 
-from impala import machine
-from impala.actor.channel import Noticeboard, Pipe
-from impala.apart import apart
-from impala.build.parts import ActorParts, make_actor
-from impala.config.layers import from_toml
-from impala.errors import UsageError
-from impala.layout import Layout
-from impala.seeds import seeded
-from impala.wire.messages import MAX_TEXT, Ack, BadMessage, Delivery, Failure, Grant, Welcome
+with importing():
+    import torch
+
+    from impala import machine
+    from impala.actor.channel import Noticeboard, Pipe
+    from impala.apart import apart
+    from impala.build.parts import ActorParts, make_actor
+    from impala.config.layers import from_toml
+    from impala.errors import UsageError
+    from impala.layout import Layout
+    from impala.seeds import seeded
+    from impala.wire.messages import MAX_TEXT, Ack, BadMessage, Delivery, Failure, Grant, Welcome
 
 
 def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:

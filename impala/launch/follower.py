@@ -9,30 +9,33 @@ import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
-from pydantic import BaseModel
-from torch import distributed
+from impala.startup import importing
 
-from impala import machine
-from impala.build.device import choose_device
-from impala.build.parts import make_feed, make_trainer, unroll_codec
-from impala.config.layers import from_toml
-from impala.errors import Interrupted, RunError, UsageError
-from impala.launch.console import logging_to_stderr
-from impala.launch.supervise import kept_running, local_actors
-from impala.layout import Layout
-from impala.learner.group import Group
-from impala.learner.ranks import Follower
-from impala.processes import StopSignals
-from impala.wire.address import Address
-from impala.wire.keys import derive_keys, new_token, token_from_environment
-from impala.wire.messages import MAX_ACTORS
-from impala.wire.server import Server
+with importing():
+    import torch
+    from pydantic import BaseModel
+    from torch import distributed
+
+    from impala import machine
+    from impala.build.device import choose_device
+    from impala.build.parts import make_feed, make_trainer, unroll_codec
+    from impala.config.layers import from_toml
+    from impala.errors import Interrupted, RunError, UsageError
+    from impala.launch.console import logging_to_stderr
+    from impala.launch.supervise import kept_running, local_actors
+    from impala.layout import Layout
+    from impala.learner.group import Group
+    from impala.learner.ranks import Follower
+    from impala.processes import StopSignals
+    from impala.wire.address import Address
+    from impala.wire.keys import derive_keys, new_token, token_from_environment
+    from impala.wire.messages import MAX_ACTORS
+    from impala.wire.server import Server
 
 PATIENCE = timedelta(minutes=15)  # With rank 0, which may be saving, or waiting for a callback.
 
 
-class Job(BaseModel):
+class Posting(BaseModel):
     """What rank 0 leaves in the store for the others."""
 
     config: str  # TOML, for one rank.
@@ -91,7 +94,7 @@ def follow(seat: Seat, token: str | None) -> None:
                 return  # The run was refused, or is over already.
         except RuntimeError:
             raise RunError("the first learner has ended before it gave this one its work") from None
-        job = Job.model_validate_json(text)
+        job = Posting.model_validate_json(text)
         try:
             parts, is_over = _prepare(seat, job, token, stack), False
         except Exception as error:
@@ -106,7 +109,7 @@ def follow(seat: Seat, token: str | None) -> None:
             feed.close(run_is_over=is_over)
 
 
-def _prepare(seat: Seat, job: Job, token: str | None, stack: contextlib.ExitStack) -> tuple[Any, ...]:
+def _prepare(seat: Seat, job: Posting, token: str | None, stack: contextlib.ExitStack) -> tuple[Any, ...]:
     if job.device == "cuda":  # Before CUDA starts, so that every thread's GPU is this one.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[seat.gpu :][:1]) if visible else str(seat.gpu)

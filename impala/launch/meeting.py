@@ -13,7 +13,7 @@ from torch import distributed
 from impala.config.layers import to_toml
 from impala.errors import RunError, UsageError
 from impala.launch.cluster import Cluster
-from impala.launch.follower import Job, key_of, route_to, torchrun_seat
+from impala.launch.follower import Posting, key_of, route_to, torchrun_seat
 from impala.launch.session import Session
 from impala.learner.feed import FleetFeed
 from impala.learner.group import Group
@@ -92,7 +92,7 @@ class Meeting:
             arguments = (["impala.launch.follower", str(rank), str(self._size), path] for rank in range(1, self._size))
             self._children = [Child(each, token) for each in arguments]
         (config, layout, device), is_one_machine = session.plan, self._here == self._size
-        job = Job(
+        job = Posting(
             config=to_toml(session.own_config),
             layout=layout,
             is_atari=layout.is_atari,

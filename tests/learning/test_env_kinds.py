@@ -1,6 +1,7 @@
 """Each form of env learns Cue, and then plays as well in `eval`, from Python and as ONNX."""
 
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -10,7 +11,9 @@ import torch
 import impala
 from impala.nets.heads import Categorical
 from tests.builders import cue, lines
+from tests.system.harness import ROOT
 
+OWN_PAGE = ROOT / "docs/your-own.md"
 QUICK = {"fleet": {"unroll": 16, "batch": 16}, "optim": {"minibatch": 256, "segment": 16, "lr": 5e-3}}
 
 
@@ -93,9 +96,16 @@ def test_a_head_may_give_minus_infinity(cli, monkeypatch):
 @pytest.mark.parametrize("popart", [True, False])
 def test_a_task_with_small_rewards_is_learned_beside_a_large_one_only_with_popart(cli, tmp_path, popart):
     large, small = cue("Large"), cue("Small")
-    learned(cli, f"{large}, {small}", frames=12_000, **{} if popart else {"model": {"scale_value": False}})
+    learned(cli, f"{large}, {small}", frames=8000, **{} if popart else {"model": {"scale_value": False}})
     tasks = json.loads((tmp_path / "run/summary.json").read_text())["tasks"]
     assert tasks[large]["score"] > 0.9 * 400 and (tasks[small]["score"] > 0.9 * 0.04) == popart
     if popart:
         values = [impala.load_policy("run", env=name).value(0 if name == large else 3) for name in tasks]
         assert values == pytest.approx([250, 0.025], rel=0.3)
+
+
+@pytest.mark.parametrize("command", re.findall(r"^impala train (.*my_kinds.*)$", OWN_PAGE.read_text(), re.MULTILINE))
+def test_the_manuals_examples_learn(cli, command):
+    quick = "--fleet.unroll", 16, "--optim.lr", 5e-3, "--frames", 4000
+    assert cli("train", *command.partition("#")[0].split(), *quick, "--serial", "--run", "run")[0] == 0
+    assert json.loads(cli("eval", "run", "--greedy", "--json")[1])["mean"] == -5

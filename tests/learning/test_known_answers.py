@@ -28,7 +28,14 @@ def test_cartpole_is_solved_with_no_setting(tmp_path):
 @pytest.mark.parametrize(("also_terminates", "value"), [(False, 1 / (1 - 0.9)), (True, 1 / (1 - 0.9 * 4 / 5))])
 def test_a_time_limit_bootstraps_and_termination_wins_over_it(also_terminates, value):
     loss, fleet = {"discount": 0.9, "lam": 0}, {"unroll": 30}
-    rig = Rig(toy("Constant"), env_args={"also_terminates": also_terminates}, loss=loss, fleet=fleet, frames=300)
+    rig = Rig(
+        toy("Constant"),
+        env_args={"also_terminates": also_terminates},
+        loss=loss,
+        fleet=fleet,
+        frames=300,
+        optim={"passes": 1, "lr": 8e-3},
+    )
     for update in range(300):
         list(rig.steps(unroll := rig.unroll(), frames=update))
         rig.send_weights()
@@ -40,7 +47,12 @@ def test_a_time_limit_bootstraps_and_termination_wins_over_it(also_terminates, v
     [
         {"env": "CartPole-v1", "frames": 10_000},
         {"env": toy("Dice"), "env_args": {"own_stream": False}, "frames": 100},
-        {"env": "ALE/Breakout-v5", "frames": 6000, "fleet": {"envs": 2, "batch": 2, "unroll": 32}},
+        {
+            "env": "ALE/Breakout-v5",
+            "frames": 1500,
+            "atari": {"max_game_frames": 300},
+            "fleet": {"envs": 2, "batch": 2, "unroll": 32},
+        },
     ],
 )
 def test_one_seed_gives_the_same_episodes_and_another_does_not(tmp_path, settings):

@@ -15,6 +15,7 @@ from torch.nn.functional import cosine_similarity
 import impala
 from impala.build.parts import make_loader, weights_snapshot
 from impala.config.defaults import merge
+from impala.learner.group import Group
 from impala.learner.store import Batch, stored
 from impala.wire.tensors import WeightsCodec
 from tests.builders import Rig, played
@@ -145,3 +146,22 @@ def test_a_cuda_learner_with_cpu_actors_learns(train, run, options):
     assert train("--env", "CartPole-v1", "--frames", "500k", "--stop-at-score", 200, *flags).wait(200) == 0
     assert run.summary["status"] == "solved"
     assert (run.summary["hardware"]["device"] == "cpu") == (DEVICE == "cpu")
+
+
+def test_an_update_through_nccl_with_one_rank_is_the_plain_one():
+    exact = {"optim": {"name": "rmsprop", "eps": 0.01}, "model": {"scale_value": True}}
+    plain, ranked = rig_on(DEVICE, exact), rig_on(DEVICE, exact)
+    before, unroll = flat(plain.agent.parameters()), plain.unroll()
+    ranked.trainer.join(Group(torch.distributed.HashStore(), 0, 1, "127.0.0.1", ranked.device, patience=30))
+    for rig in (plain, ranked):
+        list(rig.steps(unroll))
+    assert cosine_similarity(*(flat(rig.agent.parameters()) - before for rig in (plain, ranked)), dim=0) > 0.99
+
+
+def test_two_learners_on_nccl_learn_from_real_actors(train, run):
+    if DEVICE == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL between ranks needs two GPUs")
+    command = train(
+        "--env", "CartPole-v1", "--learners", 2, "--actors", 2, "--device", DEVICE, "--stop-at-score", 100, afresh=True
+    )
+    assert command.wait(120) == 0 and run.summary["status"] == "solved"

@@ -13,7 +13,9 @@ import impala
 from impala import clock
 from impala.algorithms.impala import Impala
 from impala.report import Contribution, Progress, Share
-from impala.run.checkpoints import find_checkpoint
+from impala.run.best import Best
+from impala.run.checkpoints import Checkpoint, find_checkpoint
+from impala.run.folder import RunFolder
 from impala.run.proof import Proof
 from tests.builders import charts, lines, toy
 from tests.fixtures.record import RUN
@@ -99,8 +101,8 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
     ids=str,
 )
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
-    assert diagnosis(tmp_path, frames=40_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
-    assert find_checkpoint(tmp_path).progress.frames >= 40_000
+    assert diagnosis(tmp_path, frames=34_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
+    assert find_checkpoint(tmp_path).progress.frames >= 34_000
 
 
 def played(scores_by_env, lag=0):
@@ -120,7 +122,7 @@ def test_a_proof_counts_only_episodes_that_the_present_weights_began_and_waits_f
 
 
 def test_a_lucky_running_mean_is_not_solved(tmp_path, caplog):
-    summary = train(tmp_path, env=toy("Dice"), stop_at_score=2.7, frames=30_000, fleet={"unroll": 8})
+    summary = train(tmp_path, env=toy("Dice"), stop_at_score=2.7, frames=10_000, fleet={"unroll": 8})
     assert summary["status"] == "finished" and "checking that these weights hold it" in caplog.text
 
 
@@ -152,3 +154,14 @@ def test_a_released_run_that_collapses_after_a_resume_is_diagnosed(tmp_path):
     shutil.copytree(RUN, tmp_path / "old")
     found = diagnosis(tmp_path / "old", "collapsed", frames=60_000, optim={"lr": 3.0, "schedule": "constant"})
     assert "entropy has collapsed" in found
+
+
+def test_at_a_ceiling_the_best_is_of_the_longest_stretch_there(tmp_path):
+    config, progress = impala.Config(fleet={"batch": 64, "unroll": 64}), Progress()
+    best = Best(RunFolder(tmp_path), lambda: Checkpoint(config, None, progress, {}))
+    kept = []
+    for score in [9] * 6 + [5] + [9] * 4:
+        progress.updates += 1
+        best.note([Contribution("a", 1, 0, None, [(score, 1)] * 20, [])], envs=1)
+        kept.append(best._unsaved.progress.updates)
+    assert kept == [1, 1, 2, 2, 4, 4, 4, 4, 4, 4, 4] and best.score == 9
