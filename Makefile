@@ -9,9 +9,9 @@ train: .venv/installed
 
 test: lint pytest
 
-# The system tests spend much of their time waiting, so three run at once.
+# The system tests spend much of their time waiting, so four run at once.
 pytest: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(FLAGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

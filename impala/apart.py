@@ -34,6 +34,12 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "argv": (lambda: list(sys.argv), lambda argv: setattr(sys, "argv", argv)),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "autograd": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "device": (
+        torch.get_default_device,
+        lambda device: torch.set_default_device(None if device.type == "cpu" else device),
+    ),
+    "determinism": (torch.are_deterministic_algorithms_enabled, torch._C._set_deterministic_algorithms),
+    "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "float errors": (np.geterr, lambda errors: np.seterr(**errors)),
     "warnings": (lambda: list(warnings.filters), _set_filters),

@@ -6,7 +6,8 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList
 from pettingzoo import ParallelEnv
 
 STEPS = 4  # And so the best score.
@@ -222,3 +223,37 @@ def wrapped_breakout():
 def conv3d(shape):
     layers = torch.nn.Unflatten(1, (1, shape[0])), torch.nn.Conv3d(1, 4, (3, 8, 8), (3, 8, 8)), torch.nn.ReLU()
     return torch.nn.Sequential(*layers, torch.nn.Flatten())
+
+
+class Loose(Cue):
+    """Its observation has another shape than its space, which can be read in one way only."""
+
+    observation_space = spaces.Box(0, 2, (2,))
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+
+    def show(self):
+        return np.full(self.shape, super().show()[0]), {}
+
+
+class _Telling(VectorWrapper):
+    def action_masks(self):
+        return np.array([env.unwrapped.legal for env in self.unwrapped.envs])
+
+
+class _Listing(Masked):
+    def show(self):
+        return super().show()[0], {"action_mask": self.legal.tolist()}
+
+
+def oddly_masked(form):
+    if form == "party":
+        party = Party()
+        party.games = {agent: Masked("nothing") for agent in party.games}
+        party.action_masks = lambda: {agent: game.legal for agent, game in party.games.items()}
+        return party
+    if form == "wrapper":
+        return _Telling(vector(2, by="nothing"))
+    return SyncVectorEnv([_Listing] * 2) if form == "lists" else DictInfoToList(vector(2, "SameStep", by="info"))

@@ -69,6 +69,8 @@ def _main(arguments: list[str] | None) -> int:
         return 2 if isinstance(error, UsageError) else 1
     except Interrupted as stop:
         return 128 + stop.number
+    except KeyboardInterrupt:  # A library has put its own in the place of ours.
+        return 130
     except BrokenPipeError:
         return 0  # Whoever reads the result, such as `head`, has all that they want.
     finally:

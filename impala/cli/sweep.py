@@ -68,7 +68,11 @@ def run(options: argparse.Namespace) -> None:
         config = first_that_works(request.settings, axes, request.device)
         seeds = range(config.seed, config.seed + options.seeds)
         room = _join(cluster, stack) if cluster else machine.cores
-        book = stack.enter_context(Book.opened(request.run, method, request.settings))
+        if method == "grid":  # It may grow.
+            shape: dict[str, object] = {"--vary": sorted(axis.key for axis in axes)}
+        else:
+            shape = {"--vary": sorted(axes), "--seeds": options.seeds}
+        book = stack.enter_context(Book.opened(request.run, method, request.settings, shape))
         if method == "pbt":
             _train_population(book, axes, points, seeds, config, request.device)
         else:

@@ -77,6 +77,10 @@ class ActionMap:
     def read_mask(self, mask: Any, count: int = 1) -> NDArray[np.bool_]:
         """Return [count, options]. A mask is flat, or nested as the space is. One that allows nothing allows all."""
         sizes = self.layout.choices
+        if isinstance(mask, np.ndarray) and mask.dtype == object and len(mask) == count:  # As vector envs batch some.
+            return np.concatenate([np.ones((1, sum(sizes)), bool) if m is None else self.read_mask(m) for m in mask])
+        if isinstance(mask, Mapping) and not mask.keys() & {part.path[0] for part in self.parts if part.path}:
+            raise ValueError(f"its keys, {list(mask)}, name no part of the actions")
         try:
             legal = np.concatenate([as_array(piece).reshape(count, -1) for piece in self._pieces(mask, count)], 1)
         except (LookupError, TypeError):

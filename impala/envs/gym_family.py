@@ -36,7 +36,7 @@ def identify(env: str) -> Layer:
 
 
 def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
-    factory, count = _factory(config.env), len(seeds)
+    factory, count = find_factory(config.env), len(seeds)
     is_sized = "num_envs" in _parameters(factory) and "num_envs" not in config.env_args
     first = _build(factory, config, seeds[0], count // like.group)
     with contextlib.ExitStack() as on_error:
@@ -54,7 +54,7 @@ def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
 
 
 def make_env(config: Config, render_mode: str | None, like: Reading) -> Any:
-    factory = _factory(config.env)
+    factory = find_factory(config.env)
     # A factory with no such argument may still return an env that renders.
     taken = _parameters(factory).values() if render_mode else ()
     if any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken):
@@ -84,7 +84,7 @@ def _parameters(factory: Callable[..., object]) -> dict[str, Any]:
     return {}
 
 
-def _factory(env: str) -> Callable[..., object]:
+def find_factory(env: str) -> Callable[..., object]:
     module_name, _, name = env.rpartition(":")
     choices = []
     if module_name:

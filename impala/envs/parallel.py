@@ -1,13 +1,15 @@
 """A PettingZoo parallel env: a column for each agent, which idles while that agent is not in the game."""
 
 import sys
+from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 
 from numpy.typing import NDArray
 
 from impala.config.schema import Config
 from impala.envs.gym import close
-from impala.envs.rows import Rows, unpacked
+from impala.envs.rows import MASK_KEY, Rows, unpacked
 from impala.errors import UsageError
 from impala.layout import Reading
 from impala.trajectory import Step
@@ -50,6 +52,8 @@ class ParallelEnvs:
         rows, choices = self.rows, self.rows.actions.to_env(action)
         result = self.env.step({agent: choices[self._column(agent)] for agent in self.env.agents})
         observations, rewards, terminations, truncations, infos = unpacked(result, self._name, "step")
+        if not all(isinstance(part, Mapping) for part in result[:4]):
+            raise UsageError(f"the step() of {self._name} should return dicts, with an entry for each agent")
         present, before = set(self.env.agents), self._playing
         self._show(observations, infos, before | present)
         self._playing = present - before
@@ -89,9 +93,18 @@ class ParallelEnvs:
         self.rows.step.first[:] = True
         for agent in agents:
             if agent in observations:
-                self.rows.see(self._column(agent), observations[agent], (infos or {}).get(agent))
+                self.rows.see(self._column(agent), observations[agent], self._info(infos, agent))
             elif agent in self.env.agents:
                 raise UsageError(f"{self._name} gave no observation for {agent}, who is in the game")
+
+    def _info(self, infos: Any, agent: Any) -> Any:
+        """With the mask from the env's method, which takes an agent or else answers for all."""
+        info = (infos or {}).get(agent) or {}
+        method = getattr(self.env.unwrapped, "action_masks", None) if self.rows.is_masked else None
+        if method is None or agent not in self.env.agents:
+            return info
+        mask = method(agent) if signature(method).parameters else method()
+        return {MASK_KEY: mask[agent] if isinstance(mask, Mapping) and agent in mask else mask, **info}
 
     def _column(self, agent: Any) -> int:
         if agent not in self._columns:

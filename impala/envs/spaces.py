@@ -37,7 +37,7 @@ class Leaf(NamedTuple):
         """Raises ValueError for what is not of its space, and could be taken in more ways than one."""
         value, shape = self.find(observation), batch + (self.space.shape or ())
         if value.shape != shape or value.dtype != self.space.dtype:
-            value = self._conformed(value, shape)
+            value = self.conformed(value, shape)
         if self.axes:
             value = value.transpose(*range(len(batch)), *self.axes)
         value = value.reshape(batch + self.input.shape)
@@ -45,7 +45,7 @@ class Leaf(NamedTuple):
             value = value.astype(np.int64) - self.start
         return value[..., ::-1] if self.input.flipped else value
 
-    def _conformed(self, value: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    def conformed(self, value: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
         if value.dtype.kind not in "biuf":
             raise ValueError(f"it is {brief(value.tolist())}, and not numbers")
         is_bent = self.input.kind == "image" and value.ndim > 1 and value.squeeze().shape != _squeezed(shape)

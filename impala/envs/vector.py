@@ -6,11 +6,11 @@ gives both at once, so there each sub-env has two columns, which take its episod
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
 from impala.config.schema import Config
@@ -56,6 +56,7 @@ class VectorEnvs:
         rows, step, columns = self.rows, self.rows.step, self._columns
         result = self.env.step(rows.actions.nest(rows.actions.split(action[columns])))
         observation, *paid, info = unpacked(result, self._config.env, "step")
+        info = _by_key(info)
         reward, terminated, truncated = map(self._column, ("reward", "terminated", "truncated"), paid)
         was_last = step.last[columns]
         step.first[:] = True
@@ -98,10 +99,12 @@ class VectorEnvs:
         close(self.env)
 
     def _see(self, observation: Any, info: Any) -> Step:
-        count = len(self._columns)
-        if self._has_method and find_mask(observation, info) is None:
-            info = {MASK_KEY: np.array([self.rows.actions.read_mask(mask) for mask in _all(self.env, "action_masks")])}
-        self.rows.see(self._columns, observation, info, self.env.unwrapped, (count,))
+        info, holder = _by_key(info), self.env
+        while not hasattr(holder, "action_masks") and isinstance(holder, VectorWrapper):
+            holder = holder.env
+        if self._has_method and find_mask(observation, info, holder) is None:
+            info = {MASK_KEY: _objects(_all(self.env, "action_masks"))}
+        self.rows.see(self._columns, observation, info, holder, (len(self._columns),))
         return self.rows.checked()
 
     def _column(self, name: str, values: Any) -> NDArray[Any]:
@@ -114,6 +117,18 @@ class VectorEnvs:
 def _all(env: Any, method: str, *arguments: Any) -> tuple[Any, ...]:
     """Call each sub-env, if the vector env can."""
     return tuple(env.unwrapped.call(method, *arguments)) if hasattr(env.unwrapped, "call") else ()
+
+
+def _objects(values: Sequence[Any]) -> NDArray[Any]:
+    return np.fromiter(values, object, len(values))
+
+
+def _by_key(info: Any) -> Any:
+    """A wrapper may have made it a list, with a dict for each sub-env."""
+    if not isinstance(info, list):
+        return info
+    joined = {key: _objects([own.get(key) for own in info]) for key in {key for own in info for key in own}}
+    return joined | {key: _by_key([own or {} for own in joined[key]]) for key in joined.keys() & {"final_info"}}
 
 
 def _own(info: Any, key: str, index: int) -> Any:

@@ -1,11 +1,13 @@
 """Scores a policy."""
 
+import copy
 import math
 import statistics
 from collections.abc import Sequence
 
 from impala.envs.gym import Env
 from impala.envs.gym_family import as_group
+from impala.envs.rows import unpacked
 from impala.envs.spaces import as_array
 from impala.policy.groups import GroupEnv, GroupPolicy
 from impala.policy.load import Policy
@@ -20,16 +22,18 @@ def evaluate(
 ) -> Evaluation:
     """Play each episode to its end or to the cap. Taking the first few that finish would favour short ones."""
     scores, lengths, capped = [], [], 0
+    (policy := copy.copy(policy))._is_alone, name = True, policy._config.env
     player: Policy | GroupPolicy = policy
     if group := as_group(env, policy._config, seed, policy._layout.reading):
         player, env = GroupPolicy(policy), GroupEnv(group)
     with seeded(seed):
         for episode in range(episodes):
-            observation, _ = env.reset(seed=None if episode else seed)
+            observation, _ = unpacked(env.reset(seed=None if episode else seed), name, "reset")
             player.reset(None if episode else seed)
             score, reward, length, ended = 0.0, 0.0, 0, False
             while not ended and length < max_steps:
-                observation, paid, terminated, truncated, _ = env.step(player.act(observation, reward, greedy))
+                result = env.step(player.act(observation, reward, greedy))
+                observation, paid, terminated, truncated, _ = unpacked(result, name, "step")
                 reward = float(as_array(paid).item())
                 score, length, ended = score + reward, length + 1, bool(terminated or truncated)
                 for show in viewers:

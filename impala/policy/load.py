@@ -1,6 +1,7 @@
 """A trained agent, on its own."""
 
 import contextlib
+import math
 import os
 import warnings
 from typing import Any
@@ -17,7 +18,7 @@ from impala.config.schema import Config
 from impala.envs.actions import ActionMap
 from impala.envs.gym import Env
 from impala.envs.rows import find_mask
-from impala.envs.space_json import spaces_from_json
+from impala.envs.space_json import forms, spaces_from_json
 from impala.envs.spaces import observation_leaves
 from impala.errors import UsageError
 from impala.nets.agent import Agent
@@ -42,6 +43,7 @@ class Policy:
         model = checkpoint.config.model.model_copy(update={"precision": "fp32"})
         own = {"model": model, "env": task_names(checkpoint.config.env)[task]}
         self._config, self._layout = checkpoint.config.model_copy(update=own), checkpoint.layout
+        self._trained = self._config
         saved = agent_tensors(checkpoint)
         with seeded(0):
             agent = Agent(self._layout, model, torch.device("cpu"), epsilon_greedy="policy.annealed" in saved)
@@ -61,11 +63,13 @@ class Policy:
         self._generator.seed()
         self._state: Tensor | None = None
         self._shown: Shown | None = None
+        self._is_alone = False  # Whether what it is given can never be a batch.
 
     def make_env(self, render_mode: str | None = None) -> Any:
         """Build the env that it was trained on, with the same preprocessing."""
         env = self._checked_env(render_mode)
-        if self._layout.masked and isinstance(env, gymnasium.Env) and not isinstance(env, VectorEnv):
+        may_mask = self._layout.masked or (self._config != self._trained and self._layout.actions.choices)
+        if may_mask and isinstance(env, gymnasium.Env) and not isinstance(env, VectorEnv):
             env = self._shown = Shown(env)
         return env
 
@@ -125,13 +129,15 @@ class Policy:
             raise UsageError(
                 f"the checkpoint is for {ours.beside(found)}, but {self._config.env} has {found.beside(ours)}"
             )
+        if ours.spaces and found.spaces and forms(found) != forms(ours):
+            raise UsageError(f"the checkpoint is for {forms(ours)}, but {self._config.env} has {forms(found)}")
         return envs.make_env(self._config, render_mode, like)
 
     def _legal(self, observation: Any, mask: Any, count: int, is_needed: bool) -> Tensor | None:
-        if mask is None and self._layout.masked:
-            mask = self._shown.mask if self._shown and self._shown.shows(observation) else find_mask(observation, None)
-            if mask is None and is_needed and not self._shown:
-                warnings.warn("this policy was trained with a mask and was given none; pass mask=", stacklevel=5)
+        if mask is None and self._shown and self._shown.shows(observation):
+            mask = self._shown.mask
+        elif mask is None and self._layout.masked and (mask := find_mask(observation, None)) is None and is_needed:
+            warnings.warn("this policy was trained with a mask and was given none; pass mask=", stacklevel=5)
         return None if mask is None else torch.from_numpy(self._agent.actions.read_mask(mask, count))
 
     def _read(
@@ -140,7 +146,12 @@ class Policy:
         """Return the arrays, rewards, state and mask of a batch, and whether a batch is what was given."""
         arrays, batches = [], set()
         for key, leaf in self._agent.leaves.items():
-            array, shape = np.array(leaf.find(observation), leaf.input.dtype, order="C"), leaf.space.shape or ()
+            array, shape = leaf.find(observation), leaf.space.shape or ()
+            if array.shape != shape and (
+                self._is_alone or (array.size == math.prod(shape) and array.shape[1:] != shape)
+            ):
+                array = leaf.conformed(array, shape)
+            array = np.array(array, leaf.input.dtype, order="C")
             if shape not in (array.shape, array.shape[1:]) or not array.size:
                 raise ValueError(f"{key} should have the shape {shape}, or be a batch of those, not {array.shape}")
             batches.add(None if array.shape == shape else len(array))

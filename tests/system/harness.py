@@ -60,7 +60,7 @@ class Command(psutil.Process):
         self.args, self.log_path = list(map(str, arguments)), log
         env = os.environ | {"PYTHONPATH": str(ROOT), "IMPALA_TOKEN": TOKEN} | env
         with log.open("wb") as file:
-            if self.args[:3] in (["-m", "impala", "train"], ["-m", "impala", "learner"]) and not afresh:
+            if self.args[:2] == ["-m", "impala"] and self.args[2] in ("train", "learner", "sweep") and not afresh:
                 started = forks.start(self.args[2:], log, cwd, env)
                 self.poll = lambda: started.exitcode
             else:

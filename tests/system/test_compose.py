@@ -162,10 +162,11 @@ def test_a_fleet_under_compose_survives_its_faults_resumes_and_finishes(project)
     assert stopped["status"] == "interrupted"
     assert {path.stat().st_uid for path in run.path.rglob("*")} == {OWNER}
 
-    project("up", "--detach", IMPALA_ACTORS="2", IMPALA_FLAGS=f"--frames {stopped['frames'] + 500}")
+    project("up", "--detach", IMPALA_ACTORS="2", IMPALA_FLAGS=f"--frames {stopped['frames'] + 1500} --learners 2")
     containers = project.containers("learner") + project.containers("actor")
     assert output("docker", "wait", *containers, timeout=120).split() == ["0"] * 3
     assert run.summary["status"] == "finished" and run.summary["seconds"] > stopped["seconds"]
+    assert {"actor", "actor.1"} == {actor["name"] for actor in run.status["actors"]}
     assert [(inspect(c)["State"]["Status"], inspect(c)["RestartCount"]) for c in containers] == [("exited", 0)] * 3
     project("down", "--timeout", "1")
 

@@ -104,13 +104,16 @@ def test_learners_trials_and_a_population_run_on_the_clusters_nodes(cluster, run
     assert [trial["status"] for trial in trials(tmp_path / "grid")] == ["finished"]
     assert (tmp_path / "grid/trials/000/summary.json").exists()
 
-    population = "--vary", "optim.lr=1e-9,1e-3", "--method", "pbt", "--frames", 2000, "--run", "pbt"
-    assert impala("sweep", *population).wait(90) == 0
+    population = "--vary", "optim.lr=1e-9,1e-3", "--method", "pbt", "--frames", 2500, "--run", "pbt"
+    command = impala("sweep", *population)
+    until(lambda: any(len(trial["lineage"] or ()) > 1 for trial in trials(tmp_path / "pbt")))
+    command.send_signal(signal.SIGINT)
+    assert command.wait(30) == 130 and impala("sweep", *population).wait(90) == 0
     lineages = {trial["run"]: trial["lineage"] for trial in trials(tmp_path / "pbt")}
     copies = [
         pair for line in lineages.values() for pair in itertools.pairwise(line) if pair[0]["run"] != pair[1]["run"]
     ]
-    assert copies and all(line[-1]["run"] == run and line[-1]["frames"] >= 2000 for run, line in lineages.items())
+    assert copies and all(line[-1]["run"] == run and line[-1]["frames"] >= 2500 for run, line in lineages.items())
     assert all(parent["settings"] != child["settings"] for parent, child in copies)
     assert any("is from outside this run" in Path(f"{run}.log").read_text() for run in lineages)
 

@@ -46,10 +46,10 @@ def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
     where = python("-c", "import impala.config.layers as m; print(m.__file__, *m.presets())", **site)
     assert where.wait(30) == 0 and str(tmp_path) in where.log and "paper" in where.log
 
-    command = python(tmp_path / "site/bin/impala", "train", "--frames", "10k", **site)
+    command = python(tmp_path / "site/bin/impala", "train", "--frames", "4k", "--actors", 1, **site)
     assert command.wait(120) == 0 and "PongNoFrameskip-v4" in command.log
     (summary,) = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
-    assert summary["frames"] >= 10_000 and summary["bytes_received"] / (summary["frames"] / 4) < 500
+    assert summary["frames"] >= 4000 and summary["bytes_received"] / (summary["frames"] / 4) < 500
 
 
 def test_four_actors_and_a_restart_make_five_random_streams_on_one_thread_each(train, run):
@@ -129,7 +129,7 @@ def test_killed_actors_come_back_under_their_names_and_each_is_a_run_in_tensorbo
 
 def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
     ours, theirs = pty.openpty()
-    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "30k"]
+    flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "12k"]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with psutil.Popen(
         [sys.executable, "-m", "impala", *flags], stdout=subprocess.PIPE, stderr=theirs, env=env

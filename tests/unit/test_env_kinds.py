@@ -175,3 +175,22 @@ def test_a_wrapper_must_return_an_env():
     with pytest.raises(UsageError, match="'builtins:id' returned int"):
         resolve({"env": "CartPole-v1", "env_wrapper": ["builtins:id"]})
     assert impala.Config(env_wrapper=gymnasium.Wrapper).env_wrapper == ["gymnasium.core:Wrapper"]
+
+
+@pytest.mark.parametrize("form", ["party", "wrapper", "lists", "info list"])
+def test_a_mask_is_found_wherever_a_group_keeps_it(form):
+    assert not Rig(cue("oddly_masked"), env_args={"form": form}).unroll().observation[MASK].all()
+
+
+@pytest.mark.parametrize("shape", ["[2,1]", "[1,2]"])
+def test_eval_converts_what_training_does(cli, shape):
+    assert cli("train", *TINY, "--env", cue("Loose"), "--env-arg", f"shape={shape}", "--run", "a")[0] == 0
+    assert cli("eval", "a")[0] == 0
+
+
+def test_eval_elsewhere_needs_the_same_bounds_and_heeds_a_mask(cli, monkeypatch):
+    assert cli("train", *TINY, "--env", cue("Open"), "--run", "a")[0] == 0
+    code, _, err = cli("eval", "a", "--env-arg", "low=20")
+    assert code == 2 and "Box(10.0, inf" in err and "Box(20.0, inf" in err
+    monkeypatch.setattr("tests.cue_envs.Cue.action_space", spaces.Discrete(4))
+    assert cli("train", *TINY, "--env", cue("Cue"), "--run", "b")[0] == cli("eval", "b", "--env", cue("Masked"))[0] == 0

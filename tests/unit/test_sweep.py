@@ -40,7 +40,7 @@ class Formula:
 def test_tpe_closes_in_prunes_early_and_goes_on_from_its_book(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_TICK", 0)
     for count in (10, 24):
-        with Book.opened(tmp_path, "tpe", {}) as book:
+        with Book.opened(tmp_path, "tpe", {}, {}) as book:
             search = Tpe(book, read_axes(["optim.lr=1e-7..1"], {}), range(2), count)
             loop.run_trials(book, search, Formula, lambda: 2, frames=100)
     points = book.points()
@@ -55,6 +55,16 @@ def test_values_are_typed_as_a_run_would_hold_them_and_ranges_are_divided():
     points = grid(axes, trials=36)
     assert points[0] == {"optim.lr": 1e-4, "frames": 10_000, "env_args.Name": "a", "loss.lam": 0.5}
     assert len(points) == 36 and list(points[16].values()) == [1e-3, 10_000, 2, 0.75]
+    points = grid(read_axes(["env_args.shape=[1,2],[3,[4]]", "loss.discount=0.9..0.99999"], {}), trials=None)
+    assert len(points) == 8 and points[-1] == {"env_args.shape": [3, [4]], "loss.discount": 0.99999}
+
+
+def test_tpe_tries_no_choice_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_TICK", 0)
+    with Book.opened(tmp_path, "tpe", {}, {}) as book:
+        search = Tpe(book, read_axes(["optim.lr=1,2,3"], {}), range(1), 20)
+        loop.run_trials(book, search, Formula, lambda: 2, frames=100)
+    assert sorted(trial.settings["optim.lr"] for trial in book.trials) == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +75,9 @@ def test_values_are_typed_as_a_run_would_hold_them_and_ranges_are_divided():
         (["--vary", "optim.lr=1,fast"], "optim.lr = 'fast'"),
         (["--vary", "optim.lr=2..1"], "from a lower number to a higher"),
         (["--vary", "optim.lr"], "should be KEY=A,B"),
+        (["--vary", "algo=impala,pop"], "unknown algo 'pop'"),
+        (["--vary", "env=CartPole-v1,Nope"], "unknown env 'Nope'"),
+        (["--vary", "env_args=1,2"], "should be KEY=A,B"),
         (["--vary", "seed=1,2"], "--seeds"),
         (["--vary", "env_args.gravty=1,2"], "gravty"),
         (["--vary", "model.width=8,16", "--method", "pbt"], "cannot vary model.width"),
@@ -80,4 +93,4 @@ def test_a_folder_that_is_not_this_sweeps_is_left_alone(cli, tmp_path):
     (tmp_path / "config.toml").write_text("mine")
     assert "would overwrite its config.toml" in cli(*flags)[2]
     (tmp_path / "sweep.json").write_text('{"method": "grid", "base": {"env": "Acrobot-v1"}}')
-    assert "had another env" in cli(*flags)[2] and (tmp_path / "config.toml").read_text() == "mine"
+    assert "had another env, --vary" in cli(*flags)[2] and (tmp_path / "config.toml").read_text() == "mine"

@@ -11,7 +11,12 @@ from impala.build.resolve import resolve, usual_choice
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import parse_value, validate
 from impala.config.schema import Config
+from impala.envs import identify
+from impala.envs.gym_family import find_factory
 from impala.errors import UsageError
+from impala.nets.torsos import TORSOS
+from impala.plugins import choose
+from impala.tasks import task_names
 
 MAX_TRIALS = 10_000
 _POINTS = 4  # Of a range, in a grid.
@@ -36,7 +41,14 @@ class Axis(NamedTuple):
         if not self.is_range:
             return self.values
         spread = (np.geomspace if self.is_log else np.linspace)(self.values[0], self.values[1], count).tolist()
-        return list(dict.fromkeys(round(x) if self.is_whole else float(f"{x:.4g}") for x in spread))
+        return list(dict.fromkeys(round(x) if self.is_whole else self.tidy(x) for x in spread))
+
+    def tidy(self, value: Any) -> Any:
+        """Round a number that was drawn from the range to what reads well."""
+        if not self.is_range or self.is_whole:
+            return value
+        rounded = float(f"{value:.4g}")
+        return rounded if self.values[0] < rounded < self.values[1] and value not in self.values else value
 
 
 def read_axes(texts: list[str], base: Layer) -> list[Axis]:
@@ -47,8 +59,8 @@ def read_axes(texts: list[str], base: Layer) -> list[Axis]:
         table = table.lower().replace("-", "_")
         key = f"env_args.{name}" if table in ("env_arg", "env_args") else table + dot + name.lower().replace("-", "_")
         is_range = given.count("..") == 1 and "," not in given and "/" not in given
-        words = [word.strip() for word in given.split(".." if is_range else ",")]
-        if not (key and all(words)):
+        words = [word.strip() for word in (given.split("..") if is_range else _split(given))]
+        if not (key.rpartition(".")[2] and all(words)):
             raise UsageError(f"--vary {text!r} should be KEY=A,B or KEY=LOW..HIGH")
         if key in axes or key == "seed":
             raise UsageError(f"--vary names {key} twice" if key in axes else "for several seeds, use --seeds N")
@@ -95,5 +107,20 @@ def checked_value(key: str, value: Any, base: Layer) -> Any:
     return flatten(validate(Config, layer).model_dump())[key]
 
 
+def _split(text: str) -> list[str]:
+    """At the commas that are outside brackets."""
+    words = [""]
+    for piece in text.split(","):
+        is_open = sum(map(words[-1].count, "[{")) > sum(map(words[-1].count, "]}"))
+        words[-1:] = [f"{words[-1]},{piece}"] if is_open else [words[-1], piece]
+    return words[1:]
+
+
 def _typed(key: str, word: str, base: Layer) -> Any:
+    if key == "algo":
+        find_algorithm(usual_choice(word))
+    elif key == "model.torso":
+        choose(key, usual_choice(word), TORSOS)
+    elif key == "env" and identify(word)[0] == "gymnasium" and len(task_names(word)) == 1:
+        find_factory(word)
     return checked_value(key, parse_value(word) if key.startswith("env_args.") else word, base)

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,28 +45,30 @@ class Trial(BaseModel):
 class Book(BaseModel):
     method: str
     base: Layer  # What every trial is asked for.
+    shape: dict[str, Any] = {}  # What else cannot change.
     trials: list[Trial] = []
     _folder: Path
 
     @classmethod
     @contextlib.contextmanager
-    def opened(cls, folder: Path, method: str, base: Layer) -> Iterator[Self]:
+    def opened(cls, folder: Path, method: str, base: Layer, shape: dict[str, Any]) -> Iterator[Self]:
         """Lock the folder, and read the sweep that it holds, if any."""
-        file, base = folder / OWN[0], json.loads(json.dumps(base, default=str))
+        file = folder / OWN[0]
+        fresh = cls.model_validate_json(cls(method=method, base=base, shape=shape).model_dump_json())
         if not file.exists() and (theirs := [name for name in OWN if os.path.lexists(folder / name)]):
             raise UsageError(f"{folder} is not a sweep, and one would overwrite its {theirs[0]}; choose another --run")
         with contextlib.ExitStack() as stack:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context((folder / ".lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                book = cls.model_validate_json(file.read_bytes()) if file.exists() else cls(method=method, base=base)
+                book = cls.model_validate_json(file.read_bytes()) if file.exists() else fresh
             except BlockingIOError:
                 raise UsageError(f"another sweep is using {folder}; stop it, or choose another --run") from None
             except OSError as error:
                 raise UsageError(f"cannot use {folder} for a sweep: {error.strerror}") from None
             except ValidationError:
                 raise UsageError(f"{file} is not a sweep's, or is damaged; choose another --run") from None
-            was, now = (flatten(side) | {"method": how} for side, how in ((book.base, book.method), (base, method)))
+            was, now = (flatten(side.base) | side.shape | {"--method": side.method} for side in (book, fresh))
             if changed := [key for key in was | now if was.get(key) != now.get(key)]:
                 raise UsageError(f"the sweep in {folder} had another {', '.join(changed)}; choose another --run")
             book._folder = folder.absolute()

@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydantic import TypeAdapter
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
@@ -36,6 +37,7 @@ STAGES = 20
 _FACTORS, _LEAPS = (2.0, 0.5), (0.1, 1, 1, 1, 10)
 _NEAR_ONE = "loss.discount", "loss.lam"  # What is scaled is their distance from 1.
 _WEIGHTS, _LINEAGE = "weights.safetensors", "lineage.json"
+_LINEAGES = TypeAdapter(list[Ancestor])
 _NO_SCORE = -1e30
 
 
@@ -43,6 +45,8 @@ def train_population(book: Book, axes: list[Axis], frames: int, device: str) -> 
     members = [trial for trial in book.trials if not trial.is_done]
     if not members:
         return
+    for trial in members:
+        trial.settings = lineage[-1].settings if (lineage := _lineage_on_disk(trial)) else trial.settings
     # A number is scaled, and may leave the values that it began among. Anything else moves to its neighbour.
     mutations: dict[str, Any] = {
         axis.key: tune.uniform(0, 1) if axis.is_range or _is_amount(axis.values) else axis.values for axis in axes
@@ -56,7 +60,7 @@ def train_population(book: Book, axes: list[Axis], frames: int, device: str) -> 
         return config | {key: firsts[key] for key, value in _turned(config).items() if not _is_valid(key, value, base)}
 
     scheduler = PopulationBasedTraining(
-        time_attr="stage",
+        time_attr="turn",
         metric="score",
         mode="max",
         perturbation_interval=1,
@@ -107,6 +111,7 @@ class _Member(tune.Trainable):
         self._population = population or self._population
         self._source: tempfile.TemporaryDirectory[str] | None = None
         self._lineage: list[Ancestor] | None = None
+        self._turn = 0  # Stages since this start, which is what Tune counts.
 
     def reset_config(self, new_config: Settings) -> bool:
         self.setup(new_config)
@@ -114,7 +119,7 @@ class _Member(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         trial, frames = self._trial, self._population["frames"]
-        lineage = (trial.lineage or []) if self._lineage is None else self._lineage
+        lineage = _lineage_on_disk(trial) if self._lineage is None else self._lineage
         began = lineage[-1].frames if lineage else 0
         stage, settings = len(lineage) + 1, _turned(self.config)
         source = str(Path(self._source.name, _WEIGHTS)) if self._source else None
@@ -127,23 +132,28 @@ class _Member(tune.Trainable):
             pause_at=max(began + 1, -(-stage * frames // STAGES)),
         )
         Path(trial.run).parent.mkdir(exist_ok=True)
+        _note_lineage(trial, [*lineage, Ancestor(run=trial.run, frames=began, settings=settings, score=None)])
         with Path(f"{trial.run}.log").open("a") as file, contextlib.redirect_stderr(file), logging_to_stderr():
             summary = train_with_actors(request, 1, serial=True)
         shutil.rmtree(RunFolder(Path(trial.run)).superseded, ignore_errors=True)  # The weights that were given up.
         score = _stage_score(RunFolder(Path(trial.run)), began, summary)
         self._lineage = [*lineage, Ancestor(run=trial.run, frames=summary["frames"], settings=settings, score=score)]
-        result = {"lineage": json.dumps([step.model_dump() for step in self._lineage]), "last": summary["score"]}
+        self._turn += 1
+        _note_lineage(trial, self._lineage)
+        result = {"lineage": _LINEAGES.dump_json(self._lineage).decode(), "last": summary["score"], "turn": self._turn}
         ending = {"done": summary["status"] != "stopped", "status": summary["status"]}
         return result | ending | {"stage": stage, "score": _NO_SCORE if score is None else score}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         shutil.copy(checkpoint_paths(RunFolder(Path(self._trial.run)))[-1], Path(checkpoint_dir, _WEIGHTS))
-        Path(checkpoint_dir, _LINEAGE).write_text(json.dumps([step.model_dump() for step in self._lineage or ()]))
+        Path(checkpoint_dir, _LINEAGE).write_bytes(_LINEAGES.dump_json(self._lineage or []))
+        Path(checkpoint_dir, "turn").write_text(str(self._turn))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         self._source = tempfile.TemporaryDirectory()  # Tune's own is gone by the next step.
         shutil.copy(Path(checkpoint, _WEIGHTS), self._source.name)
-        self._lineage = [Ancestor(**step) for step in json.loads(Path(checkpoint, _LINEAGE).read_bytes())]
+        self._lineage = _LINEAGES.validate_json(Path(checkpoint, _LINEAGE).read_bytes())
+        self._turn = int(Path(checkpoint, "turn").read_text())
 
     @property
     def _trial(self) -> Trial:
@@ -156,7 +166,7 @@ class _Scribe(tune.Callback):
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         member = self._members[_number(trial.trial_id)]
-        member.lineage = lineage = [Ancestor(**step) for step in json.loads(result["lineage"])]
+        member.lineage = lineage = _LINEAGES.validate_json(result["lineage"])
         member.settings, member.score = lineage[-1].settings, result["last"]
         member.status = result["status"] if result["done"] else "running"
         self._book.save()
@@ -170,6 +180,22 @@ class _Scribe(tune.Callback):
         member.status, member.score = "failed", None
         member.error = str(trial.get_error()).strip().rpartition("\n")[2][:500]
         log.warning("trial %s has failed: %s", Path(member.run).name, member.error)
+
+
+def _note_lineage(trial: Trial, lineage: list[Ancestor]) -> None:
+    """Before a stage as well as after, for sweep.json hears of one only once it has ended."""
+    (partial := Path(f"{trial.run}.partial")).write_bytes(_LINEAGES.dump_json(lineage))
+    partial.replace(f"{trial.run}.{_LINEAGE}")
+
+
+def _lineage_on_disk(trial: Trial) -> list[Ancestor]:
+    """A stage that was cut short reaches as far as its last checkpoint."""
+    saved = checkpoint_paths(RunFolder(Path(trial.run)))
+    if not saved:
+        return []
+    *earlier, last = _LINEAGES.validate_json(Path(f"{trial.run}.{_LINEAGE}").read_bytes())
+    last.frames = int(saved[-1].stem)
+    return earlier if earlier and last.frames <= earlier[-1].frames else [*earlier, last]
 
 
 def _number(trial_id: str) -> int:

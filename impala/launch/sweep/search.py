@@ -7,6 +7,7 @@ from impala.launch.sweep.axes import Axis, Settings
 from impala.launch.sweep.book import Book, Trial
 
 _RANDOM_STARTS = 5
+_ASKS = 200  # After so many choices in a row that were tried before, the search is over.
 _COMPARED_WITH = 3  # Points that must have ended before any is pruned.
 _GRACE = 2  # Tenths of its frames, before which none is.
 
@@ -38,6 +39,7 @@ class Tpe:
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._book, self._seeds, self._states = book, seeds, optuna.trial.TrialState
+        self._axes = axes
         self._space: dict[str, Any] = {
             axis.key: (IntDistribution if axis.is_whole else FloatDistribution)(*axis.values, log=axis.is_log)
             if axis.is_range
@@ -61,11 +63,17 @@ class Tpe:
     def ask(self) -> list[Trial]:
         if self._waiting or self._left <= 0:
             return self._waiting.pop(0) if self._waiting else []
-        asked, self._left = self._study.ask(self._space), self._left - 1
-        settings = {key: float(f"{v:.4g}") if isinstance(v, float) else v for key, v in asked.params.items()}
-        point = self._book.point(settings, self._seeds, is_new=True)
-        self._open[point[0].point] = asked
-        return point
+        self._left -= 1
+        for _ in range(_ASKS):
+            asked = self._study.ask(self._space)
+            settings = {axis.key: axis.tidy(asked.params[axis.key]) for axis in self._axes}
+            if all(trial.settings != settings for trial in self._book.trials):
+                point = self._book.point(settings, self._seeds)
+                self._open[point[0].point] = asked
+                return point
+            self._study.tell(asked, state=self._states.FAIL)  # It would be the very same runs.
+        self._left, self.total = 0, len(self._book.trials)
+        return []
 
     def is_hopeless(self, point: list[Trial]) -> bool:
         return bool(self._report(point).should_prune())
