@@ -1,10 +1,10 @@
 """Trains for half an hour while processes are killed, paused and cut off, training diverges and the disk fills.
 
     python benchmarks/soak.py --seed 1
-    python benchmarks/soak.py --task cartpole --minutes 8   # with outliers too, which bytes cannot hold
+    python benchmarks/soak.py --task cartpole --minutes 10  # with outliers too, which bytes cannot hold
 
 The seed fixes the order and the timing of the faults. The learner is not ended in the last quarter, nor in the
-last 3½ minutes, so that one process lives long enough to show a leak. It exits 1 if any check fails.
+last 4½ minutes, so that one process lives long enough to show a leak. It exits 1 if any check fails.
 """
 
 import argparse
@@ -282,7 +282,7 @@ def main() -> None:
     with contextlib.closing(Soak(options.folder, options.seed, options.task)) as soak:
         while (share := (time.monotonic() - began) / (60 * options.minutes)) < 1:
             fault = next(
-                fault for fault in deck if share < min(0.75, 1 - 3.5 / options.minutes) or fault not in LEARNER_KILLS
+                fault for fault in deck if share < min(0.75, 1 - 4.5 / options.minutes) or fault not in LEARNER_KILLS
             )
             soak.watch(chance.uniform(10, 50) * min(1, options.minutes / 30) ** 2)
             print(f"{time.monotonic() - began:5.0f} s  {fault.__name__}", file=sys.stderr, flush=True)
