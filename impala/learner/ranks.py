@@ -83,8 +83,8 @@ class Leader(_Rank):
         except BaseException:
             self._group.is_broken = True
             raise
-        self._is_in_step = True
         yield
+        self._is_in_step = True  # Only now, for the loop may have gone back instead of asking for more.
 
     def skip(self) -> None:
         self._tell("skip")

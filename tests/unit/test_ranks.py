@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import distributed
 
 from impala.build.parts import for_one_rank, make_trainer
 from impala.learner.group import Group
+from impala.learner.ranks import Follower, Leader
 from impala.learner.store import Batch, stored
 from impala.learner.usher import Usher
 from impala.wire.messages import Hello, Redirect
@@ -90,3 +92,23 @@ def test_what_cannot_be_shared_is_refused(cli, tmp_path, monkeypatch, flags, why
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     code, _, err = cli("train", "--env", "CartPole-v1", "--run", "run", *flags)
     assert code == 2 and why in err and not (tmp_path / "run").exists()
+
+
+def test_when_rank_0_goes_back_in_the_middle_of_an_update_so_do_the_others():
+    rig, store = Rig("CartPole-v1", **WHOLE), distributed.HashStore()
+    batch, other = stored(rig.unroll(), rig.layout, rig.device), make_trainer(rig.config, rig.layout, rig.device)
+    feed = mock.Mock(store=batch.store, take=lambda wait: (batch, []), has_players=lambda: True, count_actors=lambda: 1)
+    saved = {name: value.clone() for name, value in rig.trainer.state().items()}
+
+    def group(rank):
+        return Group(store, rank, 2, "127.0.0.1", rig.device, patience=30)
+
+    with ThreadPoolExecutor() as threads:
+        following = threads.submit(lambda: Follower(group(1), other, feed, 4).follow(lambda: False))
+        leader = Leader(group(0), rig.trainer, feed, 4, None)
+        leader.publish(0)
+        next(leader.update(leader.take()[0], 0))  # This is where a report finds that training has diverged.
+        rig.trainer.restore(saved)
+        leader.publish(1)
+        leader.end(run_is_over=True)
+    assert following.result() and all(torch.equal(value, saved[name]) for name, value in other.state().items())
