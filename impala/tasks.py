@@ -1,7 +1,7 @@
 """The tasks of a run with several envs, and one score for them all.
 
-atari57.csv has the scores of random play and of a human tester, from Wang et al. 2016 (arXiv:1511.06581) and Badia et
-al. 2020 (arXiv:2003.13350).
+atari57.csv has the usual scores of random play and of a human tester, as in baselines.yaml of
+github.com/danijar/dreamerv3.
 """
 
 import csv
