@@ -29,6 +29,8 @@ from impala.tasks import task_names
 log = logging.getLogger(__name__)
 
 _FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
+# Steps. A horizon far beyond a time limit is nearly all bootstrap, from final states whose value is never trained.
+_SHORTEST_HORIZON = 20
 _BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no window.
 
 
@@ -80,6 +82,9 @@ def resolve(
     several = DEFAULTS["several"] if layout and layout.tasks > 1 else {}
     family = "control" if family == "vector" and is_box else family
     usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), several, implied)
+    if layout and layout.time_limit and "discount" in usual.get("loss", {}):
+        horizon = max(layout.time_limit, _SHORTEST_HORIZON)
+        usual = merge(usual, {"loss": {"discount": min(usual["loss"]["discount"], round(1 - 1 / horizon, 4))}})
     merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}

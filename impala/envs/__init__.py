@@ -101,7 +101,8 @@ def probe(config: Config, like: Reading = Reading(masked=True)) -> Layout:
         if ours != theirs:
             remedy = "give them the same spaces with an --env-wrapper"
             raise UsageError(f"one agent cannot play both {names[0]}, with {ours}, and {name}, with {theirs}; {remedy}")
-    return first.model_copy(update={"edition": 2})
+    limits = [layout.time_limit or 0 for layout in layouts]
+    return first.model_copy(update={"edition": 2, "time_limit": max(limits) if all(limits) else None})
 
 
 def probe_task(config: Config, like: Reading) -> Layout:

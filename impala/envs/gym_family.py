@@ -16,6 +16,7 @@ from impala.envs.atari_ids import games
 from impala.envs.gym import GymEnvs, close
 from impala.envs.joined import Joined
 from impala.envs.parallel import ParallelEnvs, is_pettingzoo
+from impala.envs.rows import time_limit
 from impala.envs.vector import VectorEnvs, columns_each
 from impala.errors import UsageError
 from impala.layout import Reading
@@ -49,6 +50,7 @@ def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
             others = [as_group(_build(factory, config, s), config, s, like) for s in seeds[group.width :: group.width]]
             blank = Step.blank(group.layout, count, len(config.log_info))
             envs = Joined([group, *filter(None, others)], group.width, blank, group.layout) if others else group
+        envs.layout = envs.layout.model_copy(update={"time_limit": time_limit(first)})
         on_error.pop_all()
     return envs
 

@@ -109,6 +109,14 @@ def find_mask(observation: Any, info: Any, env: Any = None) -> Any:
     return found() if callable(found) else found
 
 
+def time_limit(env: Any) -> int | None:
+    """As Gymnasium or PettingZoo's own envs state it."""
+    stated = getattr(getattr(env, "spec", None), "max_episode_steps", None) or getattr(
+        env.unwrapped, "max_cycles", None
+    )
+    return stated if isinstance(stated, int) and stated > 0 else None
+
+
 def unpacked(result: Any, name: str, call: str) -> tuple[Any, ...]:
     wanted = {"reset": "an observation and an info dict", "step": "observation, reward, terminated, truncated and info"}
     if not isinstance(result, tuple | list) or len(result) != (2 if call == "reset" else 5):

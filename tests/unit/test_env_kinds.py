@@ -194,3 +194,9 @@ def test_eval_elsewhere_needs_the_same_bounds_and_heeds_a_mask(cli, monkeypatch)
     assert code == 2 and "Box(10.0, inf" in err and "Box(20.0, inf" in err
     monkeypatch.setattr("tests.cue_envs.Cue.action_space", spaces.Discrete(4))
     assert cli("train", *TINY, "--env", cue("Cue"), "--run", "b")[0] == cli("eval", "b", "--env", cue("Masked"))[0] == 0
+
+
+def test_the_default_horizon_ends_at_the_time_limit():
+    asked = [{"env": "mpe2.simple_spread_v4:parallel_env"}, {"env": "Taxi"}, {"env": "CartPole-v1"}]
+    asked.append({"env": "Taxi", "loss": {"discount": 1}})
+    assert [resolve(layer).config.loss["discount"] for layer in asked] == [0.96, 0.995, 0.997, 1]
