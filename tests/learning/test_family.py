@@ -33,9 +33,8 @@ def test_every_agent_learns_to_match_a_cue(score, algo):
 @pytest.mark.parametrize("algo", ["impala", "a3c", "ppo"])
 @pytest.mark.parametrize("kind", ["box", "multi"])
 def test_box_and_multi_discrete_actions_are_learned(score, algo, kind):
-    assert (
-        score(toy("Target"), 10_000 if algo == "a3c" else 4000, 20, env_args={"kind": kind}, algo=algo, **BRISK) > -0.3
-    )
+    frames = 25_000 if (algo, kind) == ("a3c", "box") else 6000  # It makes one pass, where the others make four.
+    assert score(toy("Target"), frames, 20, env_args={"kind": kind}, algo=algo, **BRISK) > -0.3
 
 
 @pytest.mark.parametrize(
