@@ -33,7 +33,9 @@ def test_every_agent_learns_to_match_a_cue(score, algo):
 @pytest.mark.parametrize("algo", ["impala", "a3c", "ppo"])
 @pytest.mark.parametrize("kind", ["box", "multi"])
 def test_box_and_multi_discrete_actions_are_learned(score, algo, kind):
-    frames = 25_000 if (algo, kind) == ("a3c", "box") else 6000  # It makes one pass, where the others make four.
+    frames = (
+        6000 if kind == "multi" else 25_000 if algo == "a3c" else 12_000
+    )  # A3C makes one pass, and the others four.
     assert score(toy("Target"), frames, 20, env_args={"kind": kind}, algo=algo, **BRISK) > -0.3
 
 
