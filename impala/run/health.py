@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections import defaultdict
+from statistics import fmean
 
 from impala.config.schema import Config
 from impala.config.units import format_count
@@ -17,6 +19,7 @@ _LEAST_ENTROPY = 0.03  # Of the most that there can be.
 _LEAST_STD = 0.02  # Where an action's bounds are ±1.
 _LEAST_EXPLAINED = 0.05
 _MOST_KL = 0.3
+_BOUNDS = {"kl": (0, 10 * _MOST_KL), "explained_variance": (-1, 1)}  # Or one leap would linger.
 
 
 class Health:
@@ -24,6 +27,7 @@ class Health:
         self._config, self._actions, self._progress = config, layout.actions, progress
         self._is_masked = layout.masked
         self._means: dict[str, float] = {}
+        self._waiting: defaultdict[str, list[float]] = defaultdict(list)
         self._first = self._last = progress.updates
         self._memory = max(_FEWEST_UPDATES, round(_STEPS / (config.fleet.batch * config.fleet.unroll)))
         self._peak = -math.inf
@@ -36,11 +40,7 @@ class Health:
 
     def diagnose(self, row: Row) -> str:
         """Take the next row of metrics. Return nothing for a healthy run."""
-        passed, self._last = row["updates"] - self._last, row["updates"]
-        share = passed / max(1, passed, min(self._memory, self._last - self._first))
-        for name in row.keys() & _FIGURES:
-            value = min(row[name], 10 * _MOST_KL) if name == "kl" else row[name]  # Or one leap would linger.
-            self._means[name] = (1 - share) * self._means.get(name, value) + share * value
+        self._average(row)
         if self._last - self._first < self._memory:
             return ""
         means, is_learning = self._means, self._is_learning()
@@ -66,6 +66,19 @@ class Health:
                 remedy = "raise --loss.value-weight, or add --model.core lstm if the env hides what matters"
                 return f"the value explains nothing of the returns' variance; {remedy}"
         return ""
+
+    def _average(self, row: Row) -> None:
+        """Weigh figures by updates. Those of a row that falls in the middle of one wait for its end."""
+        for name in row.keys() & _FIGURES:
+            low, high = _BOUNDS.get(name, (-math.inf, math.inf))
+            self._waiting[name].append(min(high, max(low, row[name])))
+        passed, self._last = row["updates"] - self._last, row["updates"]
+        if passed:
+            share = passed / max(passed, min(self._memory, self._last - self._first))
+            for name, values in self._waiting.items():
+                mean = fmean(values)
+                self._means[name] = (1 - share) * self._means.get(name, mean) + share * mean
+            self._waiting.clear()
 
     def _is_certain(self) -> bool:
         if self._actions.amounts:

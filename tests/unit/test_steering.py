@@ -12,10 +12,12 @@ from tensorboard.plugins.hparams import metadata
 import impala
 from impala import clock
 from impala.algorithms.impala import Impala
+from impala.build.resolve import resolve
 from impala.report import Contribution, Progress, Share
 from impala.run.best import Best
 from impala.run.checkpoints import Checkpoint, find_checkpoint
 from impala.run.folder import RunFolder
+from impala.run.health import Health
 from impala.run.proof import Proof
 from tests.builders import charts, lines, toy
 from tests.fixtures.record import RUN
@@ -94,10 +96,7 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
     [
         {},
         {"env": toy("Match")},
-        pytest.param(
-            {"env": toy("Target"), "optim": {"passes": 1}},
-            marks=pytest.mark.xfail(reason="on a busy machine, its value is sometimes said to explain nothing"),
-        ),
+        {"env": toy("Target"), "optim": {"passes": 1}},
         {"algo": "nstep-q"},
         {"replay": {"ratio": 1}},
     ],
@@ -106,6 +105,19 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
     assert diagnosis(tmp_path, frames=34_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
     assert find_checkpoint(tmp_path).progress.frames >= 34_000
+
+
+@pytest.mark.parametrize("in_mid_update", [False, True])
+@pytest.mark.parametrize(("early", "late", "is_sick"), [(0, 0.5, False), (-1000, 0.5, False), (0.9, 0, True)])
+def test_the_verdict_is_of_recent_updates_wherever_the_rows_fall(in_mid_update, early, late, is_sick):
+    config, layout, _ = resolve({"env": "CartPole-v1"})
+    health = Health(config, layout, Progress(rewarded=True))
+    for update in range(1, 21):
+        figures = {"explained_variance": early if update < 3 else late, "value_error": 1, "value_target": 1}
+        if in_mid_update:
+            health.diagnose({"updates": update - 1} | figures)
+        verdict = health.diagnose({"updates": update} | ({} if in_mid_update else figures))
+    assert ("explains nothing" in verdict) == is_sick
 
 
 def played(scores_by_env, lag=0):
