@@ -17,6 +17,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_health_check_period_ms": "500",  # Or Ray takes up to 20 s to give a node up.
+    "RAY_raylet_start_wait_time_s": "300",  # Or on a busy machine a node gives up starting.
     "RAY_worker_niceness": "0",  # Or actors get almost no CPU beside other work.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -56,7 +57,7 @@ class Nodes:
     def ask(self, code: str) -> str:
         """Run a line of Python as a job of its own, and return the last line that it prints."""
         log = self.folder / "question"
-        self.start("-c", f"import ray; ray.init({HEAD!r}); {code}", log=log, cwd=self.folder).wait(60)
+        self.start("-c", f"import ray; ray.init({HEAD!r}); {code}", log=log, cwd=self.folder).wait(300)
         return log.read_text().splitlines()[-1]
 
     def add(self, cpus: int) -> psutil.Popen:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 KEEP_LAST = 3
 AGENT = "algorithm.agent."  # How the names of the agent's tensors begin.
+_PROGRESS = TypeAdapter(Progress)
 
 
 class Damaged(Exception):
@@ -177,7 +178,7 @@ def checkpoint_paths(folder: RunFolder) -> list[Path]:
 
 
 def _progress(metadata: dict[str, str]) -> Progress:
-    progress = TypeAdapter(Progress).validate_json(metadata["progress"])
+    progress = _PROGRESS.validate_json(metadata["progress"])
     if "own_score" not in json.loads(metadata["progress"]):  # An earlier release, whose word is all there is.
         own_score = progress.score if len(progress.scores) >= progress.window else None
         return dataclasses.replace(progress, own_score=own_score, rewarded=True, had_head_start=True)

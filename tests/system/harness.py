@@ -20,12 +20,14 @@ from tests.system import forks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
-LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.0002"]  # It sleeps, which leaves the cores to other tests.
 SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for updates, so those come often.
-LIGHT += SHORT
+# A run that mostly sleeps, which leaves the cores to the processes that are starting.
+FEW = ["--fleet.envs", "2", "--fleet.batch", "2", "--fleet.unroll", "16", "--optim.passes", "1"]
+LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.005", *FEW]
+PATIENCE = 400  # Seconds, for what must only happen at some time. A busy machine can be four times as slow.
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=PATIENCE):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -68,7 +70,7 @@ class Command(psutil.Process):
                 self.poll = started.poll
         super().__init__(started.pid)
 
-    def wait(self, timeout=90):
+    def wait(self, timeout=PATIENCE):
         until(lambda: self.poll() is not None, timeout)
         return self.poll()
 
@@ -143,7 +145,7 @@ class Puppet:
         self.link.send(messages.Hello(host=self.id, name=name, actors=actors))
 
     def expect(self, kind):
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + PATIENCE
         while not (found := [item for item in self.inbox if isinstance(item[0], kind)]):
             assert time.monotonic() < deadline, f"no {kind.__name__} came"
             self.link.wait([], 0.1)

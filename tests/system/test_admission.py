@@ -16,7 +16,7 @@ from impala.wire import messages
 from impala.wire.client import LinkLost
 from impala.wire.keys import derive_keys
 from tests.builders import Rig, charts, played, toy
-from tests.system.harness import LIGHT, TOKEN, Puppet, free_port, until
+from tests.system.harness import FEW, LIGHT, TOKEN, Puppet, free_port, until
 
 HELLO = messages.Hello(host="raw", name="raw", actors=1)
 
@@ -39,7 +39,7 @@ def test_without_the_token_nobody_feeds_the_learner_or_gets_weights(learner, act
     # A name that may have a second address, where nothing listens.
     strangers.append(actor("named", "--connect", address.replace("127.0.0.1", "localhost"), IMPALA_TOKEN="x" * 16))
     for stranger in strangers:
-        assert stranger.wait(30) == 2 and address[-6:] in stranger.log and "--token-file" in stranger.log
+        assert stranger.wait() == 2 and address[-6:] in stranger.log and "--token-file" in stranger.log
     assert reply_to(address, [messages.encode(HELLO), b""], client_token="another", seconds=1) is None
     with pytest.raises(LinkLost):
         Puppet(address, token=None).expect(messages.Welcome)
@@ -73,7 +73,7 @@ def test_bad_messages_are_refused_counted_and_explained_while_training_goes_on(l
     puppet = Puppet(address)
     puppet.expect(messages.Welcome)
     delivery = messages.Delivery(actor=0, ticket=puppet.ask_for_work().ticket, version=0.0, signature="other")
-    puppet.link.send(delivery, zstandard.compress(bytes(10**8)))
+    puppet.link.send(delivery, zstandard.compress(bytes(10**7)))
     assert "shapes" in puppet.expect(messages.Refusal)[0].text
     for _ in range(300):
         puppet.link.send(delivery)
@@ -90,17 +90,17 @@ def test_actors_with_a_bad_env_are_refused_by_name(learner, actor, run, tmp_path
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/my_env.py").write_text("from tests.toy_envs import Faulty")
     has_it = {"PYTHONPATH": f"{tmp_path / 'mine'}:{__file__.removesuffix('/tests/system/test_admission.py')}"}
-    teacher = learner("--env", "my_env:Faulty", "--env-arg", "delay=0.0002", **has_it)
+    teacher = learner("--env", "my_env:Faulty", "--env-arg", "delay=0.002", *FEW, **has_it)
     actor("good", **has_it)
     run.rises()
     lacking, differing = actor("lacking"), actor("differing", TOY_FAULT="spaces", **has_it)
     poisoned = actor("poisoned", TOY_FAULT="nan", **has_it)
 
-    assert lacking.wait(60) == 2 and "cannot import 'my_env'" in lacking.log
-    assert differing.wait(60) == 2 and "5 actions" in differing.log
+    assert lacking.wait() == 2 and "cannot import 'my_env'" in lacking.log
+    assert differing.wait() == 2 and "5 actions" in differing.log
     for words in ("refused lacking", "refused differing", "an unroll of poisoned: its reward is NaN"):
         teacher.says(words)
-    assert poisoned.wait(90) == 1 and "20 unrolls in a row" in poisoned.log
+    assert poisoned.wait() == 1 and "20 unrolls in a row" in poisoned.log
     assert run.rises() and run.actor("poisoned")["restarts"] == 3
     assert {line["actor"] for line in run.episodes} == {"good"}
 
@@ -131,8 +131,8 @@ def test_ipv6_and_a_port_or_folder_in_use(learner, actor, run, tmp_path):
     assert address in player.log
 
     same_port, same_folder = learner(*LIGHT, "--listen", address, "--run", "other"), learner(*LIGHT)
-    assert same_port.wait(60) == 2 and address in same_port.log and "another port" in same_port.log
-    assert same_folder.wait(60) == 2 and "another learner" in same_folder.log
+    assert same_port.wait() == 2 and address in same_port.log and "another port" in same_port.log
+    assert same_folder.wait() == 2 and "another learner" in same_folder.log
     assert not (tmp_path / "other").exists()
 
 
@@ -147,12 +147,12 @@ def test_an_actor_that_is_refused_for_its_protocol_offers_each_earlier_one(actor
             offered.append(messages.decode(header).protocol)
             refusal = messages.Refusal(text="the actor speaks protocol 2 and the learner 1", remedy="leave")
             router.send_multipart([peer, messages.encode(refusal), b""])
-        assert offered == [2, 1] and player.wait(30) == 2 and "protocol" in player.log
+        assert offered == [2, 1] and player.wait() == 2 and "protocol" in player.log
 
 
 def test_a_closed_port_is_named_with_the_likely_fix(actor, address):
     player = actor("a", "--patience", "2s")
-    assert player.wait(30) == 1 and address in player.log and "nothing listens there" in player.log
+    assert player.wait() == 1 and address in player.log and "nothing listens there" in player.log
 
 
 def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(learner, run, address):

@@ -15,13 +15,13 @@ from tests.system.harness import ROOT
 def test_the_learner_benchmark_trains_on_replayed_unrolls(python):
     flags = "--torsos none shallow --seconds 6 --warm-up 0 --atari.screen-size 36 --fleet.envs 2 --fleet.unroll 32"
     command = python(ROOT / "benchmarks/learner.py", *flags.split())
-    assert command.wait(120) == 0
+    assert command.wait() == 0
     assert [line.split()[1] for line in command.log.splitlines() if line.endswith("% |")] == ["none", "shallow"]
 
 
 def test_the_gpu_kit_rehearses_every_kind_of_part(python, tmp_path):
     command = python(ROOT / "benchmarks/gpu.py", "--device", "cpu", "--quick", "--out", tmp_path / "out")
-    code, results = command.wait(230), json.loads((tmp_path / "out/results.json").read_text())
+    code, results = command.wait(), json.loads((tmp_path / "out/results.json").read_text())
     assert {name: result for name, result in results.items() if result["status"] != "ok"} == {} and code == 0
     by_job = {part.job: results[part.name] for part in gpu.PARTS if part.name in results}
     assert by_job.keys() == {part.job for part in gpu.PARTS}

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.system import local_image
-from tests.system.harness import ROOT, Run, free_port, need, until
+from tests.system.harness import PATIENCE, ROOT, Run, free_port, need, until
 
-pytestmark = [pytest.mark.docker, pytest.mark.timeout(900), pytest.mark.xdist_group("docker")]
+pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("docker")]
 
 OWNER = 4321 if os.getuid() == 0 else os.getuid()  # Neither root nor the image's user, where that can be had.
 FLAGS = "--fleet.unroll 32 --optim.passes 2 --fleet.envs 2 --fleet.batch 2 --fleet.timeout 4 --checkpoint-every 2"
@@ -118,7 +118,7 @@ def project(tmp_path_factory):
 def test_a_fleet_under_compose_survives_its_faults_resumes_and_finishes(project):
     run = project.run
     project("up", "--detach")
-    until(lambda: len(project.living()) == 3, seconds=180)
+    until(lambda: len(project.living()) == 3)
     run.rises()
     until(lambda: len(project.score_series()) == 3)
     assert all(project.score_series()[f"actors/{name}/score"] for name in ("actor", "actor-2", "actor-3"))
@@ -164,7 +164,7 @@ def test_a_fleet_under_compose_survives_its_faults_resumes_and_finishes(project)
 
     project("up", "--detach", IMPALA_ACTORS="2", IMPALA_FLAGS=f"--frames {stopped['frames'] + 1500} --learners 2")
     containers = project.containers("learner") + project.containers("actor")
-    assert output("docker", "wait", *containers, timeout=120).split() == ["0"] * 3
+    assert output("docker", "wait", *containers, timeout=PATIENCE).split() == ["0"] * 3
     assert run.summary["status"] == "finished" and run.summary["seconds"] > stopped["seconds"]
     assert {"actor", "actor.1"} == {actor["name"] for actor in run.status["actors"]}
     assert [(inspect(c)["State"]["Status"], inspect(c)["RestartCount"]) for c in containers] == [("exited", 0)] * 3

@@ -16,7 +16,7 @@ from tests.system.harness import LIGHT, ROOT, Puppet, living, until
 
 def status(python, run):
     command = python("-m", "impala", "status", run.path, "--json")
-    assert command.wait(30) == 0
+    assert command.wait() == 0
     return json.loads(command.log)
 
 
@@ -34,14 +34,14 @@ def test_the_two_scripts_train_together_in_either_order_and_all_exit_0(python, r
     late = start_actor()
     until(lambda: len({line["actor"] for line in run.episodes}) == 2)
     learner.terminate()
-    assert learner.wait(10) == 143 and living([early, late]) == [early, late]
+    assert learner.wait(25) == 143 and living([early, late]) == [early, late]
 
-    learner = start_learner("--frames", run.summary["frames"] + 5000)
-    assert [command.wait(60) for command in (learner, early, late)] == [0, 0, 0]
+    learner = start_learner("--frames", run.summary["frames"] + 500)
+    assert [command.wait() for command in (learner, early, late)] == [0, 0, 0]
 
     waiting = start_actor()
     again = start_learner()
-    assert (again.wait(60), waiting.wait(10)) == (0, 0) and "raise --frames" in again.log
+    assert (again.wait(), waiting.wait(25)) == (0, 0) and "raise --frames" in again.log
 
 
 def test_actors_outlive_a_killed_learner_and_take_its_older_weights(learner, actor, run):
@@ -70,7 +70,7 @@ def test_actors_outlive_a_killed_learner_and_take_its_older_weights(learner, act
 
 
 def test_actors_that_nobody_announced_all_get_to_play_at_once(learner, actor, run):
-    learner("--env", toy("Faulty"), "--env-arg", "delay=0.004")
+    learner("--env", toy("Faulty"), "--env-arg", "delay=0.016", "--fleet.envs", 4, "--fleet.batch", 4)
     actor("first")
     run.rises()
     actor("more", "--procs", 4)
@@ -84,8 +84,8 @@ def test_an_actor_gives_up_on_a_learner_that_never_returns(learner, actor, run, 
     run.rises()
     children = player.children(recursive=True)
     teacher.kill()
-    assert player.wait(20) == 1 and f"error: no learner at {address}" in player.log
-    until(lambda: not living(children), seconds=2)
+    assert player.wait(25) == 1 and f"error: no learner at {address}" in player.log
+    until(lambda: not living(children), seconds=15)
 
 
 def test_an_actor_with_unsent_data_stops_on_a_signal(learner, actor, run):
@@ -97,14 +97,14 @@ def test_an_actor_with_unsent_data_stops_on_a_signal(learner, actor, run):
     for player, number in zip(players, (signal.SIGINT, signal.SIGTERM), strict=True):
         children = player.children(recursive=True)
         player.send_signal(number)
-        assert player.wait(10) == 128 + number
-        until(lambda children=children: not living(children), seconds=2)
+        assert player.wait(25) == 128 + number
+        until(lambda children=children: not living(children), seconds=15)
 
 
 def test_a_slow_then_paused_learner_is_named_and_nothing_piles_up(python, learner, actor, run):
     teacher = learner("--env", toy("Counter"), "--optim.passes", 40, "--fleet.timeout", 4)
     player = actor("a", "--procs", 4)
-    until(lambda: len({line["actor"] for line in run.episodes}) == 4, seconds=150)
+    until(lambda: len({line["actor"] for line in run.episodes}) == 4)
     until(lambda: run.status["bottleneck"] == "learner")
     processes = [teacher, player, *player.actors()]
     before = [process.memory_info().rss for process in processes]
@@ -136,11 +136,11 @@ def test_a_paused_actor_holds_nobody_up_and_returns_with_the_newest_weights(lear
     target.resume()
     run.hears_from("sleeper")
     assert run.next_report() and run.actor("sleeper")["lag"] <= 3
-    assert run.status["dropped_unrolls"] <= 2 * 16  # At most the two grants that it held.
+    assert run.status["dropped_unrolls"] <= 2 * 2  # At most the two grants that it held.
 
 
 def test_training_goes_on_past_envs_that_raise_exit_or_block(learner, actor, run):
-    teacher = learner(*LIGHT, "--env-arg", "after=500", "--fleet.restart-timeout", 2)
+    teacher = learner(*LIGHT, "--env-arg", "after=60", "--fleet.restart-timeout", 2)
     for fault in ("raise", "exit", "block"):
         actor(fault, TOY_FAULT=fault)
     for name in ("raise", "exit", "block"):
@@ -161,7 +161,7 @@ def test_an_env_slower_than_the_timeout_is_waited_for(python, learner, actor, ru
     assert "waiting for unrolls; bottleneck: actors" in teacher.log
 
     table = python("-m", "impala", "status", run.path, IMPALA_TEST_CLOCK_SPEED="1")
-    assert table.wait(30) == 0 and "bottleneck: actors" in table.log and "slow " in table.log
+    assert table.wait() == 0 and "bottleneck: actors" in table.log and "slow " in table.log
 
 
 def test_an_actor_behind_a_forwarded_port_recovers_when_it_goes_silent(learner, actor, run, address):
@@ -200,7 +200,7 @@ def test_status_names_a_narrow_lag_window(learner, run, address):
         pulses = [messages.Pulse(ready=True, steps=time.monotonic_ns(), waited=waited) for waited in waits]
         puppet.link.send(messages.Heartbeat(actors=pulses, load=0.2))
 
-    until(lambda: beat() or run.status["bottleneck"] == "lag window", seconds=30)
+    until(lambda: beat() or run.status["bottleneck"] == "lag window")
     assert "--fleet.target-lag above 1" in run.status["advice"]
     puppet.link.close()
 

@@ -143,7 +143,7 @@ def test_a_run_moves_from_the_gpu_to_the_cpu_and_back(cli, run):
 )
 def test_a_cuda_learner_with_cpu_actors_learns(train, run, options):
     flags = "--device", DEVICE, "--actors", 2, *options
-    assert train("--env", "CartPole-v1", "--frames", "500k", "--stop-at-score", 200, *flags).wait(200) == 0
+    assert train("--env", "CartPole-v1", "--frames", "500k", "--stop-at-score", 200, *flags).wait() == 0
     assert run.summary["status"] == "solved"
     assert (run.summary["hardware"]["device"] == "cpu") == (DEVICE == "cpu")
 
@@ -164,4 +164,4 @@ def test_two_learners_on_nccl_learn_from_real_actors(train, run):
     command = train(
         "--env", "CartPole-v1", "--learners", 2, "--actors", 2, "--device", DEVICE, "--stop-at-score", 100, afresh=True
     )
-    assert command.wait(120) == 0 and run.summary["status"] == "solved"
+    assert command.wait() == 0 and run.summary["status"] == "solved"

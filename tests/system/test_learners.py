@@ -10,7 +10,7 @@ import pytest
 from ray_nodes import can_isolate
 
 from tests.builders import cue
-from tests.system.harness import LIGHT, ROOT, living, need, until
+from tests.system.harness import LIGHT, PATIENCE, ROOT, living, need, until
 
 FOLLOWER = "impala.launch.follower"
 
@@ -22,7 +22,7 @@ def follower(command):
 
 def test_actors_need_one_address_and_a_rank_that_loses_them_or_is_lost_hangs_nothing(learner, actor, run):
     flags = *LIGHT, "--learners", 2, "--fleet.timeout", 3
-    first = learner(*flags, "--fleet.envs", 4, "--fleet.batch", 4)
+    first = learner(*flags)
     actor("a")
     run.hears_from("a")
     assert "1 of the 2 learners get no unrolls" in run.next_report()["advice"]
@@ -35,14 +35,14 @@ def test_actors_need_one_address_and_a_rank_that_loses_them_or_is_lost_hangs_not
     run.rises()
 
     follower(first).send_signal(signal.SIGSTOP)
-    assert first.wait(30) == 1 and re.search("learner.* has been silent for 9 s", first.log)
+    assert first.wait() == 1 and re.search("learner.* has been silent for 9 s", first.log)
     assert run.summary["status"] == "failed" and not living(started)
 
     second = learner(*flags)
     second.says("resuming at")
     run.rises()
     follower(second).kill()
-    assert second.wait(10) == 1 and "has ended, or cannot be reached" in second.log and "Traceback" not in second.log
+    assert second.wait(25) == 1 and "has ended, or cannot be reached" in second.log and "Traceback" not in second.log
 
     alone = learner("--frames", run.summary["frames"] + 100)
     assert alone.wait() == 0 and run.summary["status"] == "finished"
@@ -69,6 +69,6 @@ def test_ranks_on_two_machines_learn_under_torchrun(run, tmp_path):
     flags = "--learners", 2, "--actors", 2, "--env", cue("Masked"), "--stop-at-score", 3.9, "--fleet.unroll", 16
     command = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", "sh", "-c"]
     command += [MACHINES, sys.executable, *torchrun, "train", *flags, "--run", run.path]
-    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0 and run.summary["status"] == "solved", done.stderr[-3000:]
     assert {actor["name"] for actor in run.status["actors"]} == {"local", "local.1"}

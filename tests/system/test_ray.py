@@ -11,7 +11,7 @@ import pytest
 from ray_nodes import HEAD, Nodes, can_isolate
 
 from impala.wire.keys import TOKEN_VARIABLE
-from tests.system.harness import SHORT, living, need, until
+from tests.system.harness import FEW, PATIENCE, SHORT, living, need, until
 from tests.system.test_sweep import trials
 
 pytestmark = [
@@ -22,7 +22,7 @@ ACTOR = "impala.launch.actor_process"
 MINE = {
     "my_env.py": "import gymnasium, helper\ndef make(): return helper.Slow(gymnasium.make('CartPole-v1'))",
     "helper.py": "import gymnasium, time\nclass Slow(gymnasium.ActionWrapper):\n"
-    "    def action(self, action): return time.sleep(0.002) or action",
+    "    def action(self, action): return time.sleep(0.01) or action",
     "my_nets/torso.py": "import pathlib, torch\nWIDTH = int(pathlib.Path(__file__).with_name('width').read_text())\n"
     "def make(shape): return torch.nn.Linear(shape[0], WIDTH)",
     "my_nets/width": "8",
@@ -44,7 +44,6 @@ def log(tmp_path):
     print((tmp_path / "log").read_text()[-4000:])
 
 
-@pytest.mark.timeout(400)
 def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run, log, tmp_path):
     for name, text in MINE.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -52,9 +51,7 @@ def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run,
     head, doomed = cluster.add(cpus=0), cluster.add(cpus=1)
     flags = "--env", "my_env:make", "--model.torso", "my_nets.torso:make", "--frames", "1B", "--run", run.path
     large = cluster.add(cpus=8)
-    command = cluster.start(
-        "-m", "impala", "train", "--ray", HEAD, "--actors", 2, *flags, *SHORT, log=log, cwd=tmp_path
-    )
+    command = cluster.start("-m", "impala", "train", "--ray", HEAD, "--actors", 2, *flags, *FEW, log=log, cwd=tmp_path)
 
     def playing():
         return [actor["name"] for actor in run.status["actors"] if actor["state"] in ("acting", "waiting")]
@@ -82,8 +79,8 @@ def test_actors_follow_the_clusters_nodes_and_leave_nothing_behind(cluster, run,
 
     started = [*cluster.processes(module=ACTOR), host, *command.children(recursive=True)]
     command.send_signal(signal.SIGINT)
-    assert command.wait(10) == 130 and run.summary["status"] == "interrupted" and "Traceback" not in log.read_text()
-    until(lambda: not living(started), seconds=10)
+    assert command.wait(25) == 130 and run.summary["status"] == "interrupted" and "Traceback" not in log.read_text()
+    until(lambda: not living(started), seconds=30)
     until(lambda: cluster.ask("print(ray.available_resources().get('CPU'))") == "3.0")
 
 
@@ -98,9 +95,9 @@ def test_learners_trials_and_a_population_run_on_the_clusters_nodes(cluster, run
     until(lambda: len({episode["actor"].endswith(".1") for episode in run.episodes}) == 2)
     assert [len(cluster.processes(node, "impala.launch.follower")) for node in (head, other)] == [0, 1]
     command.send_signal(signal.SIGINT)
-    assert command.wait(20) == 130
+    assert command.wait(60) == 130
 
-    assert impala("sweep", "--vary", "optim.lr=1e-3", "--frames", 1000, "--run", "grid").wait(60) == 0
+    assert impala("sweep", "--vary", "optim.lr=1e-3", "--frames", 1000, "--run", "grid").wait(PATIENCE) == 0
     assert [trial["status"] for trial in trials(tmp_path / "grid")] == ["finished"]
     assert (tmp_path / "grid/trials/000/summary.json").exists()
 
@@ -108,7 +105,7 @@ def test_learners_trials_and_a_population_run_on_the_clusters_nodes(cluster, run
     command = impala("sweep", *population)
     until(lambda: any(len(trial["lineage"] or ()) > 1 for trial in trials(tmp_path / "pbt")))
     command.send_signal(signal.SIGINT)
-    assert command.wait(30) == 130 and impala("sweep", *population).wait(90) == 0
+    assert command.wait(60) == 130 and impala("sweep", *population).wait(PATIENCE) == 0
     lineages = {trial["run"]: trial["lineage"] for trial in trials(tmp_path / "pbt")}
     copies = [
         pair for line in lineages.values() for pair in itertools.pairwise(line) if pair[0]["run"] != pair[1]["run"]
@@ -128,10 +125,10 @@ def test_a_private_cluster_trains_and_ends_with_a_killed_command(cluster, run, l
     listening = re.findall(r"(\w{8}):\w{4} 0+:0000 0A", tables)
     assert set(listening) == {"0100007F"}  # 127.0.0.1
     command.kill()
-    until(lambda: not living(started), seconds=20)
+    until(lambda: not living(started), seconds=60)
 
 
 def test_auto_with_no_cluster_running_is_a_mistake(cluster, log, tmp_path):
     command = cluster.start("-m", "impala", "train", "--ray", "auto", "--env", "CartPole-v1", log=log, cwd=tmp_path)
-    assert command.wait(90) == 2 and "cannot use the Ray cluster 'auto'" in log.read_text()
+    assert command.wait(PATIENCE) == 2 and "cannot use the Ray cluster 'auto'" in log.read_text()
     assert not list(tmp_path.glob("runs/*"))

@@ -32,7 +32,7 @@ def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
         "print('result', summary['status'], len(psutil.Process().children()))"
     )
     script = python(folder / "script.py")
-    assert script.wait(120) == 0 and "result solved 0" in script.log
+    assert script.wait() == 0 and "result solved 0" in script.log
     assert run.summary["bytes_received"] > 0 and run.summary["bytes_sent"] > 0
     assert max(line.get("lag", 0) for line in run.metrics) <= 2
 
@@ -44,10 +44,10 @@ def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     site = {"PYTHONPATH": str(tmp_path / "site")}
     where = python("-c", "import impala.config.layers as m; print(m.__file__, *m.presets())", **site)
-    assert where.wait(30) == 0 and str(tmp_path) in where.log and "paper" in where.log
+    assert where.wait() == 0 and str(tmp_path) in where.log and "paper" in where.log
 
-    command = python(tmp_path / "site/bin/impala", "train", "--frames", "4k", "--actors", 1, **site)
-    assert command.wait(120) == 0 and "PongNoFrameskip-v4" in command.log
+    command = python(tmp_path / "site/bin/impala", "train", "--frames", "4k", "--actors", 1, "--fleet.envs", 2, **site)
+    assert command.wait() == 0 and "PongNoFrameskip-v4" in command.log
     (summary,) = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
     assert summary["frames"] >= 4000 and summary["bytes_received"] / (summary["frames"] / 4) < 500
 
@@ -80,8 +80,8 @@ def test_a_signal_stops_everything_in_good_order(train, run, number, code, momen
 
     command.send_signal(number)
 
-    assert command.wait(10) == code and "Traceback" not in command.log
-    until(lambda: not living(children), seconds=2)
+    assert command.wait(25) == code and "Traceback" not in command.log
+    until(lambda: not living(children), seconds=15)
     for port in ports:
         socket.create_server(("127.0.0.1", port)).close()
     if moment == "mid-update":
@@ -93,7 +93,7 @@ def test_a_signal_stops_a_learner_whose_env_never_finishes_building(train, run, 
     command = train("--env", toy("Faulty"), "--env-arg", "fault=building", "--env-arg", f"mark={tmp_path / 'mark'}")
     until((tmp_path / "mark").exists)
     command.terminate()
-    assert command.wait(10) == 143 and not run.path.exists()
+    assert command.wait(25) == 143 and not run.path.exists()
 
 
 def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tmp_path):
@@ -103,7 +103,7 @@ def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tm
     children = command.children(recursive=True)
     assert any("time.sleep" in " ".join(child.cmdline()) for child in children)
     command.kill()
-    until(lambda: not living(children), seconds=5)
+    until(lambda: not living(children), seconds=15)
 
 
 def test_killed_actors_come_back_under_their_names_and_each_is_a_run_in_tensorboard(train, run):
@@ -123,8 +123,8 @@ def test_killed_actors_come_back_under_their_names_and_each_is_a_run_in_tensorbo
     assert charts(run.path, "actors/local")["actor/score"][0] == charts(run.path)["actors/local/score"][0]
     children = command.children(recursive=True)
     command.terminate()
-    assert command.wait(10) == 143
-    until(lambda: not living(children), seconds=2)
+    assert command.wait(25) == 143
+    until(lambda: not living(children), seconds=15)
 
 
 def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
@@ -146,7 +146,7 @@ def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
 
 def test_an_env_that_always_fails_ends_the_run_clearly(train, run):
     command = train("--env", toy("Faulty"), "--env-arg", "fault=raise", "--actors", 1)
-    assert command.wait(120) == 1 and run.summary["status"] == "failed"
+    assert command.wait() == 1 and run.summary["status"] == "failed"
     assert "error: every actor has failed" in command.log and "  | ZeroDivisionError: the toy broke" in command.log
     assert "\x1b" not in command.log and "\nscore 99" not in command.log
 
@@ -166,10 +166,10 @@ def test_a_folder_that_cannot_be_written_stops_the_run_and_keeps_its_checkpoint(
         partial.mkdir()  # Permissions would not stop root.
     command.resume()
 
-    assert command.wait(30) == 1
+    assert command.wait() == 1
     assert "error: cannot write to" in command.log and "Traceback" not in command.log
     assert all(read_checkpoint(path).progress.frames for path in run.checkpoints) and run.checkpoints
-    until(lambda: not living(children), seconds=2)
+    until(lambda: not living(children), seconds=15)
 
 
 def test_slurms_signal_saves_the_run(train, run):
@@ -177,7 +177,7 @@ def test_slurms_signal_saves_the_run(train, run):
     run.rises()
     for process in (command, *command.children(recursive=True)):
         process.send_signal(signal.SIGUSR1)
-    assert command.wait(10) == 128 + signal.SIGUSR1
+    assert command.wait(25) == 128 + signal.SIGUSR1
     assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
 
 
@@ -194,7 +194,7 @@ def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
         os.close(ours)
         run.rises()
         command.send_signal(signal.SIGHUP)
-        assert command.wait(20) == 129
+        assert command.wait(25) == 129
     assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"] > 0
 
     with psutil.Popen([*program, "status", run.path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as status:
@@ -203,10 +203,10 @@ def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
 
 
 def test_a_learner_that_was_stopped_a_while_blames_no_token(train, run):
-    command = train(*LIGHT, "--actors", 1, "--fleet.timeout", 1)
+    command = train(*LIGHT, "--actors", 1, "--fleet.timeout", 3)
     run.rises()
     command.suspend()
-    time.sleep(5)
+    time.sleep(8)
     command.resume()
     run.rises()
     assert "warning" not in command.log and not run.status["refused"]

@@ -32,4 +32,4 @@ def test_every_env_of_an_actor_is_closed_however_slowly_and_a_signal_still_stops
     command = train(*unruly, "--env-arg", "closing=0.5", "--actors", 1, "--fleet.envs", 10)
     run.rises()
     command.terminate()
-    assert command.wait(40) == 143 and (tmp_path / "home/closed").read_text() == "x" * 11  # With the learner's own.
+    assert command.wait() == 143 and (tmp_path / "home/closed").read_text() == "x" * 11  # With the learner's own.

@@ -17,7 +17,7 @@ def test_a_users_algorithm_and_torso_train_on_real_actors_until_an_evaluation_pa
     mine = ["--algo", "examples.my_algorithm:Optimist", "--loss.regret", 0.9, "--model.torso", "examples.my_torso:wide"]
     watching = ["--eval.every", 4, "--eval.greedy", "--eval.decides", "--eval.video-every", 1, "--eval.episodes", 3]
     command = train("--env", "CartPole-v1", "--actors", 1, "--stop-at-score", 5, *mine, *watching)
-    assert command.wait(200) == 0 and run.summary["status"] == "solved"
+    assert command.wait() == 0 and run.summary["status"] == "solved"
 
     result = lines(run.path / "evaluations.jsonl")[-1]
     assert result["mean"] >= 5 and len(result["scores"]) == 3
@@ -33,7 +33,7 @@ def test_render_opens_a_window_and_says_so_when_it_cannot(python, run, tmp_path)
     impala.train(impala.Config(env="impala/Rooms-v0", frames=1), run=run.path, serial=True)
     flags = ["-m", "impala", "eval", run.path, "--render", "--episodes", 100]
     blind = python(*flags, DISPLAY="", WAYLAND_DISPLAY="", SDL_VIDEODRIVER="dummy")
-    assert blind.wait(60) == 2 and "--video" in blind.log
+    assert blind.wait() == 2 and "--video" in blind.log
     need(shutil.which("Xvfb"), "Xvfb")
 
     ours, theirs = os.pipe()
@@ -44,6 +44,6 @@ def test_render_opens_a_window_and_says_so_when_it_cannot(python, run, tmp_path)
             goal = bytes([0, 255, 0, 0]) * 32  # A row of the green cell.
             until(lambda: goal in (tmp_path / "Xvfb_screen0").read_bytes().replace(b"\0\xff\0\xff", b"\0\xff\0\0"))
             viewer.terminate()
-            assert viewer.wait(10) == 143
+            assert viewer.wait(25) == 143
         finally:
             server.terminate()

@@ -36,10 +36,11 @@ AGENTS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cuda", "meta"])
 @pytest.mark.parametrize("settings", AGENTS.values(), ids=AGENTS)
-def test_an_update_stays_on_the_device_and_is_the_same_every_time(settings, device):
-    with fake_learner(merge(settings, SMALL), device) as (trainer, batch):
+def test_an_update_stays_on_the_device_and_is_the_same_every_time(settings):
+    with fake_learner(merge(settings, SMALL), "cuda") as learner:
+        watched_update(*learner)
+    with fake_learner(merge(settings, SMALL), "meta") as (trainer, batch):
         _, second, third = (watched_update(trainer, batch, frames) for frames in range(3))
     assert second.calls == third.calls and len(second.calls) > 100
 

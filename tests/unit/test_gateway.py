@@ -75,3 +75,16 @@ def test_an_actor_of_an_earlier_release_is_turned_away_only_from_a_run_that_it_c
 
 def keys(config):
     return {*config} | {(name, key) for name, table in config.items() if isinstance(table, dict) for key in table}
+
+
+def test_late_words_of_a_host_that_was_given_up_are_no_fault_and_a_strangers_are():
+    config, layout, _ = resolve({"env": "CartPole-v1"})
+    sent = []
+    server = SimpleNamespace(wake=None, is_waking=False, send=lambda _, message: sent.append(message) or True)
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(layout=layout), None)) as gateway:
+        gateway.publish(0, b"")
+        gateway.handle(Incoming(b"peer", messages.Hello(host="h", name="h", actors=1)), now=0)
+        gateway.expire(now=100)
+        for peer, faults in ((b"peer", 0), (b"stranger", 1)):
+            gateway.handle(Incoming(peer, messages.Heartbeat(actors=[], load=0.0)), now=100)
+            assert (sent[-1].remedy, gateway.peers.refused.total()) == ("rejoin", faults)

@@ -23,7 +23,7 @@ from impala.run.folder import RunFolder
 from impala.soundness import check_sound
 from tests import toy_envs
 from tests.builders import charts, lines, toy
-from tests.unit.test_run_folder import BATCH, contents, run, saved, train  # noqa: F401
+from tests.unit.test_run_folder import BATCH, contents, finished, run, saved, train  # noqa: F401
 
 # ruff: noqa: F811
 

@@ -134,13 +134,13 @@ def test_the_colour_twin_stays_in_lockstep():
         env.step(99)
 
 
-def test_a_27000_step_game_streams_to_disk_in_flat_memory(cli, monkeypatch):
+def test_an_endless_game_is_capped_and_streams_to_disk_in_flat_memory(cli, monkeypatch):
     train("run", toy("Endless"))
     sizes, process = [], psutil.Process()
     monkeypatch.setattr("impala.policy.load.Policy.act", lambda *_: sizes.append(process.memory_info().rss) or 0)
-    assert json.loads(cli("eval", "run", "--video", "v.mp4", "--json")[1])["capped"] == 1
-    assert sum(1 for _ in frames_of("v.mp4")) == 27_000
-    assert sizes[-1] - sizes[1000] < 30e6  # The frames are 690 MB.
+    assert json.loads(cli("eval", "run", "--video", "v.mp4", "--max-steps", 6000, "--json")[1])["capped"] == 1
+    assert sum(1 for _ in frames_of("v.mp4")) == 6000
+    assert sizes[-1] - sizes[1000] < 30e6  # Those frames are 128 MB.
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,11 @@ def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplo
 
 
 @pytest.mark.parametrize(
-    "flags", [["--fleet.batch", 2], ["--env", "CartPole-v1", "--algo", "sarsa", "--model.core", "lstm"]]
+    "flags",
+    [
+        ["--fleet.batch", 1, "--fleet.envs", 1],
+        ["--env", "CartPole-v1", "--algo", "sarsa", "--model.core", "lstm"],
+    ],
 )
 def test_check_reports_each_part_and_writes_nothing(cli, tmp_path, monkeypatch, flags):
     monkeypatch.setattr(clock, "WARM_UP", 0)

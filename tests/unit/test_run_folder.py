@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -37,12 +38,18 @@ def contents(run):
     return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    with mock.patch.object(clock, "REPORT_EVERY", 1e9), mock.patch.object(torch.cuda, "is_available", lambda: False):
+        train(folder := tmp_path_factory.mktemp("run"), env="CartPole-v1", frames=10 * BATCH, checkpoint_every=1e-6)
+    return folder
+
+
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(finished, tmp_path, monkeypatch):
     """A finished run of about ten batches, with a report and a checkpoint after each."""
     monkeypatch.setattr(clock, "REPORT_EVERY", 1e9)
-    train(tmp_path / "ma course é", env="CartPole-v1", frames=10 * BATCH, checkpoint_every=1e-6)
-    return tmp_path / "ma course é"
+    return shutil.copytree(finished, tmp_path / "ma course é")
 
 
 def test_the_folder_holds_what_scripts_rely_on(run):

@@ -19,19 +19,24 @@ from impala.run.checkpoints import Checkpoint, find_checkpoint
 from impala.run.folder import RunFolder
 from impala.run.health import Health
 from impala.run.proof import Proof
+from impala.run.recorder import Recorder
 from tests.builders import charts, lines, toy
 from tests.fixtures.record import RUN
 
 
-@pytest.fixture(autouse=True)
-def a_row_every_few_updates(monkeypatch):
-    monkeypatch.setattr(clock, "REPORT_EVERY", 0.03)
+@pytest.fixture
+def a_row_after_each_update(monkeypatch):
+    """And none between, so that a run's rows are the same on any machine."""
+    record = Recorder.record_batch
+    monkeypatch.setattr(clock, "REPORT_EVERY", 1e9)
+    monkeypatch.setattr(Recorder, "record_batch", lambda run, *given: record(run, *given) or run._report(None))
 
 
 def train(run, callback=None, env="CartPole-v1", **settings):
     return impala.train(impala.Config(env=env, **settings), run, serial=True, device="cpu", callback=callback)
 
 
+@pytest.mark.usefixtures("a_row_after_each_update")
 def test_the_callback_gets_each_row_in_the_callers_thread_and_false_stops_the_run(tmp_path):
     rows, threads = [], set()
 
@@ -48,6 +53,7 @@ def test_the_callback_gets_each_row_in_the_callers_thread_and_false_stops_the_ru
 
 
 @pytest.mark.parametrize("error", [OSError("mine"), SystemExit(3), KeyboardInterrupt()], ids=type)
+@pytest.mark.usefixtures("a_row_after_each_update")
 def test_an_exception_in_the_callback_saves_the_run_and_reaches_the_caller(tmp_path, error):
     calls = []
 
@@ -84,6 +90,7 @@ def diagnosis(run, sought="", **settings):
         ("steps are too large", "--optim.lr", {"env": "Pendulum-v1", "optim": {"lr": 0.1}, "algo": "a3c"}),
     ],
 )
+@pytest.mark.usefixtures("a_row_after_each_update")
 def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy, settings):
     optim = {"schedule": "constant"} | settings.get("optim", {})
     found = diagnosis(tmp_path, words, frames=60_000, **settings | {"optim": optim})
@@ -102,6 +109,7 @@ def test_a_sick_run_is_named_with_a_remedy(cli, tmp_path, caplog, words, remedy,
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("a_row_after_each_update")
 def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
     assert diagnosis(tmp_path, frames=34_000, **settings) == "" and "unwell" not in cli("status", tmp_path)[1]
     assert find_checkpoint(tmp_path).progress.frames >= 34_000
@@ -149,7 +157,7 @@ def test_the_best_of_a_run_that_collapses_scores_what_it_claims(cli, tmp_path, m
         return loss(self, unroll, moves._replace(reward=moves.reward * (1 if self.at < 30_000 else -1)))
 
     monkeypatch.setattr(Impala, "loss", saboteur)
-    summary = train(tmp_path, frames=60_000, checkpoint_every=0.1, optim={"schedule": "constant"})
+    summary = train(tmp_path, frames=60_000, optim={"schedule": "constant"})
     last, best = (json.loads(cli("eval", tmp_path, "--json", "--episodes", 20, *how)[1]) for how in ([], ["--best"]))
     assert last["mean"] < 40 and best["mean"] > 150
     assert best["mean"] == pytest.approx(summary["best_score"], abs=4 * best["stderr"] + 10)
@@ -165,6 +173,7 @@ def test_a_callback_that_outlasts_the_time_between_rows_leaves_that_time_to_trai
     assert len(lines(tmp_path / "metrics.jsonl")) <= 4
 
 
+@pytest.mark.usefixtures("a_row_after_each_update")
 def test_a_released_run_that_collapses_after_a_resume_is_diagnosed(tmp_path):
     shutil.copytree(RUN, tmp_path / "old")
     found = diagnosis(tmp_path / "old", "collapsed", frames=60_000, optim={"lr": 3.0, "schedule": "constant"})
