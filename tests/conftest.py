@@ -1,3 +1,4 @@
+import faulthandler
 import gc
 import logging
 import os
@@ -16,6 +17,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()  # Now, for CUDA reads its variables once.
+
+
+def pytest_sessionstart(session):
+    if worker := getattr(session.config, "workerinput", None):
+        faulthandler.enable((session.config.cache.mkdir("crashes") / worker["workerid"]).open("w"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(report):
+    """Put a crashed worker's stacks in the test's report."""
+    stacks = report.node.config.cache.mkdir("crashes") / report.node.gateway.id
+    report.longrepr += f"\n{stacks.read_text()}"
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ Fake `cuda` tensors refuse to meet tensors of another device, but autograd canno
 """
 
 import contextlib
+import gc
 from collections import Counter
 from unittest import mock
 
@@ -75,6 +76,8 @@ def fake_learner(settings, device):
         return module
 
     with contextlib.ExitStack() as stack:
+        gc.disable()  # Or what other tests left behind would be torn down in the middle of a fake operation.
+        stack.callback(gc.enable)
         stack.enter_context(mock.patch.object(nn.Module, "to", move))
         stack.enter_context(mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False))
         stack.enter_context(mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: device.type == "cuda"))
