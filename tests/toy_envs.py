@@ -230,6 +230,11 @@ class OldGym(Constant):
         return super().step(action)[:3] + ({},)  # noqa: RUF005
 
 
+class Seedless(Constant):
+    def reset(self):
+        return super().reset()
+
+
 def glitching(at=3000, size=1e4):
     """CartPole, of which one env shows one enormous observation."""
     env, steps = gymnasium.make("CartPole-v1"), itertools.count(1)

@@ -12,6 +12,7 @@ _EMULATOR = tuple(f"atari.{name}" for name in AtariConfig.model_fields if name !
 def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
+    is_segment_used = model.core == "none" or config.optim.segment == config.optim.lstm_segment
     needs = {  # By how the keys begin.
         ("atari.",): (layout.is_atari, "an Atari game"),
         _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
@@ -21,7 +22,7 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
         ("model.initial_std",): (layout.actions.amounts, "Box actions"),
         ("eval.",): (evaluated, "--eval.every"),
         ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
-        ("optim.segment",): (model.core == "none", "an agent with no LSTM; see --optim.lstm-segment"),
+        ("optim.segment",): (is_segment_used, "an agent with no LSTM; see --optim.lstm-segment"),
         ("model.layer_norm",): (model.torso in ("shallow", "nature", "deep"), "the torso shallow, nature or deep"),
         ("model.skip_unchanged",): (model.torso in ("shallow", "nature"), "the torso shallow or nature"),
         ("loss.double",): (config.algo != "sarsa", "an agent that takes the best next action"),

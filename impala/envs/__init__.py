@@ -120,6 +120,9 @@ def probe_task(config: Config, like: Reading) -> Layout:
     except UsageError:
         raise
     except Exception as error:  # It may be one that can play only where the actors are.
+        if isinstance(error, TypeError) and "unexpected keyword argument 'seed'" in str(error):
+            remedy = "declare it as def reset(self, *, seed=None, options=None)"
+            raise UsageError(f"the reset of {config.env} takes no seed; {remedy}") from error
         log.warning("%s fails to reset here, so it is taken to have no mask: %r", config.env, error)
     finally:
         close(envs)

@@ -229,6 +229,7 @@ def test_init_from_takes_the_agent_and_nothing_else(tmp_path):
         (["train", "--log-info", "x_pos"], "lives"),
         (["train", "--run", "run", "--algo", "sarsa"], "was trained with algo impala"),
         (["check", "--env", toy("OldGym")], "terminated, truncated"),
+        (["train", "--serial", "--env", toy("Seedless")], "def reset(self, *, seed=None, options=None)"),
         (["eval", "nowhere"], "neither a checkpoint"),
         (["eval", "run/config.toml"], "not a whole checkpoint"),
         (["eval", "run", "--episodes", "0"], "at least 1"),
