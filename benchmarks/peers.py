@@ -1,4 +1,4 @@
-"""Runs impala-rl, three peers and the bare emulator on Pong in turns, and prints the tables of docs/performance.md.
+"""Runs impala-rl, three peers and the bare emulator in turns, and prints the tables of docs/performance.md.
 
     python benchmarks/peers.py --chart peers.png
 
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -28,6 +29,7 @@ from processes import kill_tree, memory
 from impala import machine
 
 WARM_UP = 4.0  # Seconds after the first trained frame that do not count.
+GAMES = ("Pong", "BeamRider")  # A still screen, and a busy one. The runs to a score are on the first.
 GOAL = 18
 CORES = machine.cores()
 WORKERS = max(count for count in (1, 2, 4, 8) if count <= CORES)  # Sample Factory's must divide its batch.
@@ -64,6 +66,8 @@ class Run(NamedTuple):
         return bool(self.lines) and (self.lines[-1]["score"] or 0) >= GOAL
 
 
+# It needs torch.jit.script.
+SAMPLE_FACTORY = ("sample-factory==2.1.1", "ale-py==0.12.1", "envpool==1.2.5", "numpy<2", "torch<2.16")
 PEERS = (
     System(
         "Stable-Baselines3 2.9.2 PPO",
@@ -76,8 +80,14 @@ PEERS = (
         "Sample Factory 2.1.1 APPO",
         "sf_appo.py",
         ("serial,1,16", "async,1,16", f"async,{WORKERS},8"),  # Mode, workers, envs for each.
-        ("sample-factory==2.1.1", "ale-py==0.12.1", "numpy<2", "torch<2.16"),  # It needs torch.jit.script.
+        SAMPLE_FACTORY,
         ("serial,1,8", f"async,{WORKERS},{8 // WORKERS}"),
+    ),
+    System(
+        "Sample Factory 2.1.1 APPO on EnvPool 1.2.5",
+        "sf_envpool.py",
+        ("serial,1,16", "async,1,16", f"async,{WORKERS},8"),
+        SAMPLE_FACTORY,
     ),
     System(
         "RLlib 2.61 IMPALA",
@@ -90,12 +100,11 @@ PEERS = (
 LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
 LIKE_THE_PEERS += " --model.center-features false --optim.decay-frames 0"
 LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128 --fleet.batch 16 --fleet.envs 16"
-EVERY_PIXEL = LIKE_THE_PEERS + " --model.skip-unchanged false"
 OURS = (
     System("impala-rl", choices=(LIKE_THE_PEERS,)),
-    System("impala-rl, convolving every pixel", choices=(EVERY_PIXEL,)),
-    System("impala-rl, convolving every pixel in fp32", choices=(EVERY_PIXEL + " --model.precision fp32",)),
-)[: 3 if machine.has_native_bf16() else 2]
+    System("impala-rl in fp32", choices=(LIKE_THE_PEERS + " --model.precision fp32",)),
+)[: 2 if machine.has_native_bf16() else 1]
+DEFAULTS = System("impala-rl, defaults")
 THROUGHPUT = System("impala-rl, preset throughput", choices=("--preset throughput",))
 EMULATOR = System("The bare emulator", "emulator.py", ("84",))
 SMALL_EMULATOR = System("The bare emulator, with that preset's screen", "emulator.py", ("44",))
@@ -151,7 +160,7 @@ class Arena:
     def _python(self, system: System) -> str:
         if not system.packages:
             return sys.executable
-        home = self._folder / "environments" / Path(system.script).stem
+        home = self._folder / "environments" / re.split(r"\W", system.packages[0])[0]
         if not (home / "installed").exists():
             subprocess.run([sys.executable, "-m", "venv", home], check=True)
             subprocess.run([home / "bin/pip", "install", "--quiet", *system.packages], check=True)
@@ -164,17 +173,17 @@ def _lines(folder: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def speed(arena: Arena, seconds: float) -> None:
-    choices = {system: arena.best_choice(system) for system in (*PEERS, *OURS, EMULATOR, THROUGHPUT, SMALL_EMULATOR)}
+def speed(arena: Arena, game: str, seconds: float) -> None:
+    systems = (*PEERS, *OURS, DEFAULTS, EMULATOR, *((THROUGHPUT, SMALL_EMULATOR) if game == GAMES[0] else ()))
+    choices = {system: arena.best_choice(system, "--env", game) for system in systems}
     runs: dict[System, list[Run]] = {system: [] for system in choices}
     for turn in (1, 2, 3):
         for system, choice in choices.items():
-            runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds))
+            runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds, "--env", game))
     rates = {system: statistics.median(run.rate for run in runs[system]) for system in runs}
     fastest = max(rates[peer] for peer in PEERS)
-    print(
-        "| System | Workers | Frames/s | Range | × the fastest peer | Of the emulator | Peak GB |\n" + "|---" * 7 + "|"
-    )
+    print(f"| {game} | Workers | Frames/s | Range | × the fastest peer | Of the emulator | Peak GB |")
+    print("|---" * 7 + "|")
     for system, rate in rates.items():
         low, *_, high = sorted(run.rate for run in runs[system])
         is_small = system in (THROUGHPUT, SMALL_EMULATOR)
@@ -183,14 +192,14 @@ def speed(arena: Arena, seconds: float) -> None:
             choices[system] if system in PEERS else "",
             f"{rate:,.0f}",
             f"{low:,.0f}–{high:,.0f}",
-            f"{rate / fastest:.2f}" if system in PEERS + OURS else "",
+            f"{rate / fastest:.2f}" if system in (*PEERS, *OURS, DEFAULTS) else "",
             f"{rate / rates[SMALL_EMULATOR if is_small else EMULATOR]:.0%}",
             f"{max(run.memory for run in runs[system]) / 1e9:.2f}",
         )
         print(f"| {' | '.join(cells)} |")
 
 
-def score(arena: Arena, chart: Path | None, patience: float, settings: list[str]) -> None:
+def score(arena: Arena, chart: Path | None, patience: float, seeds: list[str], settings: list[str]) -> None:
     curves = []
 
     def row(name: str, run: Run) -> None:
@@ -201,13 +210,13 @@ def score(arena: Arena, chart: Path | None, patience: float, settings: list[str]
 
     print("| System | Seconds | Frames | Score |\n" + "|---" * 4 + "|")
     times = []
-    for seed in ("1", "2", "3"):
+    for seed in seeds:
         flags = "--seed", seed, "--stop-at-score", str(GOAL), *settings
         run = arena.run(System("impala-rl"), "", f"seed {seed}", lambda run, _: run.is_solved, *flags)
         times.append(run.lines[-1]["seconds"])
         row(f"impala-rl, seed {seed}", run)
     limit = patience * statistics.median(times)
-    for peer in PEERS:
+    for peer in (peer for peer in PEERS if peer.own_choices):
         choice = arena.best_choice(peer._replace(choices=peer.own_choices), "--recommended")
         row(
             peer.name,
@@ -222,16 +231,17 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "score"])
     parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
     parser.add_argument("--patience", type=float, default=3, help="a peer gets this many times impala-rl's time")
+    parser.add_argument("--seeds", nargs="+", default=["701", "702", "703"], help="of impala-rl's runs to a score")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
     parser.add_argument("--chart", type=Path, help="where to draw the scores")
     parser.add_argument("settings", nargs="*", help="after --, flags for impala-rl's runs to a score")
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
-    if options.only != "score":
-        speed(Arena(options.folder), options.seconds)
+    for game in GAMES if options.only != "score" else ():
+        speed(Arena(options.folder), game, options.seconds)
         print()
     if options.only != "speed":
-        score(Arena(options.folder), options.chart, options.patience, options.settings)
+        score(Arena(options.folder), options.chart, options.patience, options.seeds, options.settings)
 
 
 if __name__ == "__main__":

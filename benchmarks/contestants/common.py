@@ -15,6 +15,7 @@ def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--run", type=Path, required=True)
     parser.add_argument("--began", type=float, required=True, help="when the command started, as Unix time")
+    parser.add_argument("--env", default="Pong", help="a game, spelled as in BeamRiderNoFrameskip-v4")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--workers", required=True, help="one of the contestant's ways to arrange its processes")
     parser.add_argument("--recommended", action="store_true", help="its own settings, rather than the common ones")

@@ -10,12 +10,13 @@ from common import SKIP, read_options, report
 from impala import machine
 from impala.config.schema import AtariConfig
 from impala.envs.atari import emulators
+from impala.envs.atari_ids import parse_atari_id
 
 ENVS = 16
 
 
-def play(side: int, seed: int, frames: Synchronized) -> None:
-    games = emulators("pong", AtariConfig(screen_size=side), ENVS, (1, side, side))
+def play(rom: str, side: int, seed: int, frames: Synchronized) -> None:
+    games = emulators(rom, AtariConfig(screen_size=side), ENVS, (1, side, side))
     games.reset(seed=seed)
     generator = np.random.default_rng(seed)
     while True:
@@ -28,7 +29,8 @@ def play(side: int, seed: int, frames: Synchronized) -> None:
 if __name__ == "__main__":
     options, frames = read_options(), multiprocessing.Value("q")
     for core in range(machine.cores()):
-        multiprocessing.Process(target=play, args=(int(options.workers), core * ENVS, frames), daemon=True).start()
+        arguments = parse_atari_id(options.env).rom, int(options.workers), core * ENVS, frames
+        multiprocessing.Process(target=play, args=arguments, daemon=True).start()
     while True:
         time.sleep(1)
         report(options, frames.value)

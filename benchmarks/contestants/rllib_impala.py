@@ -40,9 +40,9 @@ class Scored(gymnasium.wrappers.RecordEpisodeStatistics):
         return *result, info
 
 
-def make_pong(settings: dict) -> gymnasium.Env:
+def make_game(settings: dict) -> gymnasium.Env:
     gymnasium.register_envs(ale_py)
-    game = Scored(gymnasium.make("PongNoFrameskip-v4"))
+    game = Scored(gymnasium.make(f"{options.env}NoFrameskip-v4"))
     return wrap_atari_for_new_api_stack(game, dim=settings["side"], framestack=None)
 
 
@@ -52,9 +52,9 @@ if __name__ == "__main__":
     runners, envs, learners = map(int, options.workers.split(","))
     # More CPUs are declared than there may be, or Ray would refuse to let its processes share them.
     ray.init(address="local", num_cpus=runners + learners + 1, include_dashboard=False, _node_ip_address="127.0.0.1")
-    register_env("pong", make_pong)
+    register_env("game", make_game)
     config = IMPALAConfig().environment(
-        "pong", env_config={"side": 64 if options.recommended else 84}, clip_rewards=True
+        "game", env_config={"side": 64 if options.recommended else 84}, clip_rewards=True
     )
     config.debugging(seed=options.seed).learners(num_learners=learners, learner_class=CountingLearner)
     config.reporting(min_time_s_per_iteration=2)

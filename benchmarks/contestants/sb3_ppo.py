@@ -25,7 +25,7 @@ if __name__ == "__main__":
     kind, envs, threads = options.workers.split(",")
     torch.set_num_threads(int(threads))
     vector = {"one-process": DummyVecEnv, "subprocesses": SubprocVecEnv}[kind]
-    games = make_atari_env("PongNoFrameskip-v4", int(envs), options.seed, vec_env_cls=vector)
+    games = make_atari_env(f"{options.env}NoFrameskip-v4", int(envs), options.seed, vec_env_cls=vector)
     model = PPO(
         "CnnPolicy",
         VecFrameStack(games, 4),

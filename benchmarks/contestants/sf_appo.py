@@ -20,7 +20,7 @@ if __name__ == "__main__":
     options = read_options()
     mode, workers, envs = options.workers.split(",")
     settings = {
-        "env": "atari_pong",
+        "env": f"atari_{options.env.lower()}",
         "device": "cpu",
         "seed": options.seed,
         "train_dir": options.run,
