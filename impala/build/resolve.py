@@ -14,6 +14,7 @@ from impala import envs, machine
 from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
 from impala.build.device import choose_device
+from impala.build.pace import paced
 from impala.build.sizes import check_sizes
 from impala.build.unread import unread
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
@@ -99,6 +100,7 @@ def resolve(
     if mistakes or layout is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
+    config = paced(config, usual, asked)
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
     config = _with_envs(config, _fitted(config.fleet.envs, layout))

@@ -301,6 +301,26 @@ def test_more_actors_get_fewer_envs_and_the_same_unrolls(asked, actors, sizes):
     assert (fleet.envs, fleet.unroll, fleet.batch) == sizes
 
 
+@pytest.mark.parametrize(
+    ("asked", "stretches"),
+    [
+        ({"optim": {"minibatch": 1024}}, (4, 4)),
+        ({"optim": {"minibatch": "1M"}}, (4, 4)),  # No more than a batch.
+        ({"optim": {"minibatch": 64}}, (1, 1)),
+        ({"optim": {"minibatch": 1024}, "replay": {"ratio": 1}}, (2, 2)),
+        ({"optim": {"passes": 1, "decay_frames": 0}}, (0, 2)),
+        ({"optim": {"passes": 1}, "loss": {"entropy_boost": 1}}, (2, 1)),
+        (preset_layer("gpu"), (32, 32)),
+    ],
+)
+def test_schedules_stretch_with_the_frames_of_a_gradient_step(asked, stretches, caplog):
+    usual, config = resolve({}).config, resolve(asked).config
+    decay = config.optim.decay_frames / usual.optim.decay_frames
+    assert (decay, config.loss["boost_frames"] / usual.loss["boost_frames"]) == stretches
+    assert resolve(config.model_dump(exclude_none=True)).config == config
+    assert "no effect" not in caplog.text
+
+
 def test_the_paper_preset_has_none_of_the_recipes_additions():
     paper = preset_layer("paper")
     assert all(table.keys() <= paper[name].keys() for name, table in Impala.defaults["atari"].items())
