@@ -98,7 +98,7 @@ PEERS = (
     ),
 )
 LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
-LIKE_THE_PEERS += " --model.center-features false --optim.decay-frames 0"
+LIKE_THE_PEERS += " --model.center-features false --optim.decay-frames 0 --optim.joystick false"
 LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128 --fleet.batch 16 --fleet.envs 16"
 OURS = (
     System("impala-rl", choices=(LIKE_THE_PEERS,)),

@@ -86,6 +86,9 @@ class Layout(BaseModel):
     edition: int = 1  # 1 reads the env as the first release did. It is 2 only for an env where that would differ.
     spaces: str | None = Field(None, exclude=True)  # The env's own, as JSON, so that a policy can act without the env.
     is_atari: bool = Field(False, exclude=True)  # Behind any wrappers.
+    joystick: tuple[str, ...] = Field(
+        (), exclude=True
+    )  # The names of an Atari game's actions, if no wrapper hides them.
     time_limit: int | None = Field(None, exclude=True)  # In steps, if the env states one.
 
     def __eq__(self, other: object) -> bool:

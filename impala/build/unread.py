@@ -16,6 +16,7 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
     needs = {  # By how the keys begin.
         ("atari.",): (layout.is_atari, "an Atari game"),
         _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
+        ("optim.joystick",): (layout.joystick, "an Atari game's screen and actions, with no wrapper"),
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
         ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
         ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),

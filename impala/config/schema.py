@@ -102,6 +102,8 @@ class OptimConfig(Section):
     """Minibatches are drawn from unrolls in runs of this many steps, or a few fewer so that they cover an unroll."""
     lstm_segment: int = default("optim.lstm_segment", ge=0)
     """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
+    joystick: bool = default("optim.joystick")
+    """On Atari, take longer steps on the policy's head, and share them among actions with a direction in common."""
     cuda_graph: bool = default("optim.cuda_graph")
     """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 

@@ -102,7 +102,9 @@ def probe(config: Config, like: Reading = Reading(masked=True)) -> Layout:
             remedy = "give them the same spaces with an --env-wrapper"
             raise UsageError(f"one agent cannot play both {names[0]}, with {ours}, and {name}, with {theirs}; {remedy}")
     limits = [layout.time_limit or 0 for layout in layouts]
-    return first.model_copy(update={"edition": 2, "time_limit": max(limits) if all(limits) else None})
+    joystick = first.joystick if all(layout.joystick == first.joystick for layout in layouts) else ()
+    shared = {"time_limit": max(limits) if all(limits) else None, "joystick": joystick}
+    return first.model_copy(update={"edition": 2, **shared})
 
 
 def probe_task(config: Config, like: Reading) -> Layout:

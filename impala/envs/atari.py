@@ -42,12 +42,14 @@ def emulators(rom: str, config: AtariConfig, count: int, shape: tuple[int, ...])
     )
 
 
+def action_names(games: AtariVectorEnv | PlainEmulators, all_eighteen: bool) -> tuple[str, ...]:
+    own = games.actions if isinstance(games, PlainEmulators) else games.ale.get_action_set()
+    return tuple(Action.__members__)[:18] if all_eighteen else tuple(action.name for action in own)
+
+
 def action_indexes(games: AtariVectorEnv | PlainEmulators, all_eighteen: bool) -> NDArray[Any]:
     """The game's own index for each of the agent's actions. In a game that has no button, a press is left out."""
-    own = [
-        action.name for action in (games.actions if isinstance(games, PlainEmulators) else games.ale.get_action_set())
-    ]
-    names = list(Action.__members__)[:18] if all_eighteen else own
+    own, names = action_names(games, False), action_names(games, all_eighteen)
     return np.array([own.index(name if name in own else name.removesuffix("FIRE") or "NOOP") for name in names])
 
 
@@ -73,6 +75,7 @@ class AtariEnvs:
             actions=Actions(kind="Discrete", sizes=(len(self._indexes),)),
             frame_skip=config.frame_skip,
             is_atari=True,
+            joystick=action_names(self._games, all_eighteen),
         )
 
     def reset(self) -> Step:

@@ -41,6 +41,7 @@ class Posting(BaseModel):
     config: str  # TOML, for one rank.
     layout: Layout
     is_atari: bool
+    joystick: tuple[str, ...]
     optimizer: list[str]  # The names of its tensors.
     device: str
     threads: int
@@ -114,7 +115,7 @@ def _prepare(seat: Seat, job: Posting, token: str | None, stack: contextlib.Exit
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[seat.gpu :][:1]) if visible else str(seat.gpu)
     device, config, actors = choose_device(job.device), from_toml(job.config), job.actors[seat.rank]
-    layout = job.layout.model_copy(update={"is_atari": job.is_atari})
+    layout = job.layout.model_copy(update={"is_atari": job.is_atari, "joystick": job.joystick})
     if any(job.actors):
         token = new_token()
     elif key_of(token) != job.key:

@@ -96,6 +96,7 @@ class Meeting:
             config=to_toml(session.own_config),
             layout=layout,
             is_atari=layout.is_atari,
+            joystick=layout.joystick,
             optimizer=list(session.trainer.state()),
             device=device.type,
             threads=torch.get_num_threads(),

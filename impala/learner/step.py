@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
+from impala.algorithms.joystick import Joystick
 from impala.algorithms.optimizers import make_optimizer
 from impala.config.schema import Config
 from impala.errors import UsageError
@@ -40,7 +41,12 @@ class GradientStep:
         # Muon takes the torsos' matrices, and a resumed run keeps whichever it had.
         in_torsos = {p for m in self.nets.modules() if isinstance(m, Torsos) for p in m.parameters() if p.ndim > 1}
         hidden = [n for n, p in trained.items() if (f"optimizer.momentum.{n}" in saved if saved else p in in_torsos)]
-        self.optimizer = make_optimizer(config.optim, dict(trained), hidden, algorithm.agent.dtype)
+        stepped, self._joystick = dict[str, Tensor](trained), None
+        if config.optim.joystick and (actions := algorithm.agent.layout.joystick):
+            head = {name: p for name, p in stepped.items() if name.startswith("algorithm.agent.policy.linear.")}
+            self._joystick = Joystick(actions, head, device)
+            stepped |= self._joystick.stand_ins
+        self.optimizer = make_optimizer(config.optim, stepped, hidden, algorithm.agent.dtype)
         # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
         self._gradients = [_joined_gradients(net) for net in self.nets.values()]
         self._own_gradients = {parameter: parameter.grad for parameter in trained.values()}
@@ -62,7 +68,11 @@ class GradientStep:
         with torch.no_grad():
             norms = [self._clip([self.pool.sum(part) for part in of_net]) for of_net in self._gradients]
             self._algorithm.agent.keep_outputs()
+            if self._joystick:
+                self._joystick.lend_gradients()
             self.optimizer.step(self.lr)
+            if self._joystick:
+                self._joystick.collect_steps()
             means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
             return Figures(tuple(figures), torch.cat([self.pool.sum(means), *norms]))
 

@@ -30,7 +30,7 @@ def beyond_protocol_1(config: Config, layout: Layout) -> str | None:
 
 def config_for_actors(config: Config, layout: Layout) -> str:
     """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
-    unsent: dict[str, Any] = {"optim": {"cuda_graph", "schedule"}, "model": {"initial_std"}}
+    unsent: dict[str, Any] = {"optim": {"cuda_graph", "joystick", "schedule"}, "model": {"initial_std"}}
     unsent |= dict.fromkeys(("replay", "track"), True)
     if not beyond_protocol_1(config, layout):
         unsent["optim"].add("lstm_segment")
