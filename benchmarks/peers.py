@@ -173,11 +173,11 @@ def _lines(folder: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def speed(arena: Arena, game: str, seconds: float) -> None:
+def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
     systems = (*PEERS, *OURS, DEFAULTS, EMULATOR, *((THROUGHPUT, SMALL_EMULATOR) if game == GAMES[0] else ()))
-    choices = {system: arena.best_choice(system, "--env", game) for system in systems}
+    choices = {system: arena.best_choice(system, "--env", GAMES[0]) for system in systems}
     runs: dict[System, list[Run]] = {system: [] for system in choices}
-    for turn in (1, 2, 3):
+    for turn in range(1, turns + 1):
         for system, choice in choices.items():
             runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds, "--env", game))
     rates = {system: statistics.median(run.rate for run in runs[system]) for system in runs}
@@ -185,7 +185,7 @@ def speed(arena: Arena, game: str, seconds: float) -> None:
     print(f"| {game} | Workers | Frames/s | Range | × the fastest peer | Of the emulator | Peak GB |")
     print("|---" * 7 + "|")
     for system, rate in rates.items():
-        low, *_, high = sorted(run.rate for run in runs[system])
+        low, high = (end(run.rate for run in runs[system]) for end in (min, max))
         is_small = system in (THROUGHPUT, SMALL_EMULATOR)
         cells = (
             system.name,
@@ -230,6 +230,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["speed", "score"])
     parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--patience", type=float, default=3, help="a peer gets this many times impala-rl's time")
     parser.add_argument("--seeds", nargs="+", default=["701", "702", "703"], help="of impala-rl's runs to a score")
     parser.add_argument("--folder", type=Path, default=Path("runs/peers"))
@@ -238,7 +239,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
     for game in GAMES if options.only != "score" else ():
-        speed(Arena(options.folder), game, options.seconds)
+        speed(Arena(options.folder), game, options.seconds, options.turns)
         print()
     if options.only != "speed":
         score(Arena(options.folder), options.chart, options.patience, options.seeds, options.settings)
