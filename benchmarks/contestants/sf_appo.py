@@ -5,6 +5,7 @@ from common import read_options, report
 from sample_factory.algo.runners.runner import Runner
 from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
 from sample_factory.train import make_runner
+from sf_common import base_settings
 from sf_examples.atari.train_atari import parse_atari_args, register_atari_components
 
 register_v0_v4_envs()  # Under Sample Factory's older Gymnasium, importing ale-py does not.
@@ -19,16 +20,8 @@ def on_trained(runner: Runner, message: dict, policy: int) -> None:
 if __name__ == "__main__":
     options = read_options()
     mode, workers, envs = options.workers.split(",")
-    settings = {
-        "env": f"atari_{options.env.lower()}",
-        "device": "cpu",
-        "seed": options.seed,
-        "train_dir": options.run,
-        "serial_mode": mode == "serial",
-        "async_rl": mode == "async",
-        "num_workers": workers,
+    settings = base_settings(options, mode, workers) | {
         "num_envs_per_worker": envs,
-        "set_workers_cpu_affinity": False,
     }
     if not options.recommended:
         batches = int(workers) * int(envs) * 128 // 256

@@ -4,6 +4,7 @@ from common import read_options, report
 from gymnasium.vector import VectorEnv
 from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
 from sample_factory.train import make_runner
+from sf_common import base_settings
 from sf_examples.envpool.atari.train_envpool_atari import parse_atari_args, register_atari_components
 
 VectorEnv.closed = True  # EnvPool expects a newer Gymnasium to declare it. Only `close` reads it.
@@ -11,16 +12,8 @@ VectorEnv.closed = True  # EnvPool expects a newer Gymnasium to declare it. Only
 if __name__ == "__main__":
     options = read_options()
     mode, workers, envs = options.workers.split(",")
-    settings = {
-        "env": f"atari_{options.env.lower()}",
-        "device": "cpu",
-        "seed": options.seed,
-        "train_dir": options.run,
-        "serial_mode": mode == "serial",
-        "async_rl": mode == "async",
-        "num_workers": workers,
+    settings = base_settings(options, mode, workers) | {
         "env_agents": envs,
-        "set_workers_cpu_affinity": False,
         "num_epochs": 1,
         "num_batches_per_epoch": int(workers) * int(envs) * 128 // 256,
     }
