@@ -20,9 +20,10 @@ from impala import machine
 from impala.build.parts import weights_snapshot
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
-from impala.launch import session
+from impala.launch import serial, session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
+from impala.learner.batching import Arrival, Entry
 from impala.learner.feed import Snapshot
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
@@ -35,7 +36,13 @@ def train(request: Request, lag: int) -> tuple[float, float]:
         snapshot, line = weights_snapshot(*parts), deque(maxlen=lag + 1)
         return lambda: line.append(snapshot()) or line[0]
 
-    with mock.patch.object(session, "weights_snapshot", late_snapshot):
+    def late_arrival(actor: str, entries: list[Entry], version: float) -> Arrival:
+        return Arrival(actor, entries, max(0, version - lag))
+
+    with (
+        mock.patch.object(session, "weights_snapshot", late_snapshot),
+        mock.patch.object(serial, "Arrival", late_arrival),
+    ):
         summary = train_with_actors(request._replace(began=time.monotonic()), actors=1, serial=True)
     episodes = [json.loads(line) for line in (request.run / "episodes.jsonl").read_text().splitlines()]
     overall = statistics.fmean([line["score"] for line in episodes], [line["length"] for line in episodes])

@@ -19,8 +19,8 @@ def vtrace(
     value: Tensor,  # [T+1, B]; the last row only bootstraps
     valid: Tensor | None = None,  # [T, B]; false from a final observation to the next episode's first
     lam: float = 1.0,
-    rho_max: float = 1.0,
-    c_max: float = 1.0,
+    rho_max: float | Tensor = 1.0,
+    c_max: float | Tensor = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Return V-trace's value targets and policy advantages, both [T, B] (Espeholt et al. 2018, section 4).
 
@@ -36,9 +36,10 @@ def vtrace(
     invalid, ratio, now = valid.logical_not(), log_ratio.exp(), value[:-1]
     rho = ratio.clamp(max=rho_max)
     delta = (rho * (reward + discount * value[1:] - now)).masked_fill_(invalid, 0)
-    trace = (discount * lam * ratio.clamp(max=c_max)).masked_fill_(invalid, 0)
+    onward = rho * discount
+    trace = (lam * (onward if c_max is rho_max else ratio.clamp(max=c_max) * discount)).masked_fill_(invalid, 0)
     gap = _sum_back(delta, trace)  # v − V
-    return now + gap, delta.addcmul(rho * discount, _next(gap)).masked_fill_(invalid, 0)
+    return now + gap, delta.addcmul(onward, _next(gap)).masked_fill_(invalid, 0)
 
 
 def _sum_back(term: Tensor, decay: Tensor) -> Tensor:

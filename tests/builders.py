@@ -45,9 +45,9 @@ class Rig:
         """Play an unroll, and return it as the learner would receive it."""
         return self.codec.decode(self.codec.signature, self.codec.encode(played(self.actor)))
 
-    def steps(self, unroll, frames=0):
+    def steps(self, unroll, frames=0, lag=0):
         """Train on it, and yield the figures of each gradient step."""
-        for _ in self.trainer.update(stored(unroll, self.layout, self.device), frames):
+        for _ in self.trainer.update(stored(unroll, self.layout, self.device), frames, lag):
             yield self.trainer.figures()
 
     def loss(self, unroll):

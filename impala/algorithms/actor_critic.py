@@ -33,7 +33,7 @@ def actor_critic_loss(
     value_loss = 0.5 * functional.mse_loss(agent.value.in_units(value), agent.value.in_units(target), reduction="none")
     entropy = agent.policy.entropy(logits)
     entropy_weight = settings.entropy_weight * entropy_boost
-    loss = policy_loss + settings.value_weight * value_loss - entropy_weight * entropy
+    loss = policy_loss.add(value_loss, alpha=settings.value_weight) - entropy_weight * entropy
     terms = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "value_target": target}
     with torch.no_grad():
         # The divergence from the behaviour policy, by an estimate that is never negative (Schulman 2020).

@@ -40,6 +40,9 @@ class Algorithm(nn.Module):
     def begin_batch(self, frames: int) -> None:
         """Called before each batch, with the frames trained on so far."""
 
+    def allow_for_lag(self, staleness: float) -> None:
+        """Called before each batch under `optim.follow_lag`: with 0 if it is fresh, and up to 1 if it is stale."""
+
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         """Return the loss and the figures to log, all [T, B]. The trainer leaves out the invalid transitions.
 

@@ -12,6 +12,11 @@ from impala.nets.agent import Agent
 from impala.returns import vtrace
 from impala.trajectory import Transitions, Unroll
 
+# A stale batch is far from the policy before any step is taken. Limits that suit a fresh one would then hold the policy
+# back, and cut every trace short.
+_STALE_REGION = 5  # The trust region's bounds are raised to this power.
+_STALE_CLIPS = 1.25  # And V-trace's clips are this many times as high.
+
 
 class ImpalaSettings(ActorCriticSettings):
     lam: float = default("loss.lam", ge=0, le=1)
@@ -35,14 +40,22 @@ class Impala(Algorithm):
     defaults = algorithm_defaults("impala")
 
     boost: torch.Tensor
+    _region_power: torch.Tensor
+    _clip_factor: torch.Tensor
 
     def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
         super().__init__(agent, settings)
-        self.register_buffer("boost", torch.ones(()), persistent=False)
+        for name in ("boost", "_region_power", "_clip_factor"):
+            self.register_buffer(name, torch.ones(()), persistent=False)
 
     def begin_batch(self, frames: int) -> None:
         remaining = max(0.0, 1 - frames / self.settings.boost_frames)
         self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
+
+    def allow_for_lag(self, staleness: float) -> None:
+        self._region_power.fill_(1 + (_STALE_REGION - 1) * staleness)
+        is_held = self.settings.correction == "vtrace" and self.settings.trust_region > 0  # Or higher clips run away.
+        self._clip_factor.fill_(1 + (_STALE_CLIPS - 1) * staleness * is_held)
 
     def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
@@ -51,7 +64,8 @@ class Impala(Algorithm):
         log_prob = policy.log_prob(logits, moves.action)
         log_ratio = log_prob.detach() - policy.log_prob(moves.logits, moves.action)
         ratio = log_ratio.clamp(max=20).exp()
-        deviation = ratio - 1
+        rho_max = self._clip_factor * settings.rho_max
+        c_max = rho_max if settings.c_max == settings.rho_max else self._clip_factor * settings.c_max
 
         target, advantage = vtrace(
             log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
@@ -60,18 +74,19 @@ class Impala(Algorithm):
             output.value,
             moves.valid,
             settings.lam,
-            settings.rho_max,
-            settings.c_max,
+            rho_max,
+            c_max,
         )
         if settings.correction == "one-step":
-            advantage = advantage * ratio.clamp(max=settings.rho_max)
+            advantage = advantage * ratio.clamp(max=rho_max)
         elif settings.correction == "epsilon":
             log_prob = torch.log(log_prob.exp() + 1e-6)
         elif settings.correction == "vtrace" and settings.trust_region:
             # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
+            deviation = (log_ratio / self._region_power).expm1_()
             advantage = advantage * (deviation * advantage.sign() <= settings.trust_region)
 
-        cut = (ratio - settings.rho_max).relu_()  # Its mean is the share of the importance weight that the clip takes.
-        figures = {"ratio": ratio, "ratio_deviation": deviation.abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
+        cut = (ratio - rho_max).relu_()  # Its mean is the share of the importance weight that the clip takes.
+        figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
         terms = logits, value, log_prob * -advantage, target, log_ratio
         return actor_critic_loss(self.agent, settings, *terms, self.boost, **figures)

@@ -26,15 +26,23 @@ class Joystick:
     """The optimiser is given `stand_ins` in the place of the head's parameters. They are zero between steps."""
 
     def __init__(self, names: Sequence[str], head: dict[str, Tensor], device: torch.device) -> None:
-        self._mix = mixing(names).to(device)
+        mix = mixing(names).to(device)
+        # Gradients keep their size whether mixed or not, so that the optimiser's memory of it holds as the lag varies.
+        self._full = torch.stack([mix / mix.square().sum(1).mean().sqrt(), mix])
+        self._plain, self._mixes = torch.eye(len(names), device=device), self._full.clone()
+        self._of_gradients, self._of_steps = self._mixes
         self.stand_ins = {name: torch.zeros_like(parameter) for name, parameter in head.items()}
         self._pairs = list(zip(head.values(), self.stand_ins.values(), strict=True))
 
+    def allow_for_lag(self, staleness: float) -> None:
+        """Longer steps carry the policy further from the one that played a stale batch, so those get plain ones."""
+        torch.lerp(self._full, self._plain, staleness, out=self._mixes)
+
     def lend_gradients(self) -> None:
         for parameter, stand_in in self._pairs:
-            stand_in.grad = self._mix @ cast(Tensor, parameter.grad)
+            stand_in.grad = self._of_gradients @ cast(Tensor, parameter.grad)
 
     def collect_steps(self) -> None:
         for parameter, stand_in in self._pairs:
-            parameter.add_(self._mix @ stand_in)
+            parameter.add_(self._of_steps @ stand_in)
             stand_in.zero_()

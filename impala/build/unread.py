@@ -13,10 +13,15 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     is_segment_used = model.core == "none" or config.optim.segment == config.optim.lstm_segment
+    may_follow = loss.get("trust_region") or config.optim.joystick
     needs = {  # By how the keys begin.
         ("atari.",): (layout.is_atari, "an Atari game"),
         _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
         ("optim.joystick",): (layout.joystick, "an Atari game's screen and actions, with no wrapper"),
+        ("optim.follow_lag",): (
+            may_follow or not config.optim.follow_lag,
+            "a --loss.trust-region, or --optim.joystick",
+        ),
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
         ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
         ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),

@@ -104,6 +104,8 @@ class OptimConfig(Section):
     """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
     joystick: bool = default("optim.joystick")
     """On Atari, take longer steps on the policy's head, and share them among actions with a direction in common."""
+    follow_lag: bool = default("optim.follow_lag")
+    """As the lag rises from 2 to 6, widen `impala`'s trust region and V-trace's clips, and fade the joystick out."""
     cuda_graph: bool = default("optim.cuda_graph")
     """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Protocol
 
 from impala.errors import Diverged, RunError
@@ -59,7 +60,8 @@ def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, vers
                 proof.add(contributions)
                 feed.skip()
             else:
-                for _ in (feed if isinstance(feed, Leader) else trainer).update(batch, run.progress.frames):
+                lag = fmean(part.lag for part in contributions)
+                for _ in (feed if isinstance(feed, Leader) else trainer).update(batch, run.progress.frames, lag):
                     run.report_if_due()
                     if stopping.is_interrupted():  # A whole update can outlast the time that a supervisor allows.
                         break

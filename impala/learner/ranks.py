@@ -34,9 +34,9 @@ class _Rank:
         self._held = self._held or self._feed.take(wait=is_fed or may_wait)
         return [self._held and self._held[1], is_fed, self._feed.count_actors()]
 
-    def _train(self, frames: int, learners: int) -> None:
+    def _train(self, frames: int, lag: float, learners: int) -> None:
         self._group.has_data, self._group.learners = self._held is not None, learners
-        list(self._trainer.update(self._held[0] if self._held else self._blank, frames))
+        list(self._trainer.update(self._held[0] if self._held else self._blank, frames, lag))
 
 
 class Leader(_Rank):
@@ -75,11 +75,11 @@ class Leader(_Rank):
             return None
         return self._blank, [_contribution(part) for parts in held for part in parts or ()]
 
-    def update(self, _: Batch, frames: int) -> Iterator[None]:
+    def update(self, _: Batch, frames: int, lag: float) -> Iterator[None]:
         """It yields only at its end, for the others could not follow it out of the middle."""
-        self._tell("train", frames, self._holders, self._trainer.ramp)
+        self._tell("train", frames, lag, self._holders, self._trainer.ramp)
         try:
-            self._train(frames, self._holders)
+            self._train(frames, lag, self._holders)
         except BaseException:
             self._group.is_broken = True
             raise
@@ -137,9 +137,9 @@ class Follower(_Rank):
                     except (RunError, UsageError) as error:
                         reply = str(error)
                     group.send(0, reply)
-                case ["train", frames, learners, ramp]:
+                case ["train", frames, lag, learners, ramp]:
                     trainer.ramp = tuple(ramp)
-                    self._train(frames, learners)
+                    self._train(frames, lag, learners)
                 case ["publish", version, is_reset]:
                     if is_reset:
                         trainer.restore(group.copy_from_first(trainer.state()))

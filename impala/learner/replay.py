@@ -7,7 +7,7 @@ import numpy as np
 
 from impala.config.schema import Config
 from impala.errors import UsageError
-from impala.learner.store import Batch
+from impala.learner.store import Batch, Store
 
 
 def deliveries_held(config: Config, frame_skip: int, delivery_bytes: int) -> int:
@@ -28,7 +28,7 @@ def _leaving(config: Config) -> int:
 
 class Replay:
     def __init__(self, config: Config, random: np.random.Generator) -> None:
-        self._envs, self._random = config.fleet.envs, random
+        self._envs, self._fresh, self._random = config.fleet.envs, config.fleet.batch, random
         self._count = math.ceil(config.replay.ratio * config.fleet.batch)
         self._leaving = _leaving(config)
         self._drawable = 0  # How many of the newest deliveries.
@@ -36,6 +36,11 @@ class Replay:
 
     def forget(self) -> None:
         self._drawable = 0
+
+    def added_lag(self, store: Store) -> float:
+        """What stored unrolls add to a batch's mean lag once the store is full. It is the same for every learner."""
+        batches = (store.spare - self._leaving) * self._envs / self._fresh
+        return batches / 2 * self._count / (self._count + self._fresh)
 
     def mix(self, batch: Batch, is_real: bool = True) -> Batch:
         """Keep a fresh batch, and return it with stored unrolls beside it: always as many, for a step's shapes."""

@@ -76,6 +76,11 @@ class GradientStep:
             means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
             return Figures(tuple(figures), torch.cat([self.pool.sum(means), *norms]))
 
+    def allow_for_lag(self, staleness: float) -> None:
+        self._algorithm.allow_for_lag(staleness)
+        if self._joystick:
+            self._joystick.allow_for_lag(staleness)
+
     def transitions(self, unroll: Unroll) -> Transitions:
         settings = self._algorithm.settings
         moves = unroll.transitions(settings.discount)

@@ -22,6 +22,7 @@ from impala.soundness import check_sound
 from impala.trajectory import segment_count
 
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
+_FRESH_LAG, _STALE_LAG = 2, 6
 _VALUE_MEAN = "value_mean"  # Earlier releases saved none, and took the scale around zero.
 
 
@@ -50,11 +51,14 @@ class Trainer:
             if isinstance(getattr(part, "pool", None), Pool):
                 vars(part)["pool"] = pool
 
-    def update(self, batch: Batch, frames: int) -> Iterator[None]:
-        """Train on a batch, given the frames trained on before it. Yields after each gradient step."""
+    def update(self, batch: Batch, frames: int, lag: float = 0.0) -> Iterator[None]:
+        """Train on a batch, given the frames trained on before it, and its lag. Yields after each gradient step."""
         with self.stages.timing("gather"):
             self.agent.observe(batch.store.gather(self._sample(batch)))
             minibatches = self.deal(self._replay.mix(batch, self.step.pool.has_data) if self._replay else batch)
+        if self._optim.follow_lag:
+            lag += self._replay.added_lag(batch.store) if self._replay else 0
+            self.step.allow_for_lag(min(1.0, max(0.0, (lag - _FRESH_LAG) / (_STALE_LAG - _FRESH_LAG))))
         self.algorithm.begin_batch(frames)
         self.lr = self._rate(frames)
         self.step.lr.fill_(self.lr)

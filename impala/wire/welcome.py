@@ -30,8 +30,8 @@ def beyond_protocol_1(config: Config, layout: Layout) -> str | None:
 
 def config_for_actors(config: Config, layout: Layout) -> str:
     """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
-    unsent: dict[str, Any] = {"optim": {"cuda_graph", "joystick", "schedule"}, "model": {"initial_std"}}
-    unsent |= dict.fromkeys(("replay", "track"), True)
+    unsent: dict[str, Any] = {"replay": True, "track": True, "model": {"initial_std"}}
+    unsent["optim"] = {"cuda_graph", "follow_lag", "joystick", "schedule"}
     if not beyond_protocol_1(config, layout):
         unsent["optim"].add("lstm_segment")
         unsent["model"].add("width")

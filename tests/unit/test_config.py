@@ -258,7 +258,9 @@ def test_a_stored_config_is_completed_by_what_it_assumed_and_not_by_the_defaults
         ("--loss.correction none --loss.trust-region 0.3", "--loss.trust-region"),
         ("--env ALE/Pong-v5 --atari.screen-size 44 --curiosity icm --icm.bonus-weight 1", ""),
         ("--loss.correction none --model.core lstm", ""),
+        ("--algo ppo --optim.follow-lag", "--optim.follow-lag"),
         ("--preset gpu --model.core lstm", ""),
+        ("--preset paper", ""),
         (f"--config {RUN}/config.toml", ""),
     ],
 )

@@ -43,6 +43,24 @@ def test_it_changes_a_step_of_the_policys_head_and_of_nothing_else():
     assert rigs[0].trainer.state().keys() == rigs[1].trainer.state().keys()
 
 
+def test_gradients_keep_their_size_at_any_lag():
+    head = torch.zeros(len(NAMES), 10_000)
+    head.grad = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    joystick = Joystick(NAMES, {"head": head}, torch.device("cpu"))
+    for staleness in (0, 0.5, 1):
+        joystick.allow_for_lag(staleness)
+        joystick.lend_gradients()
+        assert joystick.stand_ins["head"].grad.std() == pytest.approx(1, abs=0.1)
+
+
+def test_a_stale_batch_gets_plain_steps():
+    rigs = [Rig("Boxing", optim={"joystick": on}, fleet={"unroll": 8}) for on in (True, False)]
+    unroll = rigs[0].unroll()
+    for rig in rigs:
+        list(rig.steps(unroll, lag=6))
+    torch.testing.assert_close(*(rig.agent.state_dict() for rig in rigs))
+
+
 @pytest.mark.parametrize(
     ("asked", "count", "last"),
     [

@@ -12,6 +12,7 @@ from impala.algorithms.muon import orthogonalize
 from impala.algorithms.optimizers import Adam, RMSProp, make_optimizer
 from impala.build.parts import make_trainer, weights_snapshot
 from impala.build.resolve import resolve
+from impala.config.defaults import merge
 from impala.config.schema import OptimConfig
 from impala.errors import RunError
 from impala.learner.store import stored
@@ -280,6 +281,35 @@ def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, rewa
     held, free = (figures(rig, unroll, trust_region=size) for size in (0.2, 0))
     assert held["policy_loss"] == (free["policy_loss"] if pushes else [0]) and free["policy_loss"] != [0]
     assert held["value_target"] == free["value_target"]
+
+
+@pytest.mark.parametrize(
+    ("lag", "settings", "clip", "most"),
+    [
+        (2, {}, 1, 1.2),
+        (4, {}, 1.125, 1.2**3),
+        (6, {}, 1.25, 1.2**5),
+        (50, {"loss": {"rho_max": 0.5}}, 0.625, 1.2**5),
+        (50, {"optim": {"follow_lag": False}}, 1, 1.2),
+        (50, {"loss": {"trust_region": 0}}, 1, None),
+    ],
+)
+def test_a_stale_batch_has_a_wider_trust_region_and_higher_clips(lag, settings, clip, most):
+    rig = rig_with_policy(0.5, **merge({"optim": {"follow_lag": True, "lr": 0}}, settings))
+
+    def step(ratio):
+        return next(rig.steps(unroll_of(rig, 0.5 / ratio, [1.0]), lag=lag))
+
+    assert step(10)["value_target"] == pytest.approx(clip)
+    if most:
+        assert step(0.99 * most)["policy_loss"] > 0 and step(1.01 * most)["policy_loss"] == 0
+
+
+def test_the_trace_of_a_stale_batch_has_the_higher_clip_too():
+    rig = rig_with_policy(0.5, loss={"discount": 1, "lam": 1, "c_max": 2})
+    rig.trainer.step.allow_for_lag(1)
+    _, terms = rig.loss(unroll_of(rig, 0.05, [0.0, 1.0]))
+    assert terms["value_target"].flatten().tolist() == pytest.approx([2.5 * 1.25, 1.25])
 
 
 def test_the_rate_falls_with_the_root_of_the_frames_and_with_the_schedule():

@@ -12,6 +12,7 @@ from torch import distributed
 from impala.build.parts import for_one_rank, make_trainer
 from impala.learner.group import Group
 from impala.learner.ranks import Follower, Leader
+from impala.learner.step import GradientStep
 from impala.learner.store import Batch, stored
 from impala.learner.usher import Usher
 from impala.wire.messages import Hello, Redirect
@@ -94,11 +95,12 @@ def test_what_cannot_be_shared_is_refused(cli, tmp_path, monkeypatch, flags, why
     assert code == 2 and why in err and not (tmp_path / "run").exists()
 
 
-def test_when_rank_0_goes_back_in_the_middle_of_an_update_so_do_the_others():
-    rig, store = Rig("CartPole-v1", **WHOLE), distributed.HashStore()
+@contextlib.contextmanager
+def led(rig):
+    """Yield rank 0, which has the rig's trainer, and the trainer of a rank that follows it."""
+    store = distributed.HashStore()
     batch, other = stored(rig.unroll(), rig.layout, rig.device), make_trainer(rig.config, rig.layout, rig.device)
     feed = mock.Mock(store=batch.store, take=lambda wait: (batch, []), has_players=lambda: True, count_actors=lambda: 1)
-    saved = {name: value.clone() for name, value in rig.trainer.state().items()}
 
     def group(rank):
         return Group(store, rank, 2, "127.0.0.1", rig.device, patience=30)
@@ -107,8 +109,23 @@ def test_when_rank_0_goes_back_in_the_middle_of_an_update_so_do_the_others():
         following = threads.submit(lambda: Follower(group(1), other, feed, 4).follow(lambda: False))
         leader = Leader(group(0), rig.trainer, feed, 4, None)
         leader.publish(0)
-        next(leader.update(leader.take()[0], 0))  # This is where a report finds that training has diverged.
+        yield leader, other
+        leader.end(run_is_over=True)
+    assert following.result()
+
+
+def test_when_rank_0_goes_back_in_the_middle_of_an_update_so_do_the_others():
+    rig = Rig("CartPole-v1", **WHOLE)
+    saved = {name: value.clone() for name, value in rig.trainer.state().items()}
+    with led(rig) as (leader, other):
+        next(leader.update(leader.take()[0], 0, 0))  # This is where a report finds that training has diverged.
         rig.trainer.restore(saved)
         leader.publish(1)
-        leader.end(run_is_over=True)
-    assert following.result() and all(torch.equal(value, saved[name]) for name, value in other.state().items())
+    assert all(torch.equal(value, saved[name]) for name, value in other.state().items())
+
+
+def test_every_rank_allows_for_the_lag_of_the_whole_batch():
+    rig = Rig("CartPole-v1", fleet=WHOLE["fleet"], optim={"follow_lag": True})
+    with mock.patch.object(GradientStep, "allow_for_lag") as allow, led(rig) as (leader, _):
+        list(leader.update(leader.take()[0], 0, 3))
+    assert allow.call_args_list == [mock.call(0.25)] * 2

@@ -1,6 +1,7 @@
 """Stored unrolls join later batches, and stay within their memory."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 import impala
 from impala.algorithms.impala import Impala
 from impala.build.parts import make_loader
+from impala.launch import serial
+from impala.learner.batching import Arrival
 from impala.learner.replay import Replay
 from impala.learner.store import Batch
 from tests.builders import Rig, toy
@@ -64,3 +67,14 @@ def test_going_back_to_a_checkpoint_forgets_the_unrolls_that_may_have_caused_it(
         rig.agent.value.adaptive = False
         list(rig.trainer.update(Batch(store, np.array(slots)), 0))
     assert rig.trainer.figures()["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("ratio", "lag", "staleness"), [(0, 0, 0), (0, 3, 0.25), (1, 0, 0.5), (1, 1, 0.75), (3, 9, 1)])
+def test_the_age_of_stored_unrolls_adds_to_the_actors_lag(tmp_path, monkeypatch, ratio, lag, staleness):
+    monkeypatch.setattr(serial, "Arrival", lambda actor, entries, version: Arrival(actor, entries, version - lag))
+    # Sixteen batches are kept, so a stored unroll is about eight old.
+    settings = {"env": toy("Counter"), "frames": 1, "fleet": {"unroll": 8, "envs": 2, "batch": 4}}
+    config = impala.Config(replay={"ratio": ratio, "frames": 16 * 32}, optim={"follow_lag": True}, **settings)
+    with mock.patch.object(Impala, "allow_for_lag") as allow:
+        impala.train(config, run=tmp_path, serial=True)
+    allow.assert_called_with(staleness)
