@@ -3,10 +3,12 @@
     python benchmarks/lag.py --env CartPole-v1 --frames 100k --seeds 1 2 3 4 5
 
 Each run is serial, and its actor gets the weights exactly so many batches late. It takes the options of `impala train`.
-Runs that are already in the folder are only read.
+Runs without V-trace have no trust region either; `--loss.trust-region 0` takes it from both. Runs that are
+already in the folder are only read.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -20,11 +22,12 @@ from impala import machine
 from impala.build.parts import weights_snapshot
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
-from impala.launch import serial, session
+from impala.launch import session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
-from impala.learner.batching import Arrival, Entry
 from impala.learner.feed import Snapshot
+from impala.learner.store import Batch
+from impala.learner.trainer import Trainer
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 
@@ -36,12 +39,13 @@ def train(request: Request, lag: int) -> tuple[float, float]:
         snapshot, line = weights_snapshot(*parts), deque(maxlen=lag + 1)
         return lambda: line.append(snapshot()) or line[0]
 
-    def late_arrival(actor: str, entries: list[Entry], version: float) -> Arrival:
-        return Arrival(actor, entries, max(0, version - lag))
+    def late_update(trainer: Trainer, batch: Batch, frames: int, _: float) -> Iterator[None]:
+        return update(trainer, batch, frames, min(lag, next(updates)))
 
+    update, updates = Trainer.update, itertools.count()
     with (
         mock.patch.object(session, "weights_snapshot", late_snapshot),
-        mock.patch.object(serial, "Arrival", late_arrival),
+        mock.patch.object(Trainer, "update", late_update),
     ):
         summary = train_with_actors(request._replace(began=time.monotonic()), actors=1, serial=True)
     episodes = [json.loads(line) for line in (request.run / "episodes.jsonl").read_text().splitlines()]
@@ -65,7 +69,7 @@ def main() -> None:
 
     def jobs(lag: int, correction: str) -> Iterator[tuple[Request, int]]:
         for seed in options.seeds:
-            settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction, "trust_region": 0}})
+            settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction}})
             yield request._replace(settings=settings, run=options.folder / f"{lag} {correction} {seed}"), lag
 
     headings = [f"{name}, {when}" for name in CORRECTIONS.values() for when in ("over the run", "at its end")]

@@ -26,10 +26,10 @@ class Joystick:
     """The optimiser is given `stand_ins` in the place of the head's parameters. They are zero between steps."""
 
     def __init__(self, names: Sequence[str], head: dict[str, Tensor], device: torch.device) -> None:
-        mix = mixing(names).to(device)
-        # Gradients keep their size whether mixed or not, so that the optimiser's memory of it holds as the lag varies.
-        self._full = torch.stack([mix / mix.square().sum(1).mean().sqrt(), mix])
-        self._plain, self._mixes = torch.eye(len(names), device=device), self._full.clone()
+        self._full, plain = mixing(names).to(device), torch.eye(len(names), device=device)
+        # Gradients have one size whether mixed or not, so that the optimiser's memory of it holds as the lag varies.
+        self._plain = torch.stack([plain * self._full.square().sum(1).mean().sqrt(), plain])
+        self._mixes = self._full.repeat(2, 1, 1)
         self._of_gradients, self._of_steps = self._mixes
         self.stand_ins = {name: torch.zeros_like(parameter) for name, parameter in head.items()}
         self._pairs = list(zip(head.values(), self.stand_ins.values(), strict=True))

@@ -13,7 +13,8 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     is_segment_used = model.core == "none" or config.optim.segment == config.optim.lstm_segment
-    may_follow = loss.get("trust_region") or config.optim.joystick
+    is_vtrace = loss.get("correction", "vtrace") == "vtrace"
+    may_follow = (is_vtrace and loss.get("trust_region")) or (config.optim.joystick and layout.joystick)
     needs = {  # By how the keys begin.
         ("atari.",): (layout.is_atari, "an Atari game"),
         _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
@@ -32,7 +33,7 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
         ("model.layer_norm",): (model.torso in ("shallow", "nature", "deep"), "the torso shallow, nature or deep"),
         ("model.skip_unchanged",): (model.torso in ("shallow", "nature"), "the torso shallow or nature"),
         ("loss.double",): (config.algo != "sarsa", "an agent that takes the best next action"),
-        ("loss.trust_region",): (loss.get("correction", "vtrace") == "vtrace", "--loss.correction vtrace"),
+        ("loss.trust_region",): (is_vtrace, "--loss.correction vtrace"),
         ("loss.boost_frames",): (loss.get("entropy_boost") != 1, "a --loss.entropy-boost above 1"),
     }
     defaults = flatten(usual)

@@ -259,6 +259,7 @@ def test_a_stored_config_is_completed_by_what_it_assumed_and_not_by_the_defaults
         ("--env ALE/Pong-v5 --atari.screen-size 44 --curiosity icm --icm.bonus-weight 1", ""),
         ("--loss.correction none --model.core lstm", ""),
         ("--algo ppo --optim.follow-lag", "--optim.follow-lag"),
+        ("--env CartPole-v1 --optim.follow-lag --loss.correction none", "--optim.follow-lag"),
         ("--preset gpu --model.core lstm", ""),
         ("--preset paper", ""),
         (f"--config {RUN}/config.toml", ""),

@@ -47,14 +47,17 @@ def test_gradients_keep_their_size_at_any_lag():
     head = torch.zeros(len(NAMES), 10_000)
     head.grad = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
     joystick = Joystick(NAMES, {"head": head}, torch.device("cpu"))
+    size = (mixing(NAMES) @ head.grad).std().item()
     for staleness in (0, 0.5, 1):
         joystick.allow_for_lag(staleness)
         joystick.lend_gradients()
-        assert joystick.stand_ins["head"].grad.std() == pytest.approx(1, abs=0.1)
+        assert joystick.stand_ins["head"].grad.std() == pytest.approx(size, rel=0.1)
 
 
 def test_a_stale_batch_gets_plain_steps():
-    rigs = [Rig("Boxing", optim={"joystick": on}, fleet={"unroll": 8}) for on in (True, False)]
+    rigs = [
+        Rig("Boxing", optim={"joystick": on, "eps": 1e-12, "passes": 1}, fleet={"unroll": 8}) for on in (True, False)
+    ]
     unroll = rigs[0].unroll()
     for rig in rigs:
         list(rig.steps(unroll, lag=6))
