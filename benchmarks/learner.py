@@ -87,7 +87,7 @@ def record(request: Request, path: Path) -> None:
 def without_updates(pace: float = math.inf) -> Iterator[None]:
     """Instead of training, sleep for as long as a device of `pace` frames/s would take."""
 
-    def update(trainer: Trainer, batch: Batch, _: int) -> Iterator[None]:
+    def update(trainer: Trainer, batch: Batch, *_: float) -> Iterator[None]:
         time.sleep(batch.store.steps * len(batch.slots) * trainer.agent.layout.frame_skip / pace)
         return iter(())
 

@@ -41,7 +41,7 @@ class Sleeper(Impala):
         Trainer.update = sleep_and_sum
 
 
-def sleep_and_sum(trainer: Trainer, batch: Batch, _: int) -> Iterator[None]:
+def sleep_and_sum(trainer: Trainer, batch: Batch, *_: float) -> Iterator[None]:
     time.sleep(batch.store.steps * len(batch.slots) * trainer.agent.layout.frame_skip / float(os.environ["PACE"]))
     trainer.step.pool.sum(trainer.step._gradients[0][0])
     return iter(())

@@ -215,8 +215,8 @@ def test_a_learner_that_was_stopped_a_while_blames_no_token(train, run):
 def test_with_real_actors_a_run_goes_back_from_a_ruin_and_its_callback_can_stop_it(run, monkeypatch, caplog):
     update, rows = Trainer.update, []
 
-    def ruining(self, batch, frames):
-        yield from update(self, batch, frames)
+    def ruining(self, batch, frames, lag):
+        yield from update(self, batch, frames, lag)
         if frames > 2000 and not rows:
             rows.append(self.agent.policy.linear.weight.data.fill_(1e30))
 

@@ -127,7 +127,8 @@ def test_a_centred_value_reaches_a_far_mean_return_in_a_hundred_steps():
 
 
 def test_popart_follows_the_mean_and_deviation_of_all_that_it_has_seen():
-    head, targets = Value(3, adaptive=True, centered=False), torch.randn(5, 7, 2) * torch.arange(1.0, 6).view(5, 1, 1)
+    noise = torch.randn(5, 7, 2, generator=torch.Generator().manual_seed(0))  # Some draws reach the scale's floor.
+    head, targets = Value(3, adaptive=True, centered=False), noise * torch.arange(1.0, 6).view(5, 1, 1)
     for target in targets + 4:
         head.rescale(target)
     torch.testing.assert_close((head.mean, head.scale), (targets.mean() + 4, targets.std(correction=0)))

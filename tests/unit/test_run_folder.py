@@ -69,9 +69,9 @@ def test_the_folder_holds_what_scripts_rely_on(run):
 def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
     starts, update = [], Trainer.update
 
-    def spy(self, batch, frames):
+    def spy(self, batch, frames, lag):
         starts.append((frames, {name: value.clone() for name, value in self.state().items()}))
-        steps = list(update(self, batch, frames))
+        steps = list(update(self, batch, frames, lag))
         starts[-1] += (self.step.lr.item(),)
         yield from steps
         if len(starts) == 5:
