@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import impala
-from impala.algorithms import ALGORITHMS
-from impala.policy.evaluate import evaluate
+from impala.algorithms.registry import ALGORITHMS
+from impala.evaluation.play import evaluate
 
 SUITES = {
     "classic": [f"--env {env} --algo {algo}" for env in ("CartPole-v1", "Acrobot-v1") for algo in ALGORITHMS],

@@ -9,7 +9,7 @@ import logging
 import tempfile
 
 import impala
-from impala.policy.evaluate import evaluate
+from impala.evaluation.play import evaluate
 
 # With the defaults, even a rate of 0.02 seldom collapses.
 UNGUARDED = {"loss": {"trust_region": 0}, "fleet": {"unroll": 32}}

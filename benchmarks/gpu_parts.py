@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from impala.startup import importing
+from impala.system.startup import importing
 
 with importing():
     import numpy as np
@@ -24,15 +24,15 @@ with importing():
     import torch
     from learner import Swarm, measure, record
 
-    from impala import machine
-    from impala.build.parts import make_actor, make_loader, make_trainer
+    from impala.build.factories import make_actor, make_loader, make_trainer
     from impala.build.resolve import resolve
     from impala.cli.run_options import add_run_options, read_request
     from impala.config.defaults import merge
     from impala.errors import UsageError
     from impala.launch.learner import train_with_actors
     from impala.launch.session import Request
-    from impala.learner.store import Batch
+    from impala.learner.data.buffer import Batch
+    from impala.system import machine
 
 TOP_KERNELS = 20
 PROFILED_UPDATES = 3
@@ -70,7 +70,7 @@ def tests(job: Job) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
         flags = ["-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}", "-k", chosen]
-        command = [sys.executable, "-m", "pytest", "tests/system/test_gpu.py", *flags]
+        command = [sys.executable, "-m", "pytest", "tests/end_to_end/test_gpu.py", *flags]
         env = os.environ | {"IMPALA_TEST_DEVICE": job.device}
         code = subprocess.run(command, cwd=Path(__file__).parents[1], env=env).returncode
         cases = list(ElementTree.parse(report).iter("testcase"))

@@ -18,16 +18,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-from impala import machine
-from impala.build.parts import weights_snapshot
+from impala.build.factories import weights_snapshot
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
+from impala.fleet.feed import Snapshot
 from impala.launch import session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
-from impala.learner.feed import Snapshot
-from impala.learner.store import Batch
-from impala.learner.trainer import Trainer
+from impala.learner.data.buffer import Batch
+from impala.learner.learner import Trainer
+from impala.system import machine
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 

@@ -28,16 +28,16 @@ import psutil
 import torch
 from processes import kill_tree
 
-from impala import machine
-from impala.build.parts import make_actor
+from impala.build.factories import make_actor
 from impala.build.resolve import resolve
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.launch.learner import serve
 from impala.launch.session import Request
-from impala.learner.store import Batch
-from impala.learner.trainer import Trainer
-from impala.report import Status
+from impala.learner.data.buffer import Batch
+from impala.learner.learner import Trainer
+from impala.stats import Status
+from impala.system import machine
 from impala.wire.address import Address
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 
@@ -108,7 +108,7 @@ def measure(request: Request, recording: Path, swarm: Swarm, seconds: float, war
     token, started = new_token(), []
 
     def start_swarm(address: Address) -> None:
-        command = [sys.executable, Path(__file__).with_name("replay.py"), address, recording, *swarm]
+        command = [sys.executable, Path(__file__).with_name("fake_actors.py"), address, recording, *swarm]
         started.append(psutil.Popen(list(map(str, command)), env=os.environ | {TOKEN_VARIABLE: token}))
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as watcher:

@@ -25,8 +25,8 @@ from impala.algorithms.impala import Impala
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.config.units import parse_count
-from impala.learner.store import Batch
-from impala.learner.trainer import Trainer
+from impala.learner.data.buffer import Batch
+from impala.learner.learner import Trainer
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 
 HERE = Path(__file__).parent

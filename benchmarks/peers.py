@@ -26,7 +26,7 @@ import psutil
 from curves import draw
 from processes import kill_tree, memory
 
-from impala import machine
+from impala.system import machine
 
 WARM_UP = 4.0  # Seconds after the first trained frame that do not count.
 GAMES = ("Pong", "BeamRider")  # A still screen, and a busy one. The runs to a score are on the first.

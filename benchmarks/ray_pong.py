@@ -16,7 +16,7 @@ from ray_nodes import HEAD, Nodes
 
 from impala.wire.keys import TOKEN_VARIABLE
 
-ACTOR = "impala.launch.actor_process"
+ACTOR = "impala.actor.worker"
 PAGES = ["api/jobs/", *(f"api/v0/{kind}?detail=1" for kind in ("tasks", "workers", "runtime_envs", "placement_groups"))]
 PAGES += ["nodes?view=summary"]
 
@@ -48,7 +48,7 @@ def main() -> None:
         fetch = f"b''.join(urlopen(Request('http://127.0.0.1:8265/' + page, None, key)).read() for page in {PAGES})"
         key = "{'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']}"
         shown = cluster.ask(f"import os; from urllib.request import Request, urlopen; key = {key}; print({fetch})")
-        assert "impala.launch.cluster.node" in shown or '"play"' in shown, shown
+        assert "impala.launch.ray.node" in shown or '"play"' in shown, shown
         time.sleep(60)
         cluster.kill(nodes[1])
         print(f"A node killed: {await_three(time.monotonic())}", flush=True)

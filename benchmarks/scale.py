@@ -25,7 +25,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.units import parse_count
 from impala.launch.session import Request
-from impala.run.recorder import Recorder
+from impala.run.state import Recorder
 
 HEADINGS = "Actors", "Machines", "Frames/s", "Lag", "Fewest turns", "Mean turns", "MB/s sent", "Cores", "MB", "Files"
 HEADINGS += "Charts", "Seconds to load them"

@@ -27,10 +27,10 @@ from relay import Relay
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import impala
+from impala.checkpoints.format import Damaged, label, read_checkpoint
 from impala.errors import Diverged
-from impala.policy.evaluate import evaluate
-from impala.run.checkpoints import Damaged, label, read_checkpoint
-from impala.soundness import check_sound
+from impala.evaluation.play import evaluate
+from impala.learner.divergence import check_sound
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 
 INTERVAL = 30  # Seconds between checkpoints.

@@ -25,10 +25,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from impala.config.units import format_count, parse_count
-from impala.envs.atari_ids import parse_atari_id
+from impala.envs.atari.ids import parse_atari_id
+from impala.envs.multitask import human_normalized, human_ranges
 from impala.errors import UsageError
-from impala.tasks import human_normalized, human_ranges
-from impala.text import suggest
+from impala.system.text import suggest
 
 SUITE = ["boxing", "breakout", "qbert", "space_invaders", "ms_pacman", "gopher"]
 OURS = "impala-rl"

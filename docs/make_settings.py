@@ -3,9 +3,9 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from impala.algorithms import ALGORITHMS
 from impala.algorithms.base import Algorithm
 from impala.algorithms.impala import Impala
+from impala.algorithms.registry import ALGORITHMS
 from impala.cli.run_options import sections
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, flatten, merge
 from impala.config.schema import Config, Section

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from impala.algorithms.base import Algorithm
+    from impala.algorithms.vtrace import vtrace
     from impala.config.schema import Config
     from impala.launch.learner import train
     from impala.policy.load import load_policy
-    from impala.returns import vtrace
 
 __version__ = "0.1.0"
 __all__ = ["Algorithm", "Config", "load_policy", "train", "vtrace"]
@@ -19,7 +19,7 @@ _HOMES = {
     "load_policy": "impala.policy.load",
     "Config": "impala.config.schema",
     "train": "impala.launch.learner",
-    "vtrace": "impala.returns",
+    "vtrace": "impala.algorithms.vtrace",
 }
 
 

@@ -1,3 +1,3 @@
 import os
 
-os.environ.setdefault("IMPALA_TEST_CLOCK_SPEED", "4")  # Before anything imports impala.clock.
+os.environ.setdefault("IMPALA_TEST_CLOCK_SPEED", "4")  # Before anything imports impala.system.timeouts.

@@ -5,11 +5,11 @@ import json
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from impala.build.parts import make_actor, make_trainer, weights_snapshot
+from impala.build.factories import make_actor, make_trainer, weights_snapshot
 from impala.build.resolve import resolve
 from impala.config.defaults import merge
-from impala.learner.batching import summarize
-from impala.learner.store import stored
+from impala.learner.data.batcher import summarize
+from impala.learner.data.buffer import stored
 
 
 def toy(name):

@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from impala.cli import main
-from impala.processes import STOP_SIGNALS
+from impala.system.processes import STOP_SIGNALS
 
 gc.set_threshold(50_000)  # Or a tenth of the time goes to walking what torch and the tests have imported.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

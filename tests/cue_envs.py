@@ -215,7 +215,7 @@ def plus_one(env):
 
 def wrapped_breakout():
     from impala.config.schema import AtariConfig
-    from impala.envs.atari_single import AtariEnv
+    from impala.envs.atari.single import AtariEnv
 
     return gymnasium.Wrapper(AtariEnv("breakout", AtariConfig()))
 

@@ -16,10 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from impala.build.parts import make_loader, make_trainer
+from impala.build.factories import make_loader, make_trainer
 from impala.build.resolve import resolve
-from impala.learner.store import Batch
-from tests.system.harness import need
+from impala.learner.data.buffer import Batch
+from tests.end_to_end.harness import need
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.item, aten.nonzero, aten.masked_select, aten.is_nonzero, aten.equal}

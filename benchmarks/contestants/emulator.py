@@ -7,10 +7,10 @@ from multiprocessing.sharedctypes import Synchronized
 import numpy as np
 from common import SKIP, read_options, report
 
-from impala import machine
 from impala.config.schema import AtariConfig
-from impala.envs.atari import emulators
-from impala.envs.atari_ids import parse_atari_id
+from impala.envs.atari.ids import parse_atari_id
+from impala.envs.atari.vector import emulators
+from impala.system import machine
 
 ENVS = 16
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import psutil
 
-from impala import clock
 from impala.actor.channel import Noticeboard
 from impala.actor.process import ActorProcess
 from impala.errors import RunError, UsageError
-from impala.text import printable, safe_name
-from impala.throttle import ThrottledLog
+from impala.system import timeouts
+from impala.system.text import printable, safe_name
+from impala.system.throttle import ThrottledLog
 from impala.wire import messages as wire
 from impala.wire.address import Address
 from impala.wire.client import Link, LinkLost
@@ -44,7 +44,7 @@ class HostOptions(NamedTuple):
 
 def heartbeat_interval(timeout: float, has_work: bool) -> float:
     """Most of a large fleet is waiting for its turn, and need only show that it is there."""
-    return min(clock.HEARTBEAT_EVERY, timeout / 5) if has_work else timeout / 3
+    return min(timeouts.HEARTBEAT_EVERY, timeout / 5) if has_work else timeout / 3
 
 
 def supervised_command(learner: Address, actors: int, name: str) -> list[str]:
@@ -108,7 +108,7 @@ class Host:
                 if self._welcomed or (str(lost) != said and not lost.rejected):
                     log.info("waiting for a learner at %s: %s", address, said := str(lost))
             self._welcomed = False
-            time.sleep(clock.RECONNECT_AFTER)
+            time.sleep(timeouts.RECONNECT_AFTER)
             if self._is_interrupted():
                 break
         return

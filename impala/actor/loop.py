@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from impala.layout import STACK
-from impala.trajectory import Envs, Step, Unroll, push_frame
+from impala.spec import STACK
+from impala.unroll import Envs, Step, Unroll, push_frame
 
 
 class ActingAgent(Protocol):

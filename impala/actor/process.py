@@ -7,10 +7,10 @@ import socket
 from collections import deque
 from collections.abc import Iterator
 
-from impala import clock
 from impala.actor.channel import Noticeboard, Pipe
-from impala.processes import Child
-from impala.stopwatch import Stopwatch
+from impala.system import timeouts
+from impala.system.processes import Child
+from impala.system.stopwatch import Stopwatch
 from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Verdict, Welcome
 
 MAX_FAILURES = 4  # In a row, with no unroll between.
@@ -99,7 +99,7 @@ class ActorProcess:
         """End the process, to be restarted unless that is hopeless, and return what to tell the learner."""
         self.stop()
         self._failures += 1
-        self._start_at = now + clock.FIRST_BACKOFF * 2 ** (self._failures - 1)
+        self._start_at = now + timeouts.FIRST_BACKOFF * 2 ** (self._failures - 1)
         if verdict == "restarting" and self._failures >= MAX_FAILURES:
             verdict = "crashed"
         failure = Failure(actor=self.index, text=text, verdict=verdict)
@@ -127,7 +127,7 @@ class ActorProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = (theirs.fileno(), self._board.descriptor)
-            arguments = ["impala.launch.actor_process", *map(str, (self.index, *descriptors))]
+            arguments = ["impala.actor.worker", *map(str, (self.index, *descriptors))]
             child = Child(arguments, descriptors=descriptors)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)  # A whole job fits, so sending never waits.
         ours.setblocking(False)

@@ -5,9 +5,9 @@ The paper's workers shipped gradients; these ship unrolls. n is `optim.segment`.
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.algorithms.vtrace import lambda_return
 from impala.config.defaults import algorithm_defaults
-from impala.returns import lambda_return
-from impala.trajectory import Transitions, Unroll
+from impala.unroll import Transitions, Unroll
 
 
 class A3C(Algorithm):

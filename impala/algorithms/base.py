@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from impala.algorithms.vtrace import RewardClip
 from impala.config.defaults import Layer, default
 from impala.config.schema import Section
 from impala.nets.agent import Agent
-from impala.returns import RewardClip
-from impala.trajectory import Transitions, Unroll
+from impala.unroll import Transitions, Unroll
 
 Loss = tuple[Tensor, dict[str, Tensor]]
 

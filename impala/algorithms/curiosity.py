@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from impala.algorithms.base import Loss
 from impala.config.schema import IcmConfig, ModelConfig
 from impala.nets.agent import Agent
-from impala.nets.torsos import mlp, output_size, small
-from impala.trajectory import Transitions, Unroll
+from impala.nets.encoders import mlp, output_size, small
+from impala.unroll import Transitions, Unroll
 
 _HIDDEN = 256
 

@@ -6,11 +6,11 @@ import torch
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.algorithms.vtrace import vtrace
 from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
-from impala.returns import vtrace
-from impala.trajectory import Transitions, Unroll
+from impala.unroll import Transitions, Unroll
 
 # A stale batch is far from the policy before any step is taken. Limits that suit a fresh one would then hold the policy
 # back, and cut every trace short.

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from impala.algorithms.q_learning import QLearning
+from impala.algorithms.vtrace import lambda_return
 from impala.config.defaults import algorithm_defaults
-from impala.returns import lambda_return
-from impala.trajectory import Transitions
+from impala.unroll import Transitions
 
 
 class OneStepQ(QLearning):

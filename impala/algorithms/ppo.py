@@ -7,9 +7,9 @@ import torch
 
 from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
 from impala.algorithms.base import Algorithm, Loss
+from impala.algorithms.vtrace import lambda_return
 from impala.config.defaults import algorithm_defaults, default
-from impala.returns import lambda_return
-from impala.trajectory import Transitions, Unroll
+from impala.unroll import Transitions, Unroll
 
 _MAX_RATIO = 3.0
 

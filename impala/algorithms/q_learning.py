@@ -13,10 +13,10 @@ from torch import Tensor
 from impala.algorithms.base import Algorithm, Loss, LossSettings
 from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
-from impala.layout import ILLEGAL
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
-from impala.trajectory import Transitions, Unroll
+from impala.spec import ILLEGAL
+from impala.unroll import Transitions, Unroll
 
 
 class QSettings(LossSettings):

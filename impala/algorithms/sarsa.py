@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from impala.algorithms.q_learning import QLearning
-from impala.returns import lambda_return
-from impala.trajectory import Transitions
+from impala.algorithms.vtrace import lambda_return
+from impala.unroll import Transitions
 
 
 class Sarsa(QLearning):

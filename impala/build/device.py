@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from impala import machine
 from impala.errors import UsageError
+from impala.system import machine
 
 log = logging.getLogger(__name__)
 

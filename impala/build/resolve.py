@@ -10,22 +10,23 @@ from typing import NamedTuple
 
 import torch
 
-from impala import envs, machine
-from impala.algorithms import ALGORITHMS, find_algorithm
 from impala.algorithms.base import Algorithm
+from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.device import choose_device
-from impala.build.pace import paced
-from impala.build.sizes import check_sizes
-from impala.build.unread import unread
+from impala.build.memory import check_sizes
+from impala.config.batch_scaling import paced
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.layers import validate
 from impala.config.schema import Config, FleetConfig
+from impala.config.unused import unread
+from impala.envs import factory as envs
+from impala.envs.multitask import task_names
 from impala.errors import UsageError
-from impala.layout import Layout, Reading
-from impala.nets.torsos import TORSOS
-from impala.plugins import choose, require
-from impala.policy.video import check_can_film
-from impala.tasks import task_names
+from impala.evaluation.video import check_can_film
+from impala.nets.encoders import TORSOS
+from impala.spec import Layout, Reading
+from impala.system import machine
+from impala.system.plugins import choose, require
 
 log = logging.getLogger(__name__)
 

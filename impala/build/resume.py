@@ -4,15 +4,9 @@ import logging
 import os
 import re
 
-from impala import envs
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
-from impala.config.defaults import Layer, flatten, merge
-from impala.config.layers import read_layer, validate
-from impala.config.schema import Config
-from impala.errors import Diverged, UsageError
-from impala.layout import Input, Layout, Reading
-from impala.nets.agent import Agent
-from impala.run.checkpoints import (
+from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.format import (
     Checkpoint,
     agent_tensors,
     best_checkpoint,
@@ -20,10 +14,16 @@ from impala.run.checkpoints import (
     find_checkpoint,
     newest_checkpoint,
 )
-from impala.run.folder import RunFolder
-from impala.soundness import check_sound
-from impala.tasks import task_names
-from impala.text import one_line, user_path
+from impala.config.defaults import Layer, flatten, merge
+from impala.config.layers import read_layer, validate
+from impala.config.schema import Config
+from impala.envs import factory as envs
+from impala.envs.multitask import task_names
+from impala.errors import Diverged, UsageError
+from impala.learner.divergence import check_sound
+from impala.nets.agent import Agent
+from impala.spec import Input, Layout, Reading
+from impala.system.text import one_line, user_path
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from impala import __version__
 from impala.errors import Interrupted, RunError, UsageError
-from impala.launch.console import logging_to_stderr
-from impala.startup import importing
-from impala.text import one_line, printable, suggest
+from impala.system.console import logging_to_stderr
+from impala.system.startup import importing
+from impala.system.text import one_line, printable, suggest
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def _main(arguments: list[str] | None) -> int:
     if sys.platform == "win32":
         print("error: impala needs Linux; on Windows, run it in WSL (wsl --install)", file=sys.stderr)
         return 2
-    from impala.processes import on_stop_signals  # Only now, for it needs signals that Windows lacks.
+    from impala.system.processes import on_stop_signals  # Only now, for it needs signals that Windows lacks.
 
     began = time.monotonic()
     # Until a command has something to save, it just ends: an exception in the middle of importing torch can be lost.

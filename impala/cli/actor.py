@@ -7,12 +7,12 @@ import socket
 import time
 from pathlib import Path
 
-from impala import machine
 from impala.actor.host import Host, HostOptions
 from impala.cli.arguments import add_token_options, whole_number
 from impala.config.units import parse_duration
 from impala.errors import UsageError
-from impala.processes import StopSignals
+from impala.system import machine
+from impala.system.processes import StopSignals
 from impala.wire.address import DEFAULT_ADDRESS, Address
 from impala.wire.keys import TOKEN_VARIABLE, read_token, token_from_environment
 from impala.wire.messages import MAX_ACTORS_A_HOST

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from impala.config.layers import parse_value
 from impala.config.units import parse_count
 from impala.errors import UsageError
-from impala.text import user_path
+from impala.system.text import user_path
 from impala.wire.keys import TOKEN_VARIABLE
 
 

@@ -6,23 +6,23 @@ import os
 
 import torch
 
-from impala import envs
-from impala.apart import apart, output_to_stderr
+from impala.checkpoints.format import best_checkpoint, find_checkpoint
 from impala.cli.arguments import add_checkpoint_argument, add_env_arg_option, read_env_args, whole_number
 from impala.cli.tables import print_human, print_tasks
 from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
 from impala.config.schema import Config, EvalConfig
+from impala.envs import factory as envs
+from impala.envs.isolation import apart, output_to_stderr
+from impala.envs.multitask import Tasks, task_names
 from impala.errors import UsageError
-from impala.plugins import require
-from impala.policy.evaluate import evaluate, over_tasks
+from impala.evaluation.play import evaluate, over_tasks
+from impala.evaluation.video import Show, check_can_film, frames_a_second, video_file, window
 from impala.policy.load import Policy, find_task
-from impala.policy.video import Show, check_can_film, frames_a_second, video_file, window
-from impala.processes import interrupt, on_stop_signals
-from impala.report import Evaluation
-from impala.run.checkpoints import best_checkpoint, find_checkpoint
-from impala.tasks import Tasks, task_names
-from impala.text import user_path
+from impala.stats import Evaluation
+from impala.system.plugins import require
+from impala.system.processes import interrupt, on_stop_signals
+from impala.system.text import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

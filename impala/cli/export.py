@@ -4,10 +4,10 @@ import argparse
 import logging
 
 from impala.cli.arguments import add_checkpoint_argument
-from impala.plugins import require
 from impala.policy.export import export_onnx
 from impala.policy.load import load_policy
-from impala.text import printable, user_path
+from impala.system.plugins import require
+from impala.system.text import printable, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

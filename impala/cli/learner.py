@@ -9,7 +9,7 @@ from pathlib import Path
 
 from impala.cli.arguments import add_learners_option, add_token_options, whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
-from impala.launch.follower import follows_under_torchrun
+from impala.distributed.worker import follows_under_torchrun
 from impala.launch.learner import serve
 from impala.wire.address import DEFAULT_ADDRESS, Address
 from impala.wire.keys import TOKEN_VARIABLE, read_or_create_token, token_from_environment

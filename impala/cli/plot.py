@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from impala.errors import UsageError
-from impala.plugins import require
-from impala.run.curves import draw, read_curves, write_csv
-from impala.text import one_line, user_path
+from impala.metrics.plot import draw, read_curves, write_csv
+from impala.system.plugins import require
+from impala.system.text import one_line, user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

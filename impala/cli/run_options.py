@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import Any
 
-from impala.algorithms import ALGORITHMS, find_algorithm
+from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.resolve import usual_choice
 from impala.cli.arguments import add_env_arg_option, read_env_args
 from impala.config.defaults import Layer, merge
@@ -13,7 +13,7 @@ from impala.config.schema import Config, Section
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.launch.session import Request, Summary
-from impala.text import one_line, user_path
+from impala.system.text import one_line, user_path
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

@@ -8,13 +8,13 @@ from pydantic import ValidationError
 from rich.table import Table
 from rich.text import Text
 
-from impala import clock
+from impala.checkpoints.folder import RunFolder
 from impala.cli.tables import number, print_human, print_table, print_tasks
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
-from impala.report import Status
-from impala.run.folder import RunFolder
-from impala.text import printable, user_path
+from impala.stats import Status
+from impala.system import timeouts
+from impala.system.text import printable, user_path
 
 _MAX_ROWS = 40  # Those in trouble come first.
 
@@ -68,7 +68,7 @@ def _read(folder: RunFolder) -> Status:
         raise UsageError(f"cannot read {folder.status}: {error.strerror}; name a run that has started") from None
     except ValidationError:
         raise UsageError(f"{folder.status} is damaged; a running learner rewrites it within seconds") from None
-    if status.state == "running" and (age := time.time() - status.time) > clock.STALE_AFTER:
+    if status.state == "running" and (age := time.time() - status.time) > timeouts.STALE_AFTER:
         status.state, status.bottleneck = "not responding", "learner"
         status.advice = f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again"
         status.frames_per_second = 0.0

@@ -13,24 +13,24 @@ from statistics import fmean
 from rich.table import Column, Table
 from rich.text import Text
 
-from impala import machine
-from impala.apart import output_to_stderr
+from impala.checkpoints.folder import RunFolder
 from impala.cli.arguments import whole_number
 from impala.cli.run_options import add_run_options, read_request
 from impala.cli.tables import number, print_table
 from impala.config.schema import Config
+from impala.envs.isolation import output_to_stderr
 from impala.errors import RunError, UsageError
-from impala.launch.cluster import Cluster
-from impala.launch.cluster.connect import connect
-from impala.launch.sweep.axes import MAX_TRIALS, Axis, Settings, first_that_works, grid, read_axes
-from impala.launch.sweep.book import Book, Trial
-from impala.launch.sweep.loop import describe, run_trials
-from impala.launch.sweep.runner import RayRunner, Runner
-from impala.launch.sweep.search import Grid, Tpe
-from impala.plugins import require
-from impala.run.curves import draw, read_curves
-from impala.run.folder import RunFolder
-from impala.text import one_line
+from impala.launch.ray import Cluster
+from impala.launch.ray.connect import connect
+from impala.metrics.plot import draw, read_curves
+from impala.sweep.runner import RayRunner, Runner
+from impala.sweep.scheduler import describe, run_trials
+from impala.sweep.search import Grid, Tpe
+from impala.sweep.space import MAX_TRIALS, Axis, Settings, first_that_works, grid, read_axes
+from impala.sweep.state import Book, Trial
+from impala.system import machine
+from impala.system.plugins import require
+from impala.system.text import one_line
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _join(cluster: Cluster, stack: contextlib.ExitStack) -> Callable[[], int]:
 def _train_population(
     book: Book, axes: list[Axis], points: list[Settings], seeds: range, config: Config, device: str
 ) -> None:
-    from impala.launch.sweep.pbt import train_population
+    from impala.sweep.pbt import train_population
 
     for settings in [] if book.trials else points:
         for seed in seeds:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from impala.text import printable
+from impala.system.text import printable
 
 
 def print_table(table: Table) -> None:

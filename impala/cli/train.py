@@ -2,13 +2,13 @@
 
 import argparse
 
-from impala.apart import output_to_stderr
 from impala.cli.arguments import add_learners_option, whole_number
 from impala.cli.run_options import add_run_options, print_result, read_request
+from impala.distributed.worker import follows_under_torchrun
+from impala.envs.isolation import output_to_stderr
 from impala.errors import UsageError
-from impala.launch.cluster import Cluster
-from impala.launch.follower import follows_under_torchrun
 from impala.launch.learner import train_with_actors
+from impala.launch.ray import Cluster
 from impala.wire.messages import MAX_ACTORS
 
 

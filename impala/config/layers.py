@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from impala.config.defaults import Layer, as_stored
 from impala.config.schema import Config, Section
 from impala.errors import UsageError
-from impala.text import read_text, suggest
+from impala.system.text import read_text, suggest
 
 MAX_DEPTH = 8
 # tomllib's time and memory grow with the square of a key's parts: gigabytes, for a key that fits in a config file.

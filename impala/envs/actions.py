@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from impala.envs.spaces import MAX_CLASSES, Path, Space, as_array, walk
 from impala.errors import UsageError
-from impala.layout import Actions
+from impala.spec import Actions
 
 _FAR = 1e9  # A bound beyond this stands for none.
 

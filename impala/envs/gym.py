@@ -8,12 +8,12 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from impala.apart import apart
 from impala.config.schema import Config
-from impala.envs.atari_single import frames_a_step
-from impala.envs.rows import Rows, unpacked
-from impala.layout import Reading
-from impala.trajectory import Step
+from impala.envs.atari.single import frames_a_step
+from impala.envs.isolation import apart
+from impala.envs.step_buffer import Rows, unpacked
+from impala.spec import Reading
+from impala.unroll import Step
 
 log = logging.getLogger(__name__)
 

@@ -12,17 +12,17 @@ from gymnasium.vector import VectorEnv
 
 from impala.config.defaults import Layer
 from impala.config.schema import Config
-from impala.envs.atari_ids import games
+from impala.envs.atari.ids import games
 from impala.envs.gym import GymEnvs, close
 from impala.envs.joined import Joined
-from impala.envs.parallel import ParallelEnvs, is_pettingzoo
-from impala.envs.rows import time_limit
+from impala.envs.pettingzoo import ParallelEnvs, is_pettingzoo
+from impala.envs.step_buffer import time_limit
 from impala.envs.vector import VectorEnvs, columns_each
 from impala.errors import UsageError
-from impala.layout import Reading
-from impala.plugins import choose, import_user_module
-from impala.text import suggest
-from impala.trajectory import Envs, Step
+from impala.spec import Reading
+from impala.system.plugins import choose, import_user_module
+from impala.system.text import suggest
+from impala.unroll import Envs, Step
 
 Group = VectorEnvs | ParallelEnvs
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impala.envs.gym import close
-from impala.layout import TASK, Layout
-from impala.trajectory import Envs, Step
+from impala.spec import TASK, Layout
+from impala.unroll import Envs, Step
 
 
 class Joined:

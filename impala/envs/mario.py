@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from impala.layout import STACK
-from impala.plugins import require
+from impala.spec import STACK
+from impala.system.plugins import require
 
 _SIDE = 42
 _REPEAT = 6

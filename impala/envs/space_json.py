@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from impala.envs.spaces import Space, walk
-from impala.layout import Layout
+from impala.spec import Layout
 
 
 def spaces_to_json(observations: Space, actions: Space) -> str:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from impala.errors import UsageError
-from impala.layout import STACK, Input
+from impala.spec import STACK, Input
 
 MIN_IMAGE_SIDE = 36  # The least that every image torso can take; smaller grids are flattened.
 MAX_CLASSES = 65_536

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from impala.config.schema import Config
 from impala.envs.gym import close
-from impala.envs.rows import MASK_KEY, Rows, find_mask, unpacked
 from impala.envs.spaces import as_array, brief
+from impala.envs.step_buffer import MASK_KEY, Rows, find_mask, unpacked
 from impala.errors import UsageError
-from impala.layout import Reading
-from impala.trajectory import Step
+from impala.spec import Reading
+from impala.unroll import Step
 
 Vector = VectorEnv[Any, Any, Any]
 

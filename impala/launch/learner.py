@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from impala import machine
 from impala.build.device import will_use_gpu
 from impala.build.resolve import names_main
 from impala.config.schema import Config
+from impala.distributed.balancer import Usher
+from impala.distributed.rendezvous import Meeting
 from impala.errors import UsageError
-from impala.launch.cluster import Cluster
-from impala.launch.console import logging_to_stderr
-from impala.launch.meeting import Meeting
+from impala.launch.ray import Cluster
 from impala.launch.session import Request, Session, Summary
 from impala.launch.supervise import kept_running, local_actors
-from impala.learner.usher import Usher
-from impala.processes import Child, StopSignals
-from impala.run.hook import Callback
-from impala.text import user_path
+from impala.metrics.callback import Callback
+from impala.system import machine
+from impala.system.console import logging_to_stderr
+from impala.system.processes import Child, StopSignals
+from impala.system.text import user_path
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 from impala.wire.messages import MAX_ACTORS, MAX_ACTORS_A_HOST

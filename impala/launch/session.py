@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from impala import envs, machine
-from impala.apart import start_afresh
-from impala.build.parts import (
+from impala.build.factories import (
     for_one_rank,
     make_actor,
     make_feed,
@@ -23,29 +21,32 @@ from impala.build.parts import (
     unroll_codec,
     weights_snapshot,
 )
+from impala.build.memory import model_must_fit
 from impala.build.resume import differences, initialize, plan_start
-from impala.build.sizes import model_must_fit
+from impala.checkpoints.best import set_best_aside
+from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.format import Checkpoint
 from impala.config.defaults import Layer
 from impala.config.units import format_count
-from impala.envs.atari_ids import parse_atari_id
+from impala.distributed.balancer import Usher
+from impala.envs import factory as envs
+from impala.envs.atari.ids import parse_atari_id
+from impala.envs.isolation import start_afresh
+from impala.envs.multitask import task_names
 from impala.errors import RunError, UsageError
-from impala.launch.serial import SerialFeed
-from impala.learner.feed import FleetFeed, turn_away
+from impala.evaluation.evaluator import Evaluator
+from impala.fleet.feed import FleetFeed, turn_away
+from impala.launch.serial_feed import SerialFeed
+from impala.learner.learner import scheduled_rate
 from impala.learner.loop import Feed, learn
-from impala.learner.trainer import scheduled_rate
-from impala.learner.usher import Usher
-from impala.processes import StopSignals
-from impala.report import Progress
-from impala.run.best import set_best_aside
-from impala.run.checkpoints import Checkpoint
-from impala.run.display import Display
-from impala.run.evaluator import Evaluator
-from impala.run.folder import RunFolder
-from impala.run.hook import Callback, Hook
-from impala.run.recorder import Recorder, Sources
+from impala.metrics.callback import Callback, Hook
+from impala.metrics.console import Display
+from impala.run.state import Recorder, Sources
 from impala.run.stopping import Stopping, reached_goal
-from impala.seeds import seeded
-from impala.tasks import task_names
+from impala.stats import Progress
+from impala.system import machine
+from impala.system.processes import StopSignals
+from impala.system.seeds import seeded
 from impala.wire.address import Address
 from impala.wire.server import Server
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from impala.actor.host import CLOSING_SECONDS, supervised_command
 from impala.errors import RunError, UsageError
-from impala.learner.feed import FleetFeed
-from impala.processes import Child
+from impala.fleet.feed import FleetFeed
+from impala.system.processes import Child
 from impala.wire.address import Address
 
 _MAX_QUICK_RESTARTS = 3

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Protocol
 
+from impala.checkpoints.format import Checkpoint, agent_tensors
+from impala.distributed.lockstep import Leader
 from impala.errors import Diverged, RunError
-from impala.learner.ranks import Leader
-from impala.learner.store import Batch
-from impala.learner.trainer import Trainer
-from impala.report import Contribution, FleetStatus, Outcome
-from impala.run.checkpoints import Checkpoint, agent_tensors
-from impala.run.proof import Audit, Proof
-from impala.run.recorder import Recorder
+from impala.evaluation.frozen import Audit, Proof
+from impala.learner.data.buffer import Batch
+from impala.learner.learner import Trainer
+from impala.run.state import Recorder
 from impala.run.stopping import Stopping
+from impala.stats import Contribution, FleetStatus, Outcome
 
 
 class Feed(Protocol):

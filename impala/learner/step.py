@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
-from impala.algorithms.joystick import Joystick
-from impala.algorithms.optimizers import make_optimizer
+from impala.algorithms.vtrace import clip_reward
 from impala.config.schema import Config
+from impala.distributed.all_reduce import Pool
 from impala.errors import UsageError
 from impala.nets.agent import Torsos
-from impala.nets.pool import Pool
-from impala.report import figure_name
-from impala.returns import clip_reward
-from impala.trajectory import Transitions, Unroll
+from impala.optim.action_preconditioner import Joystick
+from impala.optim.optimizers import make_optimizer
+from impala.stats import figure_name
+from impala.unroll import Transitions, Unroll
 
 SPREADS = {"value_target": "value_target²", "value_error": "value_error²"}  # For the explained variance.
 

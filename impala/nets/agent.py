@@ -5,18 +5,18 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from impala import machine
 from impala.config.schema import ModelConfig
-from impala.layout import ILLEGAL, MASK, TASK, Layout
 from impala.nets.center import Center
-from impala.nets.changes.over_time import OverTime
-from impala.nets.changes.step_by_step import StepByStep
+from impala.nets.cores import LSTM
+from impala.nets.delta_conv.acting import StepByStep
+from impala.nets.delta_conv.training import OverTime
+from impala.nets.encoders import PLAIN_TORSOS, ImageTorso, make_torso, output_size
 from impala.nets.heads import EpsilonGreedy, make_policy
-from impala.nets.inputs import Normalizer, OneHot
-from impala.nets.lstm import LSTM
-from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, output_size
-from impala.nets.value import TaskValues, Value
-from impala.trajectory import Unroll
+from impala.nets.normalizers import Normalizer, OneHot
+from impala.nets.popart import TaskValues, Value
+from impala.spec import ILLEGAL, MASK, TASK, Layout
+from impala.system import machine
+from impala.unroll import Unroll
 
 Shortcut = TypeVar("Shortcut", OverTime, StepByStep)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from impala.nets.pool import Pool
+from impala.distributed.all_reduce import Pool
 
 
 class Center(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from impala.layout import ILLEGAL, Actions, Layout
-from impala.nets.torsos import orthogonal
+from impala.nets.encoders import orthogonal
+from impala.spec import ILLEGAL, Actions, Layout
 
 
 class Categorical(nn.Module):

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from impala.envs.actions import ActionMap, is_whole
 from impala.envs.spaces import Leaf
-from impala.layout import ILLEGAL, MASK, TASK
 from impala.nets.agent import Agent
-from impala.trajectory import Unroll
+from impala.spec import ILLEGAL, MASK, TASK
+from impala.unroll import Unroll
 
 
 class EnvAgent(nn.Module):

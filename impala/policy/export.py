@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from impala.envs.rows import MASK_KEY
+from impala.envs.step_buffer import MASK_KEY
 from impala.errors import RunError, UsageError
 from impala.policy.env_agent import EnvAgent
 from impala.policy.load import Policy

@@ -10,7 +10,7 @@ import torch
 
 from impala.envs.gym_family import Group
 from impala.policy.load import Policy
-from impala.trajectory import Step
+from impala.unroll import Step
 
 
 class GroupEnv(gymnasium.Env[Any, Any]):

@@ -12,22 +12,22 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from impala import envs
 from impala.algorithms.q_learning import action_values
+from impala.checkpoints.format import Checkpoint, agent_tensors, best_checkpoint, check_fit, find_checkpoint
 from impala.config.schema import Config
+from impala.envs import factory as envs
 from impala.envs.actions import ActionMap
 from impala.envs.gym import Env
-from impala.envs.rows import find_mask
+from impala.envs.multitask import task_names
 from impala.envs.space_json import forms, spaces_from_json
 from impala.envs.spaces import observation_leaves
+from impala.envs.step_buffer import find_mask
 from impala.errors import UsageError
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
 from impala.policy.env_agent import EnvAgent
-from impala.run.checkpoints import Checkpoint, agent_tensors, best_checkpoint, check_fit, find_checkpoint
-from impala.seeds import seeded
-from impala.tasks import task_names
-from impala.text import user_path
+from impala.system.seeds import seeded
+from impala.system.text import user_path
 
 _EPSILON = 0.01  # How a Q agent plays when it is not greedy.
 

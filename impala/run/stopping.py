@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from impala.config.schema import Config
-from impala.report import Outcome, Progress
+from impala.stats import Outcome, Progress
 
 
 class Stopping(NamedTuple):

@@ -11,7 +11,7 @@ import zmq
 from zmq.utils import z85
 
 from impala.errors import UsageError
-from impala.text import read_text
+from impala.system.text import read_text
 
 TOKEN_VARIABLE = "IMPALA_TOKEN"
 MIN_TOKEN_LENGTH = 16

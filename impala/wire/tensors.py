@@ -10,9 +10,9 @@ import zstandard
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from impala.layout import ILLEGAL, MASK, TASK, Layout
-from impala.soundness import check_sound
-from impala.trajectory import Unroll
+from impala.learner.divergence import check_sound
+from impala.spec import ILLEGAL, MASK, TASK, Layout
+from impala.unroll import Unroll
 from impala.wire.messages import BadMessage
 
 _MAX_WINDOW = 2**23

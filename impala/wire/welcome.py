@@ -5,8 +5,8 @@ from typing import Any
 import tomli_w
 
 from impala.config.schema import Config
-from impala.layout import Layout
-from impala.trajectory import segment_count
+from impala.spec import Layout
+from impala.unroll import segment_count
 
 
 def state_segments(config: Config) -> int:

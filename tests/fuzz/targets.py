@@ -17,20 +17,20 @@ import safetensors.torch
 import torch
 import zstandard
 
-from impala.algorithms import ALGORITHMS, make_agent
-from impala.build.parts import unroll_codec
+from impala.algorithms.registry import ALGORITHMS, make_agent
+from impala.build.factories import unroll_codec
+from impala.checkpoints import format as checkpoints
 from impala.config.layers import from_toml, parse_layer, presets, read_layer, to_toml, validate
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
-from impala.layout import Layout
-from impala.learner.batching import summarize
-from impala.learner.gateway import Gateway
-from impala.learner.intake import Loader
-from impala.learner.stages import Stages
-from impala.learner.store import stored
-from impala.learner.window import Pace
-from impala.run import checkpoints
-from impala.trajectory import Unroll
+from impala.fleet.gateway import Gateway
+from impala.fleet.lag_window import Pace
+from impala.learner.data.batcher import summarize
+from impala.learner.data.buffer import stored
+from impala.learner.data.decode import Loader
+from impala.learner.timing import Stages
+from impala.spec import Layout
+from impala.unroll import Unroll
 from impala.wire import messages
 from impala.wire.server import Incoming
 from tests.fixtures.record import RUN, exchange

@@ -6,7 +6,7 @@ import numpy as np
 from ale_py import Action
 
 import impala
-from impala.envs import atari
+from impala.envs.atari import vector as atari
 
 CELLS, CELL = 6, 6
 

@@ -11,7 +11,7 @@ import torch
 import impala
 from impala.nets.heads import Categorical
 from tests.builders import cue, lines
-from tests.system.harness import ROOT
+from tests.end_to_end.harness import ROOT
 
 OWN_PAGE = ROOT / "docs/your-own.md"
 QUICK = {"fleet": {"unroll": 16, "batch": 16}, "optim": {"minibatch": 256, "segment": 16, "lr": 5e-3}}

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import impala
-from impala.algorithms import ALGORITHMS
-from impala.policy.evaluate import evaluate
+from impala.algorithms.registry import ALGORITHMS
+from impala.evaluation.play import evaluate
 from tests.builders import toy
 
 BRISK = {"fleet": {"unroll": 16}, "optim": {"lr": 5e-3, "minibatch": 256}}

@@ -1,0 +1,1 @@
+"""`impala check`: tries an env and a model before a long run."""

@@ -1,0 +1,1 @@
+"""Data parallelism: several learners that share each batch."""

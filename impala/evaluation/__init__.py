@@ -1,0 +1,1 @@
+"""Scoring and filming frozen weights."""

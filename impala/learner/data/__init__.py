@@ -1,0 +1,1 @@
+"""Unrolls on their way from the wire to a minibatch."""

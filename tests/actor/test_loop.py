@@ -1,0 +1,85 @@
+"""What an actor plays is what the learner gets."""
+
+import itertools
+
+import pytest
+import torch
+
+from impala.nets.encoders import TORSOS
+from tests.builders import Rig, toy
+
+
+def test_every_transition_arrives_once_and_in_order():
+    lengths = [1, 127, 128, 129]
+    rig = Rig(toy("Counter"), env_args={"lengths": lengths}, fleet={"unroll": 128})
+    got, episodes = [], []
+    for _ in range(7):
+        unroll = rig.unroll()
+        seen, moves = unroll.observation["observation"][:, 1].tolist(), unroll.transitions(1.0)
+        for t in moves.valid[:, 1].nonzero().flatten().tolist():
+            got.append((seen[t], seen[t + 1], moves.reward[t, 1].item(), moves.discount[t, 1].item()))
+        episodes += rig.episodes(unroll)[1]
+
+    played = (
+        ([episode, t], [episode, t + 1], 7.0 * (t + 1 == length), 1.0 * (t + 1 < length))
+        for episode, length in enumerate(itertools.cycle(lengths))
+        for t in range(length)
+    )
+    assert len(got) == 7 * 128 - len(episodes)
+    assert got == list(itertools.islice(played, len(got)))
+    assert episodes == [(7.0, length) for length in [*lengths, *lengths, 1]]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 4])
+def test_an_episode_is_reported_once_wherever_unrolls_are_cut(steps):
+    rig = Rig(toy("Counter"), fleet={"unroll": steps, "envs": 1})
+    assert [episode for _ in range(12 // steps) for episode in rig.episodes(rig.unroll())[0]] == [(7.0, 3)] * 3
+
+
+def test_the_last_row_opens_the_next_unroll():
+    rig = Rig("CartPole-v1")
+    rig.shake()
+    before = rig.unroll()
+    rig.agent.policy.linear.bias.data += torch.tensor([5.0, -5.0])
+    rig.send_weights()
+    after = rig.unroll()
+    assert after.action[0].equal(before.action[-1]) and after.logits[0].equal(before.logits[-1])
+    assert after.previous_action.equal(before.action[-2])
+
+
+@pytest.mark.parametrize(("ending", "discount"), [("terminated", 0), ("truncated", 0.5), ("both", 0)])
+def test_only_termination_stops_the_bootstrap(ending, discount):
+    rig = Rig(toy("Counter"), env_args={"endings": [ending]}, fleet={"unroll": 5})
+    moves = rig.unroll().transitions(0.5)
+    assert moves.discount[:3, 0].tolist() == [0.5, 0.5, discount]
+    assert moves.valid[:, 0].tolist() == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (toy("Counter"), {"env_args": {"lengths": [7, 4], "endings": ["terminated", "truncated"]}}),
+        (toy("Match"), {"env_args": {"form": "dict"}}),
+        *[("Breakout", {"atari": {"max_game_frames": 150}, "model": {"torso": torso}}) for torso in TORSOS],
+    ],
+)
+def test_the_learners_logits_equal_the_behaviour_logits(env, settings):
+    rig = Rig(env, fleet={"unroll": 30, "envs": 2}, **settings)
+    rig.agent.observe(rig.unroll().restacked(rig.layout))
+    rig.shake()
+    rig.unroll()  # Its last row, which opens the next, has the new weights.
+    unrolls = [rig.unroll().restacked(rig.layout) for _ in range(3)]
+    for unroll in unrolls:
+        with torch.no_grad():  # Or the features' running mean would move.
+            torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
+    assert any(unroll.first.any() for unroll in unrolls)
+    assert unrolls[0].logits.std(0).max() > 1e-3
+
+
+def test_actions_are_drawn_from_the_logits():
+    rig = Rig(toy("Match"), fleet={"unroll": 500, "envs": 8, "batch": 8})
+    rig.agent.policy.linear.weight.data.zero_()
+    rig.agent.policy.linear.bias.data[:] = torch.tensor([0.7, 0.2, 0.1]).log()
+    rig.send_weights()
+    shares = rig.unroll().action.flatten().bincount() / (501 * 8)
+    assert shares.tolist() == pytest.approx([0.7, 0.2, 0.1], abs=0.025)
