@@ -24,7 +24,7 @@ with importing():
     import torch
     from learner import Swarm, measure, record
 
-    from impala.build.factories import make_actor, make_loader, make_trainer
+    from impala.build.factories import make_actor, make_learner, make_loader
     from impala.build.resolve import resolve
     from impala.cli.run_options import add_run_options, read_request
     from impala.config.defaults import merge
@@ -93,25 +93,25 @@ def speed(job: Job) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         record(request, recording := Path(folder, "unrolls"))
         result = measure(request, recording, Swarm(actors=32), seconds=10 if job.quick else 5, warm_up=warm_up)
-    stages = {key.removeprefix("time/"): round(result.mean(key), 3) for key in result.lines[-1] if "time/" in key}
-    summary = f"{result.rate:,.0f} frames/s; " + ", ".join(f"{name} {share:.0%}" for name, share in stages.items())
-    return {"frames_per_second": result.rate, "lag": result.mean("lag"), "stages": stages, "summary": summary}
+    timer = {key.removeprefix("time/"): round(result.mean(key), 3) for key in result.lines[-1] if "time/" in key}
+    summary = f"{result.rate:,.0f} frames/s; " + ", ".join(f"{name} {share:.0%}" for name, share in timer.items())
+    return {"frames_per_second": result.rate, "lag": result.mean("lag"), "stages": timer, "summary": summary}
 
 
 def _lone_update(request: Request) -> Callable[[], None]:
-    config, layout, device = plan = resolve(request.settings, request.device)
-    trainer, parts = make_trainer(*plan), make_actor(config, layout, seed=1)
+    config, spec, device = plan = resolve(request.settings, request.device)
+    trainer, parts = make_learner(*plan), make_actor(config, spec, seed=1)
     torch.set_num_threads(plan.threads)
     list(parts.actor.play())
-    store = make_loader(config, trainer, device).store
-    claims = [store.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
+    buffer = make_loader(config, trainer, device).buffer
+    claims = [buffer.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
     for slots in claims:
-        store.write(slots, parts.actor.buffer)
-    batch = Batch(store, np.concatenate(claims)[: config.fleet.batch])
+        buffer.write(slots, parts.actor.buffer)
+    batch = Batch(buffer, np.concatenate(claims)[: config.fleet.batch])
 
     def update() -> None:
         list(trainer.update(batch, 0))
-        trainer.figures()  # Which waits for the device.
+        trainer.metrics()  # Which waits for the device.
 
     return update
 
@@ -154,10 +154,10 @@ def pong(job: Job) -> dict:
         request = request._replace(settings=merge(request.settings, goal), run=Path(folder))
         summary = train_with_actors(request, "auto", serial=False)
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    figures = {name: summary[name] for name in ("score", "frames", "seconds")}
+    metrics = {name: summary[name] for name in ("score", "frames", "seconds")}
     won, score = summary["status"] == "solved", "none" if summary["score"] is None else f"{summary['score']:+.1f}"
     text = f"{'won' if won else 'not won'}: {score} after {summary['frames']:,} frames, {summary['seconds']:.0f} s"
-    return figures | {"won": won, "metrics": lines[len(lines) // 2], "summary": text}
+    return metrics | {"won": won, "metrics": lines[len(lines) // 2], "summary": text}
 
 
 if __name__ == "__main__":

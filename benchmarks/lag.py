@@ -26,7 +26,7 @@ from impala.launch import session
 from impala.launch.learner import train_with_actors
 from impala.launch.session import Request
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.system import machine
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
@@ -39,13 +39,13 @@ def train(request: Request, lag: int) -> tuple[float, float]:
         snapshot, line = weights_snapshot(*parts), deque(maxlen=lag + 1)
         return lambda: line.append(snapshot()) or line[0]
 
-    def late_update(trainer: Trainer, batch: Batch, frames: int, _: float) -> Iterator[None]:
+    def late_update(trainer: LocalLearner, batch: Batch, frames: int, _: float) -> Iterator[None]:
         return update(trainer, batch, frames, min(lag, next(updates)))
 
-    update, updates = Trainer.update, itertools.count()
+    update, updates = LocalLearner.update, itertools.count()
     with (
         mock.patch.object(session, "weights_snapshot", late_snapshot),
-        mock.patch.object(Trainer, "update", late_update),
+        mock.patch.object(LocalLearner, "update", late_update),
     ):
         summary = train_with_actors(request._replace(began=time.monotonic()), actors=1, serial=True)
     episodes = [json.loads(line) for line in (request.run / "episodes.jsonl").read_text().splitlines()]
@@ -74,7 +74,7 @@ def main() -> None:
 
     headings = [f"{name}, {when}" for name in CORRECTIONS.values() for when in ("over the run", "at its end")]
     print(f"| Lag | {' | '.join(headings)} |\n" + "|---" * 5 + "|")
-    with multiprocessing.get_context("spawn").Pool(machine.cores()) as pool:
+    with multiprocessing.get_context("spawn").AllReduce(machine.cores()) as pool:
         rows = {
             lag: [pool.starmap_async(train, jobs(lag, correction), 1) for correction in CORRECTIONS]
             for lag in options.lags

@@ -35,7 +35,7 @@ from impala.config.defaults import merge
 from impala.launch.learner import serve
 from impala.launch.session import Request
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.stats import Status
 from impala.system import machine
 from impala.wire.address import Address
@@ -74,8 +74,8 @@ class Measured(NamedTuple):
 
 def record(request: Request, path: Path) -> None:
     """Play with an untrained agent, and keep the unrolls as they would travel."""
-    config, layout, _ = resolve(request.settings, "cpu")
-    parts, payloads = make_actor(config, layout, seed=1), []
+    config, spec, _ = resolve(request.settings, "cpu")
+    parts, payloads = make_actor(config, spec, seed=1), []
     for _ in range(RECORDED):
         list(parts.actor.play())
         payloads.append(parts.codec.encode(parts.actor.buffer))
@@ -87,11 +87,11 @@ def record(request: Request, path: Path) -> None:
 def without_updates(pace: float = math.inf) -> Iterator[None]:
     """Instead of training, sleep for as long as a device of `pace` frames/s would take."""
 
-    def update(trainer: Trainer, batch: Batch, *_: float) -> Iterator[None]:
-        time.sleep(batch.store.steps * len(batch.slots) * trainer.agent.layout.frame_skip / pace)
+    def update(trainer: LocalLearner, batch: Batch, *_: float) -> Iterator[None]:
+        time.sleep(batch.buffer.steps * len(batch.slots) * trainer.agent.spec.frame_skip / pace)
         return iter(())
 
-    with mock.patch.object(Trainer, "update", update):
+    with mock.patch.object(LocalLearner, "update", update):
         yield
 
 

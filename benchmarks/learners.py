@@ -26,7 +26,7 @@ from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.config.units import parse_count
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.wire.keys import TOKEN_VARIABLE, new_token
 
 HERE = Path(__file__).parent
@@ -38,11 +38,11 @@ class Sleeper(Impala):
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*parts)
-        Trainer.update = sleep_and_sum
+        LocalLearner.update = sleep_and_sum
 
 
-def sleep_and_sum(trainer: Trainer, batch: Batch, *_: float) -> Iterator[None]:
-    time.sleep(batch.store.steps * len(batch.slots) * trainer.agent.layout.frame_skip / float(os.environ["PACE"]))
+def sleep_and_sum(trainer: LocalLearner, batch: Batch, *_: float) -> Iterator[None]:
+    time.sleep(batch.buffer.steps * len(batch.slots) * trainer.agent.spec.frame_skip / float(os.environ["PACE"]))
     trainer.step.pool.sum(trainer.step._gradients[0][0])
     return iter(())
 

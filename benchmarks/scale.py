@@ -85,7 +85,7 @@ def main() -> None:
         record(request, recording := Path(folder, "unrolls"))
         for fleet in options.fleets:
             swarm = Swarm(*map(int, fleet.split("x")), options.unroll_seconds)
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:  # So that its memory is its own.
+            with multiprocessing.get_context("spawn").AllReduce(1) as fresh:  # So that its memory is its own.
                 print(f"| {' | '.join(fresh.apply(row, (request, recording, swarm, options)))} |", flush=True)
 
 

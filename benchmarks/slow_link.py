@@ -80,8 +80,8 @@ def main() -> None:
     with namespace() as prefix, contextlib.closing(Relay(port, NEAR, options.mbits, options.delay)) as relay:
         for _ in range(options.rounds):
             local, remote = measure(port, f"127.0.0.1:{port}", [], flags), measure(port, relay.address, prefix, flags)
-            for name, figures in (("local", local), ("remote", remote)):
-                print(f"{name:7}" + "  ".join(f"{value:8,.2f} {key}" for key, value in figures.items()), flush=True)
+            for name, metrics in (("local", local), ("remote", remote)):
+                print(f"{name:7}" + "  ".join(f"{value:8,.2f} {key}" for key, value in metrics.items()), flush=True)
             ratios.append(remote["frames/s"] / local["frames/s"])
     print(f"remote ÷ local: median {statistics.median(ratios):.0%}, from {min(ratios):.0%} to {max(ratios):.0%}")
 

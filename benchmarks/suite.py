@@ -71,8 +71,8 @@ def table(ours: dict[str, float | None], frames: int) -> list[str]:
     for game in ours:
         pairs = zip(agents.values(), shares, strict=True)
         rows.append([game, *(f"{raw[game]:,.1f} ({share[game]:.0f}%)" if game in raw else "–" for raw, share in pairs)])
-    figures = {"Capped mean": lambda each: statistics.fmean(min(100, x) for x in each), "Median": statistics.median}
-    for name, figure in figures.items():  # Only of an agent that has a score in every game.
+    metrics = {"Capped mean": lambda each: statistics.fmean(min(100, x) for x in each), "Median": statistics.median}
+    for name, figure in metrics.items():  # Only of an agent that has a score in every game.
         rows.append([name, *(f"{figure(share.values()):.1f}%" if len(share) == len(ours) else "–" for share in shares)])
     lines = [f"| {' | '.join(row)} |" for row in rows]
     caveat = (

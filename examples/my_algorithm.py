@@ -12,12 +12,12 @@ class Optimist(impala.Algorithm):
         regret: float = 0.5
         """The weight of a negative advantage."""
 
-    def loss(self, unroll, moves) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def loss(self, unroll, transitions) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         policy = self.agent.policy
         logits, value, _ = self.agent(unroll)  # [T+1, B, A] and [T+1, B]
-        log_prob = policy.log_prob(logits[:-1], moves.action)
-        log_ratio = log_prob - policy.log_prob(moves.logits, moves.action)
-        target, advantage = impala.vtrace(log_ratio, moves.reward, moves.discount, value, moves.valid)
+        log_prob = policy.log_prob(logits[:-1], transitions.action)
+        log_ratio = log_prob - policy.log_prob(transitions.logits, transitions.action)
+        target, advantage = impala.vtrace(log_ratio, transitions.reward, transitions.discount, value, transitions.valid)
 
         self.agent.value.rescale(target)
         scale = self.agent.value.scale  # The running size of returns, which makes the loss suit any rewards.

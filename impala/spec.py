@@ -45,23 +45,23 @@ class Actions(BaseModel):
     sizes: tuple[int, ...]  # The options of each choice and then, if there are any, the number of amounts.
 
     @property
-    def amounts(self) -> int:
+    def continuous(self) -> int:
         return self.sizes[-1] if self.kind in ("Box", "Mixed") else 0
 
     @property
-    def choices(self) -> tuple[int, ...]:
+    def discrete(self) -> tuple[int, ...]:
         return self.sizes[:-1] if self.kind in ("Box", "Mixed") else self.sizes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return () if self.kind == "Discrete" else (len(self.choices) + self.amounts,)
+        return () if self.kind == "Discrete" else (len(self.discrete) + self.continuous,)
 
     @property
     def logits(self) -> int:
-        return sum(self.choices) + 2 * self.amounts
+        return sum(self.discrete) + 2 * self.continuous
 
     def __str__(self) -> str:
-        parts = "×".join(map(str, self.choices)), f"{self.amounts} continuous" * bool(self.amounts)
+        parts = "×".join(map(str, self.discrete)), f"{self.continuous} continuous" * bool(self.continuous)
         return f"{' and '.join(filter(None, parts))} actions"
 
 
@@ -74,7 +74,7 @@ class Reading(NamedTuple):
     edition: int = 2
 
 
-class Layout(BaseModel):
+class EnvSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     inputs: dict[str, Input]
@@ -92,7 +92,7 @@ class Layout(BaseModel):
     time_limit: int | None = Field(None, exclude=True)  # In steps, if the env states one.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._essentials() == other._essentials()
+        return isinstance(other, EnvSpec) and self._essentials() == other._essentials()
 
     @property
     def reading(self) -> Reading:
@@ -106,7 +106,7 @@ class Layout(BaseModel):
         actions = f"{self.actions}{' with a mask' * self.masked}"
         return ", ".join([*(f"{key}: {item}" for key, item in self.inputs.items()), actions])
 
-    def beside(self, other: "Layout") -> str:
+    def beside(self, other: "EnvSpec") -> str:
         """Describe it, with whatever else it takes to tell it from the other."""
         ours, theirs = self._essentials(), other._essentials()
         hidden = [f"{key} {value}" for key, value in ours.items() if value != theirs.get(key)]

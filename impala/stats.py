@@ -20,12 +20,12 @@ ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "
 Outcome = Literal["finished", "solved", "stopped", "interrupted", "failed"]
 
 
-def figure_name(name: str) -> str:
+def metric_name(name: str) -> str:
     """Return what a loss's figure is logged as, so that it cannot replace one of the run's own."""
     return f"loss/{name}" if name in _TAKEN or str(name).startswith(("time/", "info/", "task/")) else name
 
 
-class Share(NamedTuple):
+class EnvStats(NamedTuple):
     """One unroll's part of a contribution."""
 
     env: int
@@ -34,7 +34,7 @@ class Share(NamedTuple):
     episodes: int  # How many of the contribution's, which are in this order, are its own.
 
 
-class Contribution(NamedTuple):
+class ActorBatchStats(NamedTuple):
     """One actor's part of a batch."""
 
     actor: str
@@ -43,7 +43,7 @@ class Contribution(NamedTuple):
     confidence: float | None  # The mean of the behaviour policy's highest action probability.
     episodes: list[tuple[float, int]]  # Score and length.
     infos: list[list[float]]  # For each episode, its values of `log_info`.
-    by_env: Sequence[Share] = ()
+    by_env: Sequence[EnvStats] = ()
     rewarded: bool = False  # Whether any step paid anything.
     outlier: float = 0.0  # An observation far beyond those around it, if there was one.
 
@@ -78,7 +78,7 @@ class Progress:
     def score(self) -> float | None:
         return sum(self.scores) / len(self.scores) if self.scores else None
 
-    def add_batch(self, parts: list[Contribution], scores: list[float], window: int) -> None:
+    def add_batch(self, parts: list[ActorBatchStats], scores: list[float], window: int) -> None:
         self.updates += 1
         self.frames += sum(part.frames for part in parts)
         self.episodes += sum(len(part.episodes) for part in parts)

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from impala.spec import MASK, STACK, TASK, Layout
+from impala.spec import MASK, STACK, TASK, EnvSpec
 
 
 class Step(NamedTuple):
@@ -30,10 +30,10 @@ class Step(NamedTuple):
     info: NDArray[Any]  # [B, K]; where `last`, the values of `log_info`, or NaN for those that the env did not give
 
     @classmethod
-    def blank(cls, layout: Layout, count: int, infos: int) -> Self:
+    def blank(cls, spec: EnvSpec, count: int, infos: int) -> Self:
         """Of envs that are idle. Such a column has `first` on every row, and so no valid transition."""
-        observation = {key: np.zeros((count, *item.step_shape), item.dtype) for key, item in layout.inputs.items()}
-        observation |= {MASK: np.ones((count, layout.actions.logits), bool)} if layout.masked else {}
+        observation = {key: np.zeros((count, *item.step_shape), item.dtype) for key, item in spec.inputs.items()}
+        observation |= {MASK: np.ones((count, spec.actions.logits), bool)} if spec.masked else {}
         terminal, last = np.zeros((2, count), bool)
         return cls(observation, np.zeros(count), np.ones(count, bool), terminal, last, np.zeros((count, infos)))
 
@@ -41,7 +41,7 @@ class Step(NamedTuple):
 class Envs(Protocol):
     """A batch of envs. The step after an episode's last ignores its action and starts the next episode."""
 
-    layout: Layout
+    spec: EnvSpec
 
     def reset(self) -> Step: ...
 
@@ -84,7 +84,7 @@ class Unroll:
     @classmethod
     def zeros(
         cls,
-        layout: Layout,
+        spec: EnvSpec,
         steps: int,
         width: int,
         state_size: int,
@@ -95,20 +95,20 @@ class Unroll:
         def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
             return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
 
-        action = zeros(torch.float32 if layout.actions.amounts else torch.int64, *layout.actions.shape)
+        action = zeros(torch.float32 if spec.actions.continuous else torch.int64, *spec.actions.shape)
         observation = {
             key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
-            for key, item in layout.inputs.items()
+            for key, item in spec.inputs.items()
         }
-        observation |= {MASK: zeros(torch.bool, layout.actions.logits)} if layout.masked else {}
-        observation |= {TASK: zeros(torch.int64)} if layout.tasks > 1 else {}
+        observation |= {MASK: zeros(torch.bool, spec.actions.logits)} if spec.masked else {}
+        observation |= {TASK: zeros(torch.int64)} if spec.tasks > 1 else {}
         return cls(
             observation=observation,
             reward=zeros(torch.float32),
             first=zeros(torch.bool),
             terminal=zeros(torch.bool),
             action=action,
-            logits=zeros(torch.float32, layout.actions.logits),
+            logits=zeros(torch.float32, spec.actions.logits),
             score=zeros(torch.float64),
             length=zeros(torch.int32),
             info=zeros(torch.float64, infos),
@@ -147,11 +147,9 @@ class Unroll:
     def to(self, device: torch.device) -> Self:
         return self.from_tensors({name: value.to(device) for name, value in self.tensors().items()})
 
-    def restacked(self, layout: Layout) -> Self:
+    def restacked(self, spec: EnvSpec) -> Self:
         """Turn single frames back into the stacks that the actor saw."""
-        stacks = {
-            key: restack(self.observation[key], self.first) for key, item in layout.inputs.items() if item.stacked
-        }
+        stacks = {key: restack(self.observation[key], self.first) for key, item in spec.inputs.items() if item.stacked}
         return replace(self, observation=self.observation | stacks)
 
 

@@ -5,7 +5,7 @@ import json
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from impala.build.factories import make_actor, make_trainer, weights_snapshot
+from impala.build.factories import make_actor, make_learner, weights_snapshot
 from impala.build.resolve import resolve
 from impala.config.defaults import merge
 from impala.learner.data.batcher import summarize
@@ -30,11 +30,11 @@ class Rig:
 
     def __init__(self, env, device="cpu", **settings):
         exact = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
-        self.config, self.layout, self.device = resolve(merge(exact, {"env": env, **settings}), device)
-        self.trainer = make_trainer(self.config, self.layout, self.device)
+        self.config, self.spec, self.device = resolve(merge(exact, {"env": env, **settings}), device)
+        self.trainer = make_learner(self.config, self.spec, self.device)
         self.agent = self.trainer.agent
         self.actor, self.acting_agent, self.envs, self.codec, self.load_weights = make_actor(
-            self.config, self.layout, seed=1
+            self.config, self.spec, seed=1
         )
         self.send_weights()
 
@@ -47,19 +47,19 @@ class Rig:
 
     def steps(self, unroll, frames=0, lag=0):
         """Train on it, and yield the figures of each gradient step."""
-        for _ in self.trainer.update(stored(unroll, self.layout, self.device), frames, lag):
-            yield self.trainer.figures()
+        for _ in self.trainer.update(stored(unroll, self.spec, self.device), frames, lag):
+            yield self.trainer.metrics()
 
     def loss(self, unroll):
         return self.trainer.step.loss(unroll, self.trainer.step.transitions(unroll))
 
     def minibatches(self, unroll):
-        batch = stored(unroll, self.layout, self.device)
-        return [batch.store.gather(picks) for picks in self.trainer.deal(batch)]
+        batch = stored(unroll, self.spec, self.device)
+        return [batch.buffer.gather(picks) for picks in self.trainer.deal(batch)]
 
     def episodes(self, unroll):
         """List the score and length of those that ended, for each env."""
-        entries = summarize(unroll, range(unroll.width), self.layout)
+        entries = summarize(unroll, range(unroll.width), self.spec)
         return [[(score, length) for score, length, _ in entry.episodes] for entry in entries]
 
     def shake(self):

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from impala.build.factories import make_loader, make_trainer
+from impala.build.factories import make_learner, make_loader
 from impala.build.resolve import resolve
 from impala.learner.data.buffer import Batch
 from tests.end_to_end.harness import need
@@ -59,7 +59,7 @@ class Watch(TorchDispatchMode):
 @contextlib.contextmanager
 def fake_learner(settings, device):
     """Yield a trainer and a batch for it, both on the fake device."""
-    config, layout, _ = resolve(settings, "cpu")
+    config, spec, _ = resolve(settings, "cpu")
     mode, device = FakeTensorMode(allow_non_fake_inputs=True), torch.device(device)
 
     def move(module, *_, memory_format=torch.contiguous_format):
@@ -91,9 +91,9 @@ def fake_learner(settings, device):
             torch.empty(1, device=device)[0]
         except torch.AcceleratorError:
             need(False, "a torch that can index fake CUDA tensors with no driver")
-        trainer = make_trainer(config, layout, device)
-        store = make_loader(config, trainer, device).store
-        yield trainer, Batch(store, np.arange(config.fleet.batch))
+        trainer = make_learner(config, spec, device)
+        buffer = make_loader(config, trainer, device).buffer
+        yield trainer, Batch(buffer, np.arange(config.fleet.batch))
 
 
 def watched_update(trainer, batch, frames=0):

@@ -37,7 +37,7 @@ class Pipe:
             self._unpacker.feed(data)
 
 
-class Noticeboard:
+class SharedWeights:
     """The newest weights, and a step counter for each actor.
 
     It has no lock that a frozen process could hold. The serial number is odd during a write, and a reader that sees

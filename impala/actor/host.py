@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from impala.actor.channel import Noticeboard
+from impala.actor.channel import SharedWeights
 from impala.actor.process import ActorProcess
 from impala.errors import RunError, UsageError
 from impala.system import timeouts
@@ -57,7 +57,7 @@ class Host:
         self._options = options
         self._is_interrupted = is_interrupted
         self._id = secrets.token_hex(8)
-        self._board = Noticeboard()
+        self._board = SharedWeights()
         self._actors = [ActorProcess(index, self._board) for index in range(options.actors)]
         self._log = ThrottledLog()
         self._names: list[str] = []

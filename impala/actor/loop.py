@@ -32,9 +32,9 @@ class Actor:
         self._score, self._length = np.zeros(width), np.zeros(width, np.int32)
 
         # Every buffer, and every view of one, is made here rather than at each step.
-        self.buffer = Unroll.zeros(envs.layout, steps, width, agent.state_size, self._opening.info.shape[1], segments)
+        self.buffer = Unroll.zeros(envs.spec, steps, width, agent.state_size, self._opening.info.shape[1], segments)
         self._arrays = {name: tensor.numpy() for name, tensor in self.buffer.tensors().items()}
-        stacked = {key: item.shape for key, item in envs.layout.inputs.items() if item.stacked}
+        stacked = {key: item.shape for key, item in envs.spec.inputs.items() if item.stacked}
         self._stacks = {key: np.zeros((width, *shape), np.uint8) for key, shape in stacked.items()}
         self._state = torch.zeros_like(self.buffer.state)
         self._closing_state = torch.zeros_like(self.buffer.state)  # From before the last row.
@@ -111,7 +111,7 @@ class Actor:
         )
 
 
-class Rota:
+class RoundRobinActor:
     """Actors that play an unroll each in turn, for more tasks than fit in one."""
 
     def __init__(self, actors: Sequence[Actor], first: int) -> None:

@@ -7,7 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Iterator
 
-from impala.actor.channel import Noticeboard, Pipe
+from impala.actor.channel import Pipe, SharedWeights
 from impala.system import timeouts
 from impala.system.processes import Child
 from impala.system.stopwatch import Stopwatch
@@ -18,7 +18,7 @@ _IMPORT_SECONDS = 60.0  # Allowed on top of the restart time-out while a process
 
 
 class ActorProcess:
-    def __init__(self, index: int, board: Noticeboard) -> None:
+    def __init__(self, index: int, board: SharedWeights) -> None:
         self.index = index
         self.failure: Failure | None = None  # Set once it is given up.
         self._board = board

@@ -11,27 +11,27 @@ from impala.system.startup import importing
 with importing():
     import torch
 
-    from impala.actor.channel import Noticeboard, Pipe
+    from impala.actor.channel import Pipe, SharedWeights
     from impala.build.factories import ActorParts, make_actor
     from impala.config.layers import from_toml
-    from impala.envs.isolation import apart
+    from impala.envs.isolation import isolated
     from impala.errors import UsageError
-    from impala.spec import Layout
+    from impala.spec import EnvSpec
     from impala.system import machine
     from impala.system.seeds import seeded
     from impala.wire.messages import MAX_TEXT, Ack, BadMessage, Delivery, Failure, Grant, Welcome
 
 
-def play(index: int, pipe: Pipe, board: Noticeboard, job: Welcome) -> None:
-    parts = make_actor(from_toml(job.config), Layout.model_validate_json(job.layout), job.seed)
-    with apart():
+def play(index: int, pipe: Pipe, board: SharedWeights, job: Welcome) -> None:
+    parts = make_actor(from_toml(job.config), EnvSpec.model_validate_json(job.spec), job.seed)
+    with isolated():
         pipe.send(Ack())
         _serve(index, pipe, board, parts)
         board.note_closing(index)
         parts.envs.close()
 
 
-def _serve(index: int, pipe: Pipe, board: Noticeboard, parts: ActorParts) -> None:
+def _serve(index: int, pipe: Pipe, board: SharedWeights, parts: ActorParts) -> None:
     actor, _, _, codec, load_weights = parts
     version = 0
     for grant, _ in pipe.receive():
@@ -59,7 +59,7 @@ def main(index: int, pipe_descriptor: int, board_descriptor: int) -> int:
     try:
         if isinstance(job, Welcome):
             with seeded(job.seed):
-                play(index, pipe, Noticeboard(board_descriptor), job)
+                play(index, pipe, SharedWeights(board_descriptor), job)
     except Exception as error:
         unfit = isinstance(error, UsageError | BadMessage)
         text = (str(error) if unfit else traceback.format_exc()).encode(errors="replace").decode()

@@ -14,11 +14,13 @@ class A3C(Algorithm):
     Settings = ActorCriticSettings
     defaults = algorithm_defaults("a3c")
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         output = self.agent(unroll)
-        target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, lam=1.0)
+        target = lambda_return(output.value, transitions.reward, transitions.discount, transitions.valid, lam=1.0)
         logits, value = output.logits[:-1], output.value[:-1]
-        log_prob = self.agent.policy.log_prob(logits, moves.action)
-        log_ratio = log_prob.detach() - self.agent.policy.log_prob(moves.logits, moves.action)  # Only to be logged.
+        log_prob = self.agent.policy.log_prob(logits, transitions.action)
+        log_ratio = log_prob.detach() - self.agent.policy.log_prob(
+            transitions.logits, transitions.action
+        )  # Only to be logged.
         policy_loss = -log_prob * (target - value.detach())
         return actor_critic_loss(self.agent, self.settings, logits, value, policy_loss, target, log_ratio)

@@ -25,7 +25,7 @@ def actor_critic_loss(
     target: Tensor,
     log_ratio: Tensor,
     entropy_boost: Tensor | float = 1.0,
-    **figures: Tensor,
+    **metrics: Tensor,
 ) -> Loss:
     """Complete a policy loss, which is in the units of the reward, given the value's target. All have T rows."""
     agent.value.rescale(target)
@@ -38,5 +38,5 @@ def actor_critic_loss(
     with torch.no_grad():
         # The divergence from the behaviour policy, by an estimate that is never negative (Schulman 2020).
         bounded = log_ratio.clamp(max=5)
-        terms |= {"kl": bounded.expm1().sub_(bounded), "value_error": target - value} | agent.policy.figures(logits)
-    return loss, terms | figures
+        terms |= {"kl": bounded.expm1().sub_(bounded), "value_error": target - value} | agent.policy.metrics(logits)
+    return loss, terms | metrics

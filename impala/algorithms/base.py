@@ -43,7 +43,7 @@ class Algorithm(nn.Module):
     def allow_for_lag(self, staleness: float) -> None:
         """Called before each batch under `optim.follow_lag`: with 0 if it is fresh, and up to 1 if it is stale."""
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         """Return the loss and the figures to log, all [T, B]. The trainer leaves out the invalid transitions.
 
         `moves` is the same unroll, with its rewards and discounts ready to learn from.

@@ -26,21 +26,21 @@ class Curiosity(nn.Module):
         self.inverse = nn.Sequential(nn.Linear(2 * features, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, action))
         self.ahead = nn.Sequential(nn.Linear(features + action, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, features))
 
-    def forward(self, agent: Agent, unroll: Unroll, moves: Transitions) -> tuple[Tensor, Loss]:
+    def forward(self, agent: Agent, unroll: Unroll, transitions: Transitions) -> tuple[Tensor, Loss]:
         """Return the rewards to learn from instead, and this module's own loss; all [T, B]."""
         features = agent.encode(self.encoders, unroll).unflatten(0, unroll.first.shape)
-        action = agent.policy.code(moves.action)
+        action = agent.policy.code(transitions.action)
 
         guess = self.inverse(torch.cat([features[:-1], features[1:]], -1))
-        if agent.layout.actions.amounts:
+        if agent.spec.actions.continuous:
             inverse_loss = 0.5 * (guess - action).square().sum(-1)
         else:
-            inverse_loss = -agent.policy.log_prob(guess, moves.action)
+            inverse_loss = -agent.policy.log_prob(guess, transitions.action)
         # Detached, or the encoder would learn to make every observation look the same.
         known = features.detach()
         surprise = 0.5 * (self.ahead(torch.cat([known[:-1], action], -1)) - known[1:]).square().sum(-1)
 
-        bonus = self._config.bonus_weight * surprise.detach() * moves.valid
+        bonus = self._config.bonus_weight * surprise.detach() * transitions.valid
         loss = 10 * (0.8 * inverse_loss + 0.2 * surprise)
-        figures = {"curiosity_bonus": bonus, "curiosity_inverse_loss": inverse_loss}
-        return self._config.env_reward_weight * moves.reward + bonus, (loss, figures)
+        metrics = {"curiosity_bonus": bonus, "curiosity_inverse_loss": inverse_loss}
+        return self._config.env_reward_weight * transitions.reward + bonus, (loss, metrics)

@@ -57,22 +57,22 @@ class Impala(Algorithm):
         is_held = self.settings.correction == "vtrace" and self.settings.trust_region > 0  # Or higher clips run away.
         self._clip_factor.fill_(1 + (_STALE_CLIPS - 1) * staleness * is_held)
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
         output = self.agent(unroll)
         logits, value = output.logits[:-1], output.value[:-1]
-        log_prob = policy.log_prob(logits, moves.action)
-        log_ratio = log_prob.detach() - policy.log_prob(moves.logits, moves.action)
+        log_prob = policy.log_prob(logits, transitions.action)
+        log_ratio = log_prob.detach() - policy.log_prob(transitions.logits, transitions.action)
         ratio = log_ratio.clamp(max=20).exp()
         rho_max = self._clip_factor * settings.rho_max
         c_max = rho_max if settings.c_max == settings.rho_max else self._clip_factor * settings.c_max
 
         target, advantage = vtrace(
             log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
-            moves.reward,
-            moves.discount,
+            transitions.reward,
+            transitions.discount,
             output.value,
-            moves.valid,
+            transitions.valid,
             settings.lam,
             rho_max,
             c_max,
@@ -87,6 +87,6 @@ class Impala(Algorithm):
             advantage = advantage * (deviation * advantage.sign() <= settings.trust_region)
 
         cut = (ratio - rho_max).relu_()  # Its mean is the share of the importance weight that the clip takes.
-        figures = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
+        metrics = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
         terms = logits, value, log_prob * -advantage, target, log_ratio
-        return actor_critic_loss(self.agent, settings, *terms, self.boost, **figures)
+        return actor_critic_loss(self.agent, settings, *terms, self.boost, **metrics)

@@ -11,5 +11,5 @@ from impala.unroll import Transitions
 class OneStepQ(QLearning):
     defaults = algorithm_defaults("q", "one-step-q")
 
-    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
-        return lambda_return(best, moves.reward, moves.discount, moves.valid, lam=0.0)
+    def td_target(self, transitions: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+        return lambda_return(best, transitions.reward, transitions.discount, transitions.valid, lam=0.0)

@@ -25,17 +25,19 @@ class PPO(Algorithm):
     Settings = PPOSettings
     defaults = algorithm_defaults("ppo")
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         policy, settings = self.agent.policy, self.settings
         output = self.agent(unroll)
-        target = lambda_return(output.value, moves.reward, moves.discount, moves.valid, settings.lam)
+        target = lambda_return(output.value, transitions.reward, transitions.discount, transitions.valid, settings.lam)
         logits, value = output.logits[:-1], output.value[:-1]
         advantage = target - value.detach()
 
-        log_ratio = policy.log_prob(logits, moves.action) - policy.log_prob(moves.logits, moves.action)
+        log_ratio = policy.log_prob(logits, transitions.action) - policy.log_prob(
+            transitions.logits, transitions.action
+        )
         # Capped on the side that PPO leaves open, where a stale unroll can have any ratio (Ye et al. 2020).
         ratio = log_ratio.clamp(max=20).exp().clamp(max=max(_MAX_RATIO, 1 + settings.ratio_clip))
         clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
         surrogate = torch.minimum(ratio * advantage, clipped * advantage)
-        figures = {"ratio": ratio, "ratio_clipped": ratio != clipped}
-        return actor_critic_loss(self.agent, settings, logits, value, -surrogate, target, log_ratio, **figures)
+        metrics = {"ratio": ratio, "ratio_clipped": ratio != clipped}
+        return actor_critic_loss(self.agent, settings, logits, value, -surrogate, target, log_ratio, **metrics)

@@ -53,24 +53,24 @@ class QLearning(Algorithm):
             self.copied_at.fill_(frames)
             self._copied_at = frames
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         q = action_values(self.agent, unroll)
         with torch.no_grad():
             frozen = action_values(self.target, unroll)
             best = pick(frozen, (q if self.settings.double else frozen).argmax(-1))
-            target = self.td_target(moves, best, taken=pick(frozen, unroll.action))
+            target = self.td_target(transitions, best, taken=pick(frozen, unroll.action))
         self.agent.value.rescale(target)
-        loss = 0.5 * self.agent.value.in_units(target - pick(q[:-1], moves.action)).square()
+        loss = 0.5 * self.agent.value.in_units(target - pick(q[:-1], transitions.action)).square()
         return loss, {"value_loss": loss, "value_target": target}
 
-    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+    def td_target(self, transitions: Transitions, best: Tensor, taken: Tensor) -> Tensor:
         """Return [T, B] targets, from the target network's [T+1, B] values of the best action and of the one taken."""
         raise NotImplementedError
 
 
 def action_values(agent: Agent, unroll: Unroll) -> Tensor:  # [T+1, B, A]
     logits, value, _ = agent(unroll)
-    if agent.layout.masked:
+    if agent.spec.masked:
         legal = logits > ILLEGAL
         usual = (logits * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
     else:

@@ -12,7 +12,7 @@ from impala.algorithms.sarsa import Sarsa
 from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.nets.agent import Agent
-from impala.spec import Layout
+from impala.spec import EnvSpec
 from impala.system.plugins import choose
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
@@ -32,5 +32,5 @@ def find_algorithm(name: str) -> type[Algorithm]:
     return found
 
 
-def make_agent(config: Config, layout: Layout, device: torch.device | None = None) -> Agent:
-    return Agent(layout, config.model, device or torch.device("cpu"), find_algorithm(config.algo).epsilon_greedy)
+def make_agent(config: Config, spec: EnvSpec, device: torch.device | None = None) -> Agent:
+    return Agent(spec, config.model, device or torch.device("cpu"), find_algorithm(config.algo).epsilon_greedy)

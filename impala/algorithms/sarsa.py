@@ -8,5 +8,5 @@ from impala.unroll import Transitions
 
 
 class Sarsa(QLearning):
-    def td_target(self, moves: Transitions, best: Tensor, taken: Tensor) -> Tensor:
-        return lambda_return(taken, moves.reward, moves.discount, moves.valid, lam=0.0)
+    def td_target(self, transitions: Transitions, best: Tensor, taken: Tensor) -> Tensor:
+        return lambda_return(taken, transitions.reward, transitions.discount, transitions.valid, lam=0.0)

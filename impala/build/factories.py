@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import torch
 
-from impala.actor.loop import Actor, Rota
+from impala.actor.loop import Actor, RoundRobinActor
 from impala.algorithms.registry import find_algorithm, make_agent
 from impala.build.memory import store_size
 from impala.config.schema import Config
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.envs.factory import close, make_teams
-from impala.envs.isolation import apart
+from impala.envs.isolation import isolated
 from impala.fleet.feed import FleetFeed, Snapshot
-from impala.learner.data.buffer import Store
+from impala.learner.data.buffer import UnrollBuffer
 from impala.learner.data.decode import Loader
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.nets.agent import Agent
-from impala.spec import Layout
+from impala.spec import EnvSpec
 from impala.system.seeds import seeded
 from impala.unroll import Envs, Unroll
 from impala.wire.server import Server
@@ -33,31 +33,31 @@ class Teams(list[Envs]):
 
 
 class ActorParts(NamedTuple):
-    actor: Actor | Rota
+    actor: Actor | RoundRobinActor
     agent: Agent
     envs: Teams
     codec: UnrollCodec
     load_weights: Callable[[bytes], None]
 
 
-def make_actor(config: Config, layout: Layout, seed: int) -> ActorParts:
-    envs = Teams(make_teams(config, layout, seed))
-    agent = make_agent(config, layout)
+def make_actor(config: Config, spec: EnvSpec, seed: int) -> ActorParts:
+    envs = Teams(make_teams(config, spec, seed))
+    agent = make_agent(config, spec)
     weights = WeightsCodec(agent, halved=config.fleet.weights == "bf16")
     sizes = config.fleet.unroll, state_segments(config)
     agent.for_acting()
-    with apart():  # It resets the envs.
+    with isolated():  # It resets the envs.
         actors = [Actor(team, agent, *sizes, seed + index) for index, team in enumerate(envs)]
-    actor = Rota(actors, seed) if actors[1:] else actors[0]
+    actor = RoundRobinActor(actors, seed) if actors[1:] else actors[0]
     return ActorParts(actor, agent, envs, unroll_codec(config, agent), lambda payload: weights.load(payload, agent))
 
 
-def make_trainer(config: Config, layout: Layout, device: torch.device, saved: Container[str] = ()) -> Trainer:
+def make_learner(config: Config, spec: EnvSpec, device: torch.device, saved: Container[str] = ()) -> LocalLearner:
     torch.set_num_threads(1)  # With more, the first weights round differently.
     with seeded(config.seed):
         algorithm = find_algorithm(config.algo)
         settings = algorithm.Settings.model_validate(config.loss)
-        return Trainer(algorithm(make_agent(config, layout, device), settings), config, device, saved)
+        return LocalLearner(algorithm(make_agent(config, spec, device), settings), config, device, saved)
 
 
 def for_one_rank(config: Config, learners: int) -> Config:
@@ -68,21 +68,26 @@ def for_one_rank(config: Config, learners: int) -> Config:
 
 
 def unroll_codec(config: Config, agent: Agent) -> UnrollCodec:
-    return UnrollCodec(_delivery(config, agent), agent.layout)
+    return UnrollCodec(_delivery(config, agent), agent.spec)
 
 
-def make_loader(config: Config, trainer: Trainer, device: torch.device) -> Loader:
+def make_loader(config: Config, trainer: LocalLearner, device: torch.device) -> Loader:
     agent, like = trainer.agent, _delivery(config, trainer.agent)
-    fresh, held = store_size(config, agent.layout, like)
-    store = Store(like, agent.layout, fresh, device, held)
-    return Loader(unroll_codec(config, agent), store, agent.layout, trainer.stages, _overlaps(config, agent))
+    fresh, held = store_size(config, agent.spec, like)
+    buffer = UnrollBuffer(like, agent.spec, fresh, device, held)
+    return Loader(unroll_codec(config, agent), buffer, agent.spec, trainer.timer, _overlaps(config, agent))
 
 
 def make_feed(
-    server: Server, config: Config, trainer: Trainer, device: torch.device, rank: int = 0, usher: Usher | None = None
+    server: Server,
+    config: Config,
+    trainer: LocalLearner,
+    device: torch.device,
+    rank: int = 0,
+    balancer: Balancer | None = None,
 ) -> FleetFeed:
     return FleetFeed(
-        server, config, make_loader(config, trainer, device), weights_snapshot(config, trainer.agent), rank, usher
+        server, config, make_loader(config, trainer, device), weights_snapshot(config, trainer.agent), rank, balancer
     )
 
 
@@ -98,4 +103,4 @@ def _overlaps(config: Config, agent: Agent) -> bool:
 def _delivery(config: Config, agent: Agent) -> Unroll:
     """The shapes of what an actor sends for a grant."""
     sizes = config.fleet.unroll, config.fleet.envs, agent.state_size, len(config.log_info), state_segments(config)
-    return Unroll.zeros(agent.layout, *sizes, device="meta")
+    return Unroll.zeros(agent.spec, *sizes, device="meta")

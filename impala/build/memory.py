@@ -12,7 +12,7 @@ from impala.config.layers import to_toml
 from impala.config.schema import Config
 from impala.errors import UsageError
 from impala.learner.data.replay import deliveries_held
-from impala.spec import Layout
+from impala.spec import EnvSpec
 from impala.system import machine
 from impala.system.text import MAX_FILE_BYTES
 from impala.unroll import Unroll
@@ -24,29 +24,29 @@ _MODEL_FLAGS = (
 )
 
 
-def store_size(config: Config, layout: Layout, delivery: Unroll) -> tuple[int, int]:
+def store_size(config: Config, spec: EnvSpec, delivery: Unroll) -> tuple[int, int]:
     """In deliveries: for a batch to train on, the next and one that straddles them; and those for replay."""
     fresh = math.ceil(2 * config.fleet.batch / config.fleet.envs) + 1
-    return fresh, deliveries_held(config, layout.frame_skip, delivery.nbytes)
+    return fresh, deliveries_held(config, spec.frame_skip, delivery.nbytes)
 
 
-def check_sizes(config: Config, layout: Layout, device: torch.device) -> None:
+def check_sizes(config: Config, spec: EnvSpec, device: torch.device) -> None:
     fleet = config.fleet
-    delivery = Unroll.zeros(layout, fleet.unroll, fleet.envs, 0, device="meta")
+    delivery = Unroll.zeros(spec, fleet.unroll, fleet.envs, 0, device="meta")
     if (size := delivery.nbytes) > MAX_PAYLOAD_BYTES // 2:
         sizes = f"{size >> 20} MiB, and the limit is {MAX_PAYLOAD_BYTES >> 21}"
         raise UsageError(f"an actor's unrolls would take {sizes}; lower --fleet.envs or --fleet.unroll")
     if len(to_toml(config).encode()) > MAX_FILE_BYTES:
         raise UsageError(f"the config is over the limit of {MAX_FILE_BYTES >> 10} KiB; pass data to the env by path")
 
-    fresh, held = store_size(config, layout, delivery)
+    fresh, held = store_size(config, spec, delivery)
     steps = min(config.optim.minibatch, fleet.unroll * fleet.batch * (1 + config.replay.ratio))
-    inputs = sum(sum(item.classes) or math.prod(item.shape) for item in layout.inputs.values())
+    inputs = sum(sum(item.classes) or math.prod(item.shape) for item in spec.inputs.values())
     units = 4 * config.model.width + 12 * config.model.core_size * (config.model.core == "lstm")
     needs = {  # Each is the least that it could take.
         ("batches", "lower --fleet.batch or --fleet.unroll"): fresh * size,
         ("replay", "lower --replay.megabytes"): held * size,
-        ("a minibatch", "lower --optim.minibatch"): 2 * steps * (inputs + units + 2 * layout.actions.logits),
+        ("a minibatch", "lower --optim.minibatch"): 2 * steps * (inputs + units + 2 * spec.actions.logits),
     }
     if sum(needs.values()) > _memory(device):
         what, remedy = max(needs, key=needs.__getitem__)

@@ -24,7 +24,7 @@ from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.video import check_can_film
 from impala.nets.encoders import TORSOS
-from impala.spec import Layout, Reading
+from impala.spec import EnvSpec, Reading
 from impala.system import machine
 from impala.system.plugins import choose, require
 
@@ -38,13 +38,13 @@ _BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no
 
 class Plan(NamedTuple):
     config: Config
-    layout: Layout
+    spec: EnvSpec
     device: torch.device
 
     @property
     def threads(self) -> int:
         """For the learner. Small nets gain nothing from more than one, and nor does a GPU."""
-        return machine.learner_threads() if self.device.type == "cpu" and self.layout.has_images else 1
+        return machine.learner_threads() if self.device.type == "cpu" and self.spec.has_images else 1
 
 
 def resolve(
@@ -67,50 +67,50 @@ def resolve(
     with noting():
         chosen_device = choose_device(device)
 
-    layout: Layout | None = None
+    spec: EnvSpec | None = None
     family, implied = "atari", Layer()
     with noting():
         _, implied = envs.identify(env_config(asked).env)
         asked = asked | {"env": implied["env"]}
-        layout = envs.probe(env_config(merge(implied, asked)), like)
-        family = "vector" if not layout.has_images else "atari" if layout.is_atari else "pixels"
+        spec = envs.probe(env_config(merge(implied, asked)), like)
+        family = "vector" if not spec.has_images else "atari" if spec.is_atari else "pixels"
 
     algorithm = None
     asked = asked | {"algo": usual_choice(asked.get("algo", Config().algo))}
     with noting():
         algorithm = find_algorithm(asked["algo"])
-        _check_actions(asked["algo"], algorithm, layout)
-    is_box = layout is not None and layout.actions.kind == "Box"
-    several = DEFAULTS["several"] if layout and layout.tasks > 1 else {}
+        _check_actions(asked["algo"], algorithm, spec)
+    is_box = spec is not None and spec.actions.kind == "Box"
+    several = DEFAULTS["several"] if spec and spec.tasks > 1 else {}
     family = "control" if family == "vector" and is_box else family
     usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), several, implied)
-    if layout and layout.time_limit and "discount" in usual.get("loss", {}):
-        horizon = max(layout.time_limit, _SHORTEST_HORIZON)
+    if spec and spec.time_limit and "discount" in usual.get("loss", {}):
+        horizon = max(spec.time_limit, _SHORTEST_HORIZON)
         usual = merge(usual, {"loss": {"discount": min(usual["loss"]["discount"], round(1 - 1 / horizon, 4))}})
     merged = merge(usual, asked)
     if isinstance(model := merged.get("model"), dict) and "torso" in model:
         merged["model"] = model | {"torso": usual_choice(model["torso"])}
         with noting():
-            _check_torso(merged["model"]["torso"], layout)
+            _check_torso(merged["model"]["torso"], spec)
     if algorithm and isinstance(loss := merged.get("loss", {}), dict):
         with noting():
             merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
     with noting():
         config = validate(Config, merged)
         _check_needs(config)
-    if mistakes or layout is None:
+    if mistakes or spec is None:
         raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
     config = paced(config, usual, asked)
     if "envs" not in asked.get("fleet", {}):
         config = _shared_among(config, actors)
-    config = _with_envs(config, _fitted(config.fleet.envs, layout))
+    config = _with_envs(config, _fitted(config.fleet.envs, spec))
     if str(wish := asked.get("fleet", {}).get("envs", config.fleet.envs)) != str(config.fleet.envs):
         log.info("each actor has %d envs, not %s, to hold whole groups of tasks or agents", config.fleet.envs, wish)
-    check_sizes(config, layout, chosen_device)
-    for warning in unread(config, layout, merge(DEFAULTS["all"], usual, stored or {})):
+    check_sizes(config, spec, chosen_device)
+    for warning in unread(config, spec, merge(DEFAULTS["all"], usual, stored or {})):
         log.warning("%s", warning)
-    return Plan(config, layout, chosen_device)
+    return Plan(config, spec, chosen_device)
 
 
 def env_config(asked: Layer) -> Config:
@@ -131,16 +131,16 @@ def names_main(config: Config) -> bool:
     return any(name.startswith("__main__:") for name in names)
 
 
-def _check_actions(name: str, algorithm: type[Algorithm], layout: Layout | None) -> None:
-    if layout and algorithm.epsilon_greedy and layout.actions.kind != "Discrete":
+def _check_actions(name: str, algorithm: type[Algorithm], spec: EnvSpec | None) -> None:
+    if spec and algorithm.epsilon_greedy and spec.actions.kind != "Discrete":
         able = ", ".join(other for other, found in ALGORITHMS.items() if not found.epsilon_greedy)
-        raise UsageError(f"{name} needs Discrete actions, and the env's are {layout.actions.kind}; use --algo {able}")
+        raise UsageError(f"{name} needs Discrete actions, and the env's are {spec.actions.kind}; use --algo {able}")
 
 
-def _check_torso(torso: str, layout: Layout | None) -> None:
+def _check_torso(torso: str, spec: EnvSpec | None) -> None:
     choose("model.torso", torso, TORSOS)
-    if layout and not layout.has_images and torso in TORSOS.keys() - {"mlp"}:
-        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {layout}; use --model.torso mlp")
+    if spec and not spec.has_images and torso in TORSOS.keys() - {"mlp"}:
+        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso mlp")
 
 
 def _check_needs(config: Config) -> None:
@@ -164,11 +164,11 @@ def _shared_among(config: Config, actors: int) -> Config:
     return _with_envs(config, min(fleet.envs, fleet.batch, share))
 
 
-def _fitted(envs: int, layout: Layout) -> int:
+def _fitted(envs: int, spec: EnvSpec) -> int:
     """The nearest number that holds whole groups, and each task equally often. Very many tasks take turns."""
-    if layout.tasks > 2 * envs:
-        return math.ceil(layout.tasks / math.ceil(layout.tasks / envs))
-    return (group := layout.tasks * layout.group) * max(1, round(envs / group))
+    if spec.tasks > 2 * envs:
+        return math.ceil(spec.tasks / math.ceil(spec.tasks / envs))
+    return (group := spec.tasks * spec.group) * max(1, round(envs / group))
 
 
 def _with_envs(config: Config, envs: int) -> Config:

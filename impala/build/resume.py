@@ -22,7 +22,7 @@ from impala.envs.multitask import task_names
 from impala.errors import Diverged, UsageError
 from impala.learner.divergence import check_sound
 from impala.nets.agent import Agent
-from impala.spec import Input, Layout, Reading
+from impala.spec import EnvSpec, Input, Reading
 from impala.system.text import one_line, user_path
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def plan_start(
             source = find_checkpoint(user_path(path))
             asked = merge({"model": {"width": source.config.model.width}}, asked)
             if _task(asked)["env"] == source.config.env and not asked.get("env_wrapper"):
-                like = like._replace(edition=source.layout.edition)
+                like = like._replace(edition=source.spec.edition)
         return resolve(asked, device, actors, like=like), None
 
     trained, whose = checkpoint.config.model_dump(exclude_none=True), resume_from or (folder and folder.path)
@@ -56,10 +56,10 @@ def plan_start(
     asked = merge({table: trained[table] for table in ("model", "optim", "loss")}, saved or trained, asked)
     _refuse_changes(whose, _task(trained), _task(asked))
     asked["env"] = checkpoint.config.env  # As its tasks were spelled.
-    plan = resolve(asked, device, actors, trained, checkpoint.layout.reading)
-    before, after = checkpoint.layout, plan.layout
-    layouts = {"the env's layout": before.beside(after)}, {"the env's layout": after.beside(before)}
-    _refuse_changes(whose, _fixed(checkpoint.config) | layouts[0], _fixed(plan.config) | layouts[1])
+    plan = resolve(asked, device, actors, trained, checkpoint.spec.reading)
+    before, after = checkpoint.spec, plan.spec
+    specs = {"the env's layout": before.beside(after)}, {"the env's layout": after.beside(before)}
+    _refuse_changes(whose, _fixed(checkpoint.config) | specs[0], _fixed(plan.config) | specs[1])
     return plan, checkpoint
 
 
@@ -91,7 +91,7 @@ def initialize(agent: Agent, plan: Plan) -> None:
     if plan.config.init_from is None:
         return
     source = find_checkpoint(user_path(plan.config.init_from))
-    name, before, after = f"--init-from {plan.config.init_from}", source.layout, plan.layout
+    name, before, after = f"--init-from {plan.config.init_from}", source.spec, plan.spec
     if _sights(before) != _sights(after):
         raise UsageError(
             f"{name} is for {before.beside(after)}, as in {source.config.env}; this env has {after.beside(before)}"
@@ -123,10 +123,10 @@ def initialize(agent: Agent, plan: Plan) -> None:
     agent.load_state_dict(saved, strict=False)
 
 
-def _sights(layout: Layout) -> dict[str, Input]:
+def _sights(spec: EnvSpec) -> dict[str, Input]:
     """An Atari game's frames look the same to a torso, whoever stacks them."""
     stacks = {"stacked": True, "flipped": False}
-    return {key: item.model_copy(update=stacks if item.flipped else {}) for key, item in layout.inputs.items()}
+    return {key: item.model_copy(update=stacks if item.flipped else {}) for key, item in spec.inputs.items()}
 
 
 def _model(config: Config) -> dict[str, object]:

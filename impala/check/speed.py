@@ -12,9 +12,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from impala.fleet.feed import FleetFeed
+from impala.fleet.supervise import kept_running, local_actors
 from impala.launch.session import Session
-from impala.launch.supervise import kept_running, local_actors
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.system import machine, timeouts
 from impala.wire.address import Address
 from impala.wire.keys import new_token
@@ -57,7 +57,7 @@ def rehearse(session: Session, actors: int) -> Iterator[tuple[str, str]]:
         yield "run", f"{speeds.run:,.0f} frames/s with --actors {actors}"
 
 
-def _train(trainer: Trainer, feed: FleetFeed) -> Iterator[_Update]:
+def _train(trainer: LocalLearner, feed: FleetFeed) -> Iterator[_Update]:
     feed.publish(0)
     for version in itertools.count(1):
         while (taken := feed.take()) is None:

@@ -24,7 +24,7 @@ from impala.checkpoints.format import (
     read_checkpoint,
 )
 from impala.errors import Diverged
-from impala.stats import Contribution, Progress
+from impala.stats import ActorBatchStats, Progress
 
 _VERSIONS = 7  # They reach twice as far back as the middle usually is.
 _LEAST_STEPS = 4096  # In a score. Where episodes are short, the highest mean of a mere window of them would be luck.
@@ -51,7 +51,7 @@ class Best:
         self._held = self._longest = 0  # Episodes for which the score has equalled the record: now, and then.
         self._age = 0.0  # Of the middle, in updates.
 
-    def note(self, parts: list[Contribution], envs: int) -> None:
+    def note(self, parts: list[ActorBatchStats], envs: int) -> None:
         """Call it after each update."""
         now, window = self._progress.updates, self._progress.window
         if not self._versions or now - self._versions[-1].progress.updates >= self._age / 3:

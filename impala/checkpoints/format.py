@@ -19,7 +19,7 @@ from impala.config.layers import from_toml, to_toml
 from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
 from impala.learner.divergence import check_sound
-from impala.spec import Layout
+from impala.spec import EnvSpec
 from impala.stats import Progress
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Damaged(Exception):
 
 class Checkpoint(NamedTuple):
     config: Config
-    layout: Layout
+    spec: EnvSpec
     progress: Progress
     tensors: dict[str, Tensor]
 
@@ -57,9 +57,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if metadata.pop("checksum") != _checksum(metadata, tensors):
             raise Damaged("its checksum does not match")
         if version <= FORMAT:
-            layout = Layout.model_validate_json(metadata["layout"])
-            layout = layout.model_copy(update={"spaces": metadata.get("spaces")})
-            return Checkpoint(from_toml(metadata["config"]), layout, _progress(metadata), tensors)
+            spec = EnvSpec.model_validate_json(metadata["layout"])
+            spec = spec.model_copy(update={"spaces": metadata.get("spaces")})
+            return Checkpoint(from_toml(metadata["config"]), spec, _progress(metadata), tensors)
     except UsageError as error:  # From its config, which the checksum shows to be whole.
         raise UsageError(f"{path} has settings that this impala-rl cannot read; upgrade it\n{error}") from None
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
@@ -149,10 +149,10 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     metadata = {
         "format": str(FORMAT),
         "config": to_toml(checkpoint.config),
-        "layout": checkpoint.layout.model_dump_json(),
+        "layout": checkpoint.spec.model_dump_json(),
         "progress": json.dumps(dataclasses.asdict(checkpoint.progress)),
     }
-    metadata |= {"spaces": checkpoint.layout.spaces} if checkpoint.layout.spaces else {}
+    metadata |= {"spaces": checkpoint.spec.spaces} if checkpoint.spec.spaces else {}
     metadata["checksum"] = _checksum(metadata, tensors)
     return safetensors.torch.save(tensors, metadata)
 

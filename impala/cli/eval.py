@@ -13,7 +13,7 @@ from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
 from impala.config.schema import Config, EvalConfig
 from impala.envs import factory as envs
-from impala.envs.isolation import apart, output_to_stderr
+from impala.envs.isolation import isolated, output_to_stderr
 from impala.envs.multitask import Tasks, task_names
 from impala.errors import UsageError
 from impala.evaluation.play import evaluate, over_tasks
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
                     rate = frames_a_second(env)
                     viewers += [stack.enter_context(video_file(options.video, rate))] if options.video else []
                     viewers += [stack.enter_context(window(rate))] if options.render else []
-                with apart():
+                with isolated():
                     result = evaluate(policy, env, episodes, options.greedy, options.max_steps, options.seed, viewers)
             results[tasks.names[task]] = result
     result = over_tasks(tasks, results) if len(results) > 1 else result

@@ -39,8 +39,8 @@ def run(options: argparse.Namespace) -> None:
     if len(shown) > _MAX_ROWS:
         shown = sorted(shown, key=lambda actor: actor.state in ("acting", "waiting"))[:_MAX_ROWS]
     for actor in shown:
-        figures = f"{actor.frames_per_second:,.0f}", number(actor.lag, ".1f"), number(actor.score, ".4g")
-        table.add_row(Text(printable(actor.name)), actor.state, *figures, str(actor.restarts))
+        metrics = f"{actor.frames_per_second:,.0f}", number(actor.lag, ".1f"), number(actor.score, ".4g")
+        table.add_row(Text(printable(actor.name)), actor.state, *metrics, str(actor.restarts))
     print_table(table)
     if len(shown) < len(status.actors):
         states = Counter(actor.state for actor in status.actors)

@@ -128,9 +128,9 @@ def _report(book: Book) -> None:
     columns = (Column(heading, justify="right") for heading in ("rank", "score", "lowest", "highest"))
     table = Table(*columns, "settings", "trials", "status", box=None, pad_edge=False)
     for place, point in enumerate(ranked, 1):
-        figures = (number(of(scores(point)) if scores(point) else None, ".4g") for of in (fmean, min, max))
+        metrics = (number(of(scores(point)) if scores(point) else None, ".4g") for of in (fmean, min, max))
         names, states = " ".join(Path(t.run).name for t in point), ", ".join(dict.fromkeys(t.status for t in point))
-        table.add_row(str(place), *figures, Text(describe(point[0])), names, states)
+        table.add_row(str(place), *metrics, Text(describe(point[0])), names, states)
     print_table(table)
     if not scores(ranked[0]):
         raise RunError(f"no trial has a score; their logs are in {book.folder / 'trials'}")

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 from impala.config.defaults import Layer, flatten
 from impala.config.schema import AtariConfig, Config
-from impala.spec import Layout
+from impala.spec import EnvSpec
 
 _EMULATOR = tuple(f"atari.{name}" for name in AtariConfig.model_fields if name != "life_loss_terminal")
 
 
-def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
+def unread(config: Config, spec: EnvSpec, usual: Layer) -> Iterator[str]:
     """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
     model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
     is_segment_used = model.core == "none" or config.optim.segment == config.optim.lstm_segment
     is_vtrace = loss.get("correction", "vtrace") == "vtrace"
-    may_follow = (is_vtrace and loss.get("trust_region")) or (config.optim.joystick and layout.joystick)
+    may_follow = (is_vtrace and loss.get("trust_region")) or (config.optim.joystick and spec.joystick)
     needs = {  # By how the keys begin.
-        ("atari.",): (layout.is_atari, "an Atari game"),
-        _EMULATOR: (not layout.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
-        ("optim.joystick",): (layout.joystick, "an Atari game's screen and actions, with no wrapper"),
+        ("atari.",): (spec.is_atari, "an Atari game"),
+        _EMULATOR: (not spec.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
+        ("optim.joystick",): (spec.joystick, "an Atari game's screen and actions, with no wrapper"),
         ("optim.follow_lag",): (
             may_follow or not config.optim.follow_lag,
             "a --loss.trust-region, or --optim.joystick",
@@ -26,7 +26,7 @@ def unread(config: Config, layout: Layout, usual: Layer) -> Iterator[str]:
         ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
         ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
         ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),
-        ("model.initial_std",): (layout.actions.amounts, "Box actions"),
+        ("model.initial_std",): (spec.actions.continuous, "Box actions"),
         ("eval.",): (evaluated, "--eval.every"),
         ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
         ("optim.segment",): (is_segment_used, "an agent with no LSTM; see --optim.lstm-segment"),

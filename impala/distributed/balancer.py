@@ -11,7 +11,7 @@ _ON_ITS_WAY = 5.0  # Seconds until a rank's own count has the hosts that were se
 _TURNED_BACK = 60.0  # A host that calls again within this could not get through.
 
 
-class Usher:
+class Balancer:
     def __init__(self) -> None:
         self.doors: list[Redirect] = []  # Of rank 1 and up.
         self.actors: list[int] = []  # Of each rank, as last reported.

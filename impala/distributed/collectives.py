@@ -10,11 +10,11 @@ import msgpack
 import torch
 from torch import Tensor, distributed
 
-from impala.distributed.all_reduce import Pool
 from impala.errors import RunError
+from impala.nets.all_reduce import AllReduce
 
 
-class Group(Pool):
+class Group(AllReduce):
     """A rank that has no data takes each step all the same, and adds nothing to the sums."""
 
     def __init__(self, store: Any, rank: int, size: int, host: str, device: torch.device, patience: float) -> None:

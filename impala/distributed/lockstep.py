@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.distributed.collectives import Group
 from impala.errors import RunError, UsageError
 from impala.fleet.feed import FleetFeed
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import Trainer
-from impala.stats import Contribution, FleetStatus, Share
+from impala.learner.learner import LocalLearner
+from impala.stats import ActorBatchStats, EnvStats, FleetStatus
 
-Taken = tuple[Batch, list[Contribution]]
+Taken = tuple[Batch, list[ActorBatchStats]]
 
 
 class _Rank:
-    def __init__(self, group: Group, trainer: Trainer, feed: FleetFeed, batch: int) -> None:
+    def __init__(self, group: Group, trainer: LocalLearner, feed: FleetFeed, batch: int) -> None:
         self._group, self._trainer, self._feed = group, trainer, feed
-        self._blank = Batch(feed.store, np.zeros(batch, int))
+        self._blank = Batch(feed.buffer, np.zeros(batch, int))
         self._held: Taken | None = None
         trainer.join(group)
 
@@ -42,9 +42,11 @@ class _Rank:
 class Leader(_Rank):
     """Rank 0, as the loop's feed. `update` stands in for its trainer's."""
 
-    def __init__(self, group: Group, trainer: Trainer, feed: FleetFeed, batch: int, usher: Usher | None) -> None:
+    def __init__(
+        self, group: Group, trainer: LocalLearner, feed: FleetFeed, batch: int, balancer: Balancer | None
+    ) -> None:
         super().__init__(group, trainer, feed, batch)
-        self._usher, self._others = usher, range(1, group.size)
+        self._balancer, self._others = balancer, range(1, group.size)
         self._actors, self._holders, self._is_in_step = 0, 0, False
         self._error: RunError | None = None
 
@@ -69,8 +71,8 @@ class Leader(_Rank):
             return None
         held, is_fed, actors = zip(own, *replies, strict=True)
         self._actors, self._holders = sum(actors), sum(parts is not None for parts in held)
-        if self._usher:
-            self._usher.actors = list(actors)
+        if self._balancer:
+            self._balancer.actors = list(actors)
         if not self._holders or any(fed and parts is None for parts, fed in zip(held, is_fed, strict=True)):
             return None
         return self._blank, [_contribution(part) for parts in held for part in parts or ()]
@@ -154,6 +156,6 @@ class Follower(_Rank):
                     return bool(run_is_over)
 
 
-def _contribution(fields: Any) -> Contribution:
-    part = Contribution(*fields)
-    return part._replace(by_env=[Share(*share) for share in part.by_env])
+def _contribution(fields: Any) -> ActorBatchStats:
+    part = ActorBatchStats(*fields)
+    return part._replace(by_env=[EnvStats(*share) for share in part.by_env])

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from impala.config.layers import to_toml
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.distributed.collectives import Group
 from impala.distributed.lockstep import Leader
 from impala.distributed.worker import Posting, key_of, route_to, torchrun_seat
@@ -80,7 +80,7 @@ class Meeting:
         stop: StopSignals,
         listen: Address,
         token: str | None,
-        usher: Usher | None,
+        balancer: Balancer | None,
         actors: Sequence[int] = (),
     ) -> Feed:
         """Wait for the others, and return the feed of them all. `actors` is how many each starts for itself."""
@@ -93,12 +93,12 @@ class Meeting:
                 ["impala.distributed.worker", str(rank), str(self._size), path] for rank in range(1, self._size)
             )
             self._children = [Child(each, token) for each in arguments]
-        (config, layout, device), is_one_machine = session.plan, self._here == self._size
+        (config, spec, device), is_one_machine = session.plan, self._here == self._size
         job = Posting(
             config=to_toml(session.own_config),
-            layout=layout,
-            is_atari=layout.is_atari,
-            joystick=layout.joystick,
+            spec=spec,
+            is_atari=spec.is_atari,
+            joystick=spec.joystick,
             optimizer=list(session.trainer.state()),
             device=device.type,
             threads=torch.get_num_threads(),
@@ -115,11 +115,11 @@ class Meeting:
         ours = max((leader for leader, *_ in arrivals), key=lambda host: not host.startswith("127."))
         host = "127.0.0.1" if is_one_machine else route_to(ours)[0]
         self._group = Group(self._store, 0, self._size, host, device, _TIMEOUTS * config.fleet.timeout)
-        if usher:
-            usher.doors = [
+        if balancer:
+            balancer.doors = [
                 Redirect(host="" if theirs == host else theirs, port=int(port)) for _, theirs, port in arrivals
             ]
-        self._leader = Leader(self._group, session.trainer, feed, session.own_config.fleet.batch, usher)
+        self._leader = Leader(self._group, session.trainer, feed, session.own_config.fleet.batch, balancer)
         return self._leader
 
     def dismiss(self, run_is_over: bool) -> None:

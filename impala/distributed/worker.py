@@ -17,13 +17,13 @@ with importing():
     from torch import distributed
 
     from impala.build.device import choose_device
-    from impala.build.factories import make_feed, make_trainer, unroll_codec
+    from impala.build.factories import make_feed, make_learner, unroll_codec
     from impala.config.layers import from_toml
     from impala.distributed.collectives import Group
     from impala.distributed.lockstep import Follower
     from impala.errors import Interrupted, RunError, UsageError
-    from impala.launch.supervise import kept_running, local_actors
-    from impala.spec import Layout
+    from impala.fleet.supervise import kept_running, local_actors
+    from impala.spec import EnvSpec
     from impala.system import machine
     from impala.system.console import logging_to_stderr
     from impala.system.processes import StopSignals
@@ -39,7 +39,7 @@ class Posting(BaseModel):
     """What rank 0 leaves in the store for the others."""
 
     config: str  # TOML, for one rank.
-    layout: Layout
+    spec: EnvSpec
     is_atari: bool
     joystick: tuple[str, ...]
     optimizer: list[str]  # The names of its tensors.
@@ -115,14 +115,14 @@ def _prepare(seat: Seat, job: Posting, token: str | None, stack: contextlib.Exit
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[seat.gpu :][:1]) if visible else str(seat.gpu)
     device, config, actors = choose_device(job.device), from_toml(job.config), job.actors[seat.rank]
-    layout = job.layout.model_copy(update={"is_atari": job.is_atari, "joystick": job.joystick})
+    spec = job.spec.model_copy(update={"is_atari": job.is_atari, "joystick": job.joystick})
     if any(job.actors):
         token = new_token()
     elif key_of(token) != job.key:
         raise UsageError("its token is not the first learner's; give every machine the same --token-file")
     machine.allow_descriptors(2 * MAX_ACTORS + 256)
     machine.reuse_freed_memory()
-    trainer = make_trainer(config, layout, device, job.optimizer)
+    trainer = make_learner(config, spec, device, job.optimizer)
     torch.set_num_threads(job.threads)
     listen = job.listen._replace(port=job.listen.port and job.listen.port + seat.rank)
     server = Server(listen, token, unroll_codec(config, trainer.agent).max_payload)

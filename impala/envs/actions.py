@@ -46,10 +46,10 @@ class ActionMap:
         if sum(choices) > MAX_CLASSES:
             raise UsageError(f"the env's {sum(choices)} actions are over the limit of {MAX_CLASSES}")
         if amounts := place - len(choices):
-            self.layout = Actions(kind="Mixed" if choices else "Box", sizes=(*choices, amounts))
+            self.spec = Actions(kind="Mixed" if choices else "Box", sizes=(*choices, amounts))
         else:
             is_one = len(leaves) == 1 and isinstance(leaves[0][1], spaces.Discrete)
-            self.layout = Actions(kind="Discrete" if is_one else "MultiDiscrete", sizes=tuple(choices))
+            self.spec = Actions(kind="Discrete" if is_one else "MultiDiscrete", sizes=tuple(choices))
         self._starts = np.cumsum([0, *choices[:-1]])
 
     def to_env(self, actions: NDArray[Any]) -> list[Any]:
@@ -76,7 +76,7 @@ class ActionMap:
 
     def read_mask(self, mask: Any, count: int = 1) -> NDArray[np.bool_]:
         """Return [count, options]. A mask is flat, or nested as the space is. One that allows nothing allows all."""
-        sizes = self.layout.choices
+        sizes = self.spec.discrete
         if isinstance(mask, np.ndarray) and mask.dtype == object and len(mask) == count:  # As vector envs batch some.
             return np.concatenate([np.ones((1, sum(sizes)), bool) if m is None else self.read_mask(m) for m in mask])
         if isinstance(mask, Mapping) and not mask.keys() & {part.path[0] for part in self.parts if part.path}:

@@ -13,12 +13,12 @@ from impala.envs import gym_family
 from impala.envs.atari import family as atari_family
 from impala.envs.gym import GymEnvs
 from impala.envs.gym import close as close
-from impala.envs.isolation import apart
+from impala.envs.isolation import isolated
 from impala.envs.joined import Joined
 from impala.envs.multitask import ATARI57, task_names
 from impala.envs.space_json import forms
 from impala.errors import UsageError
-from impala.spec import Layout, Reading
+from impala.spec import EnvSpec, Reading
 from impala.unroll import Envs, Step
 
 log = logging.getLogger(__name__)
@@ -53,21 +53,21 @@ def make_envs(config: Config, count: int, seed: int, like: Reading = Reading()) 
     """Build the envs of one task."""
     # Drawn rather than counted up, which would overlap with the next actor's; and they fit the emulator's int32.
     seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
-    with apart():
+    with isolated():
         return FAMILIES[identify(config.env)[0]].make_envs(config, seeds, like)  # type: ignore[no-any-return]
 
 
-def make_teams(config: Config, layout: Layout, seed: int) -> list[Envs]:
+def make_teams(config: Config, spec: EnvSpec, seed: int) -> list[Envs]:
     """Build an actor's envs, with as many for each task. If they do not fit in one unroll, teams take turns."""
     count, names = config.fleet.envs, task_names(config.env)
     each = max(1, count // len(names))
     with contextlib.ExitStack() as on_error:
         parts = []
         for index, name in enumerate(names):
-            parts.append(part := make_envs(config.model_copy(update={"env": name}), each, seed + index, layout.reading))
+            parts.append(part := make_envs(config.model_copy(update={"env": name}), each, seed + index, spec.reading))
             on_error.callback(close, part)
-            if (own := part.layout.model_copy(update={"tasks": layout.tasks, "masked": layout.masked})) != layout:
-                raise UsageError(f"here {name} has {own.beside(layout)}; the learner's has {layout.beside(own)}")
+            if (own := part.spec.model_copy(update={"tasks": spec.tasks, "masked": spec.masked})) != spec:
+                raise UsageError(f"here {name} has {own.beside(spec)}; the learner's has {spec.beside(own)}")
             if each % own.group:
                 raise UsageError(f"here {name} has envs or agents in groups of {own.group}, and an actor needs {each}")
         on_error.pop_all()
@@ -75,40 +75,40 @@ def make_teams(config: Config, layout: Layout, seed: int) -> list[Envs]:
         return parts
     turns = math.ceil(len(parts) / count)
     teams = [range(turn, len(parts), turns) for turn in range(turns)]
-    blanks = (Step.blank(layout, count, len(config.log_info)) for _ in teams)
-    return [Joined([parts[n] for n in team], each, next(blanks), layout, team) for team in teams]
+    blanks = (Step.blank(spec, count, len(config.log_info)) for _ in teams)
+    return [Joined([parts[n] for n in team], each, next(blanks), spec, team) for team in teams]
 
 
 def make_env(config: Config, render_mode: str | None = None, like: Reading = Reading()) -> Any:
     """Build one env of the first task: a Gymnasium env, or what else its factory returns."""
     config = config.model_copy(update={"env": task_names(config.env)[0]})
-    with apart():
+    with isolated():
         return FAMILIES[identify(config.env)[0]].make_env(config, render_mode, like)
 
 
-def probe(config: Config, like: Reading = Reading(masked=True)) -> Layout:
+def probe(config: Config, like: Reading = Reading(masked=True)) -> EnvSpec:
     """Build one env of each task to learn the layout. If it may be `masked`, reset it to see whether it is."""
     names = task_names(config.env)
     like = like._replace(tasks=len(names), group=1)
-    layouts = [probe_task(config.model_copy(update={"env": name}), like) for name in names]
-    if len(layouts) == 1:
-        return layouts[0]
-    masked = any(layout.masked for layout in layouts)
-    first, *_ = layouts = [each.model_copy(update={"masked": masked, "tasks": len(names)}) for each in layouts]
-    for name, layout in zip(names, layouts, strict=True):
-        if layout.group > 1:
+    specs = [probe_task(config.model_copy(update={"env": name}), like) for name in names]
+    if len(specs) == 1:
+        return specs[0]
+    masked = any(spec.masked for spec in specs)
+    first, *_ = specs = [each.model_copy(update={"masked": masked, "tasks": len(names)}) for each in specs]
+    for name, spec in zip(names, specs, strict=True):
+        if spec.group > 1:
             raise UsageError(f"{name} cannot be one of several tasks, for its envs or agents come in groups")
-        ours, theirs = (first.beside(layout), layout.beside(first)) if layout != first else map(forms, (first, layout))
+        ours, theirs = (first.beside(spec), spec.beside(first)) if spec != first else map(forms, (first, spec))
         if ours != theirs:
             remedy = "give them the same spaces with an --env-wrapper"
             raise UsageError(f"one agent cannot play both {names[0]}, with {ours}, and {name}, with {theirs}; {remedy}")
-    limits = [layout.time_limit or 0 for layout in layouts]
-    joystick = first.joystick if all(layout.joystick == first.joystick for layout in layouts) else ()
+    limits = [spec.time_limit or 0 for spec in specs]
+    joystick = first.joystick if all(spec.joystick == first.joystick for spec in specs) else ()
     shared = {"time_limit": max(limits) if all(limits) else None, "joystick": joystick}
     return first.model_copy(update={"edition": 2, **shared})
 
 
-def probe_task(config: Config, like: Reading) -> Layout:
+def probe_task(config: Config, like: Reading) -> EnvSpec:
     try:
         envs = make_envs(config, 1, 0, like)
     except UsageError:
@@ -116,9 +116,9 @@ def probe_task(config: Config, like: Reading) -> Layout:
     except Exception as error:
         raise UsageError(f"cannot build env {config.env!r}: {type(error).__name__}: {error}") from error
     try:
-        if not envs.layout.masked:
-            return envs.layout
-        with apart():
+        if not envs.spec.masked:
+            return envs.spec
+        with isolated():
             envs.reset()
     except UsageError:
         raise
@@ -130,4 +130,4 @@ def probe_task(config: Config, like: Reading) -> Layout:
     finally:
         close(envs)
     found = cast(GymEnvs, envs).rows.has_seen_mask
-    return envs.layout.model_copy(update={"edition": 2} if found else {"masked": False})
+    return envs.spec.model_copy(update={"edition": 2} if found else {"masked": False})

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from impala.config.schema import Config
 from impala.envs.atari.single import frames_a_step
-from impala.envs.isolation import apart
+from impala.envs.isolation import isolated
 from impala.envs.step_buffer import Rows, unpacked
 from impala.spec import Reading
 from impala.unroll import Step
@@ -26,7 +26,7 @@ class GymEnvs:
         atari_skip = None if like.edition == 1 else frames_a_step(envs[0])
         self.rows = Rows(config, (envs[0].observation_space, envs[0].action_space), len(envs), like, bool(atari_skip))
         frame_skip = atari_skip or envs[0].metadata.get("frame_skip", 1)
-        self.layout = self.rows.layout.model_copy(update={"frame_skip": frame_skip})
+        self.spec = self.rows.spec.model_copy(update={"frame_skip": frame_skip})
         self._lives = np.zeros(len(envs)) if atari_skip and config.atari.life_loss_terminal else None
 
     def reset(self) -> Step:
@@ -66,7 +66,7 @@ class GymEnvs:
 def close(env: Any) -> None:
     """A failure here must neither leave other envs open nor cost a result."""
     try:
-        with apart():
+        with isolated():
             env.close()
     except Exception as error:
         log.warning("the env failed to close: %s: %s", type(error).__name__, error)

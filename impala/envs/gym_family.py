@@ -46,11 +46,11 @@ def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
             envs: Envs = GymEnvs([first, *(_build(factory, config, seed) for seed in seeds[1:])], config, seeds, like)
         else:
             least = columns_each(first) if is_sized and isinstance(group, VectorEnvs) else group.width
-            group.layout = group.layout.model_copy(update={"group": least, "edition": 2})
+            group.spec = group.spec.model_copy(update={"group": least, "edition": 2})
             others = [as_group(_build(factory, config, s), config, s, like) for s in seeds[group.width :: group.width]]
-            blank = Step.blank(group.layout, count, len(config.log_info))
-            envs = Joined([group, *filter(None, others)], group.width, blank, group.layout) if others else group
-        envs.layout = envs.layout.model_copy(update={"time_limit": time_limit(first)})
+            blank = Step.blank(group.spec, count, len(config.log_info))
+            envs = Joined([group, *filter(None, others)], group.width, blank, group.spec) if others else group
+        envs.spec = envs.spec.model_copy(update={"time_limit": time_limit(first)})
         on_error.pop_all()
     return envs
 

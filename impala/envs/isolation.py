@@ -64,7 +64,7 @@ def start_afresh() -> None:
 
 
 @contextlib.contextmanager
-def apart() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Run an env's code with no arguments in `sys.argv`, and with its own earlier changes, which are undone after."""
     if _envs.is_running:
         yield

@@ -8,16 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from impala.envs.gym import close
-from impala.spec import TASK, Layout
+from impala.spec import TASK, EnvSpec
 from impala.unroll import Envs, Step
 
 
 class Joined:
-    def __init__(
-        self, parts: Sequence[Envs], each: int, blank: Step, layout: Layout, tasks: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, parts: Sequence[Envs], each: int, blank: Step, spec: EnvSpec, tasks: Sequence[int] = ()) -> None:
         """Each part has `each` columns. Any more that `blank` has stay idle."""
-        self.layout, self.parts, self._step = layout, parts, blank
+        self.spec, self.parts, self._step = spec, parts, blank
         self._spans = [slice(start, start + each) for start in itertools.islice(itertools.count(0, each), len(parts))]
         if tasks:
             blank.observation[TASK] = np.resize(np.repeat(tasks, each), len(blank.first))

@@ -31,10 +31,10 @@ class ParallelEnvs:
             agent: Rows(config, (env.observation_space(agent), env.action_space(agent)), self.width, like)
             for agent in self._columns
         }
-        self.rows, self.layout = each[first], each[first].layout
+        self.rows, self.spec = each[first], each[first].spec
         for agent, rows in each.items():
-            if rows.layout != self.layout or rows.actions.space != self.rows.actions.space:
-                ours, theirs = (f"{each[name].layout}, as {each[name].actions.space}" for name in (first, agent))
+            if rows.spec != self.spec or rows.actions.space != self.rows.actions.space:
+                ours, theirs = (f"{each[name].spec}, as {each[name].actions.space}" for name in (first, agent))
                 raise UsageError(
                     f"the agents of {config.env} share one policy, but {first} has {ours} and {agent} has {theirs}; "
                     "pad them with an --env-wrapper, such as SuperSuit's"

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from impala.envs.spaces import Space, walk
-from impala.spec import Layout
+from impala.spec import EnvSpec
 
 
 def spaces_to_json(observations: Space, actions: Space) -> str:
@@ -20,11 +20,11 @@ def spaces_from_json(text: str) -> tuple[Space, Space]:
     return observations, actions
 
 
-def forms(layout: Layout) -> str:
+def forms(spec: EnvSpec) -> str:
     """Describe how the env gives its observations and takes its actions, which the layout itself does not say."""
-    if layout.spaces is None:
-        return str(layout)
-    observations, actions = spaces_from_json(layout.spaces)
+    if spec.spaces is None:
+        return str(spec)
+    observations, actions = spaces_from_json(spec.spaces)
     leaves = (f"Box{leaf.shape}" if isinstance(leaf, spaces.Box) else str(leaf) for _, leaf in walk(observations))
     return f"observations of {', '.join(leaves)} and actions of {actions}"
 

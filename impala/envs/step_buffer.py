@@ -11,7 +11,7 @@ from impala.envs.actions import ActionMap
 from impala.envs.space_json import spaces_to_json
 from impala.envs.spaces import Space, as_array, brief, observation_leaves
 from impala.errors import UsageError
-from impala.spec import MASK, Layout, Reading
+from impala.spec import MASK, EnvSpec, Reading
 from impala.unroll import Step
 
 log = logging.getLogger(__name__)
@@ -27,22 +27,22 @@ class Rows:
         self._leaves = observation_leaves(spaces[0], edition, is_atari)
         self._discrete = {key: np.array(leaf.input.classes) for key, leaf in self._leaves.items() if leaf.input.classes}
         self.actions = ActionMap(spaces[1], edition)
-        self.is_masked = like.masked and bool(self.actions.layout.choices)
+        self.is_masked = like.masked and bool(self.actions.spec.discrete)
         self.has_seen_mask = False
-        self._was_told = not self.actions.layout.choices
+        self._was_told = not self.actions.spec.discrete
 
         inputs = {key: leaf.input for key, leaf in self._leaves.items()}
         is_new = is_atari or self.actions.is_tree or self.actions.is_off_centre
         is_new |= any(len(leaf.axes) > 3 for leaf in self._leaves.values())
-        self.layout = Layout(
+        self.spec = EnvSpec(
             inputs=inputs,
-            actions=self.actions.layout,
+            actions=self.actions.spec,
             masked=self.is_masked,
             edition=edition if is_new else 1,
             spaces=spaces_to_json(*spaces),
             is_atari=is_atari,
         )
-        self.step = Step.blank(self.layout, count, len(self._log_info))
+        self.step = Step.blank(self.spec, count, len(self._log_info))
 
     def see(self, where: Any, observation: Any, info: Any, env: Any = None, batch: tuple[int, ...] = ()) -> None:
         """Copy at once: an env may go on mutating its arrays, and may even share them with other envs."""
@@ -90,7 +90,7 @@ class Rows:
             return
         self.has_seen_mask = True
         try:
-            legal[where, : sum(self.layout.actions.choices)] = self.actions.read_mask(mask, *batch)
+            legal[where, : sum(self.spec.actions.discrete)] = self.actions.read_mask(mask, *batch)
         except ValueError as error:
             raise self._misfit("action mask", self.actions.space, error) from None
 

@@ -39,7 +39,7 @@ class VectorEnvs:
         self.env, self.seed, self._config, self._mode = env, seed, config, autoreset_mode(env)
         self.width = env.num_envs * columns_each(env)
         self.rows = Rows(config, (env.single_observation_space, env.single_action_space), self.width, like)
-        self.layout = self.rows.layout.model_copy(update={"frame_skip": env.metadata.get("frame_skip", 1)})
+        self.spec = self.rows.spec.model_copy(update={"frame_skip": env.metadata.get("frame_skip", 1)})
         self._columns = np.arange(env.num_envs)  # Where each sub-env is now.
         self._has_method = self.rows.is_masked and any(_all(env, "has_wrapper_attr", "action_masks"))
 

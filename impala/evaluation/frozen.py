@@ -11,7 +11,7 @@ from statistics import fmean
 
 from impala.config.schema import Config
 from impala.envs.multitask import Tasks
-from impala.stats import Contribution, Progress
+from impala.stats import ActorBatchStats, Progress
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Audit:
         self._progress, self._claimed = progress, claimed
         self._scores: dict[tuple[int, str, int], list[float]] = {}  # For each env. Its first began with other weights.
 
-    def add(self, parts: list[Contribution]) -> float | None:
+    def add(self, parts: list[ActorBatchStats]) -> float | None:
         """Take what was played, and return the score once that is enough."""
         for part in parts:
             self.frames += part.frames
@@ -66,7 +66,7 @@ class Proof:
         is_time = progress.frames >= min(self._not_before, self._config.frames) and progress.own_score is None
         return is_time and progress.has_reached(self._goal)
 
-    def add(self, parts: list[Contribution]) -> None:
+    def add(self, parts: list[ActorBatchStats]) -> None:
         """Take what was played. Once that is enough, the progress has its `own_score`."""
         progress = self._progress
         if self._audit is None:

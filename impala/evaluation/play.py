@@ -24,7 +24,7 @@ def evaluate(
     scores, lengths, capped = [], [], 0
     (policy := copy.copy(policy))._is_alone, name = True, policy._config.env
     player: Policy | GroupPolicy = policy
-    if group := as_group(env, policy._config, seed, policy._layout.reading):
+    if group := as_group(env, policy._config, seed, policy._spec.reading):
         player, env = GroupPolicy(policy), GroupEnv(group)
     with seeded(seed):
         for episode in range(episodes):

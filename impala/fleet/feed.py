@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from impala.config.schema import Config
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.errors import Diverged
 from impala.fleet.bottleneck import Waits, diagnose
 from impala.fleet.gateway import Gateway
@@ -17,7 +17,7 @@ from impala.fleet.lag_window import Pace
 from impala.learner.data.batcher import Arrival, Batcher
 from impala.learner.data.buffer import Batch
 from impala.learner.data.decode import Loader
-from impala.stats import ActorStatus, Contribution, FleetStatus
+from impala.stats import ActorBatchStats, ActorStatus, FleetStatus
 from impala.system.stopwatch import RecentShare, Stopwatch
 from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
@@ -37,18 +37,18 @@ class FleetFeed:
         loader: Loader,
         snapshot: Snapshot,
         rank: int = 0,
-        usher: Usher | None = None,
+        balancer: Balancer | None = None,
     ) -> None:
         self._server = server
         self._config = config.fleet
-        self.store, self._stages = loader.store, loader.stages
+        self.buffer, self._timer = loader.buffer, loader.timer
         self._snapshot = snapshot
         self._publisher = ThreadPoolExecutor(1, "impala-publisher")
         self._offered: Future[None] | None = None
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # Bounded by the store.
-        self._gateway = Gateway(server, config, loader, self._arrivals.put, rank, usher)
+        self._gateway = Gateway(server, config, loader, self._arrivals.put, rank, balancer)
         self._lock = threading.Lock()  # Guards the gateway and the pace.
-        self._batcher = Batcher(config.fleet.batch, loader.store)
+        self._batcher = Batcher(config.fleet.batch, loader.buffer)
         self._version = self._dropped = 0
         self._taken: list[int] = []  # Slots.
         self._taken_at: float | None = None
@@ -59,10 +59,10 @@ class FleetFeed:
         self._error: BaseException | None = None
 
     def publish(self, version: int) -> None:
-        with self._stages.timing("publish"):
+        with self._timer.timing("publish"):
             encode = self._snapshot()
         if self._offered:
-            with self._stages.timing("step"):  # It waits for the GPU, and keeps this thread at most an update ahead.
+            with self._timer.timing("step"):  # It waits for the GPU, and keeps this thread at most an update ahead.
                 self._offered.result()
         self._offered = self._publisher.submit(self._offer, version, encode, self._taken)
         self._version, self._taken = version, []
@@ -72,7 +72,7 @@ class FleetFeed:
             self._offered.result()
             self._thread.start()
 
-    def take(self, wait: bool = True) -> tuple[Batch, list[Contribution]] | None:
+    def take(self, wait: bool = True) -> tuple[Batch, list[ActorBatchStats]] | None:
         self.check()
         if (taken := self._pop()) is None and wait:
             self._wait()
@@ -141,14 +141,14 @@ class FleetFeed:
     def _wait(self) -> None:
         with self._lock:
             self._waiting.set(True, time.monotonic())
-        with contextlib.suppress(queue.Empty), self._stages.timing("wait"):
+        with contextlib.suppress(queue.Empty), self._timer.timing("wait"):
             self._batcher.add(self._arrivals.get(timeout=_TICK))
         with self._lock:
             self._waiting.set(False, time.monotonic())
 
     def _offer(self, version: int, encode: Callable[[], bytes], trained: Sequence[int]) -> None:
         try:
-            with self._stages.timing("publish"):
+            with self._timer.timing("publish"):
                 weights = encode()  # Once it returns, the device has finished with the slots too.
             with self._lock:
                 self._gateway.publish(version, weights)
@@ -159,7 +159,7 @@ class FleetFeed:
             raise
         self._release(trained)
 
-    def _pop(self) -> tuple[Batch, list[Contribution]] | None:
+    def _pop(self) -> tuple[Batch, list[ActorBatchStats]] | None:
         while not self._arrivals.empty():
             self._batcher.add(self._arrivals.get())
         if self._config.max_lag is not None:
@@ -170,7 +170,7 @@ class FleetFeed:
 
     def _release(self, slots: Sequence[int]) -> None:
         with self._lock:
-            self.store.release(slots)
+            self.buffer.release(slots)
             self._gateway.turns.untrained -= len(slots)
         self._server.wake()
 

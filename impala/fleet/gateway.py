@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from impala.config.schema import Config
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.fleet.connections import Peers
 from impala.fleet.credits import Turns
 from impala.fleet.failures import Failures
@@ -33,16 +33,16 @@ class Gateway:
         loader: Loader,
         deliver: Callable[[Arrival], None],
         rank: int = 0,
-        usher: Usher | None = None,
+        balancer: Balancer | None = None,
     ) -> None:
-        self._server, self._rank, self._usher = server, rank, usher
+        self._server, self._rank, self._balancer = server, rank, balancer
         self.turns = Turns(config.fleet)
         self.roster = Roster(self.turns, config.fleet.timeout)
         self.peers = Peers(server, self.roster)
         self._publisher = Publisher(server)
         self._failures = Failures(self.peers, self.roster)
         self._intake: Intake[tuple[ActorRecord, float]] = Intake(loader, server.wake)
-        self._config, self._layout, self._deliver = config, loader.layout, deliver
+        self._config, self._spec, self._deliver = config, loader.spec, deliver
         self._id, self._joins = secrets.token_hex(8), 0
         self._log = ThrottledLog()
 
@@ -105,15 +105,15 @@ class Gateway:
         if self._rank:  # So that no two ranks have an actor of one name.
             hello = hello.model_copy(update={"name": f"{safe_name(hello.name)[:40]}.{self._rank}"})
         name, config = safe_name(hello.name), self._config
-        if hello.protocol == 1 and (lack := beyond_protocol_1(config, self._layout)):
+        if hello.protocol == 1 and (lack := beyond_protocol_1(config, self._spec)):
             raise BadMessage("protocol", f"the impala-rl of {name} is too old for this run's {lack}")
         for host in list(self.roster.hosts.values()):
             if host.id == hello.host or host.peer == peer:
                 self.peers.drop(host, "reconnects", now)
             elif host.actors[0].name.startswith(name):
                 self.peers.send(host, wire.Ack(), now)  # If it has just died, this frees its names for its successor.
-        own = sum(len(host.actors) for host in self.roster.hosts.values()) if self._usher else 0
-        if self._usher and (door := self._usher.direct(hello, own, now)):
+        own = sum(len(host.actors) for host in self.roster.hosts.values()) if self._balancer else 0
+        if self._balancer and (door := self._balancer.direct(hello, own, now)):
             self._server.send(peer, door)
             return
         host = self.peers.hosts[peer] = self.roster.join(hello, peer, now)
@@ -128,8 +128,8 @@ class Gateway:
             seed=int(seed[0]),
             timeout=config.fleet.timeout,
             restart_timeout=config.fleet.restart_timeout,
-            config=config_for_actors(config, self._layout),
-            layout=self._layout.model_dump_json(),
+            config=config_for_actors(config, self._spec),
+            spec=self._spec.model_dump_json(),
         )
         self._log.write(logging.INFO, "joined", f"{host} joined")
         self.peers.send(host, welcome, now)

@@ -13,12 +13,12 @@ from typing import Literal
 from impala.build.device import will_use_gpu
 from impala.build.resolve import names_main
 from impala.config.schema import Config
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.distributed.rendezvous import Meeting
 from impala.errors import UsageError
+from impala.fleet.supervise import kept_running, local_actors
 from impala.launch.ray import Cluster
 from impala.launch.session import Request, Session, Summary
-from impala.launch.supervise import kept_running, local_actors
 from impala.metrics.callback import Callback
 from impala.system import machine
 from impala.system.console import logging_to_stderr
@@ -93,18 +93,18 @@ def train_with_actors(
         token = new_token()  # Its own, so that two runs on a machine cannot take each other's actors.
         if cluster:
             machine.allow_descriptors(_DESCRIPTORS)
-            server, usher, shares = session.listen(cluster.listen, token), Usher(), [0] * request.learners
+            server, balancer, shares = session.listen(cluster.listen, token), Balancer(), [0] * request.learners
             command = cluster.command(server.address.port, count, request.learners, *meeting.for_ray(session))
         else:
-            server, usher = session.listen(Address("127.0.0.1", 0), token), None
+            server, balancer = session.listen(Address("127.0.0.1", 0), token), None
             shares = [len(range(rank, count, request.learners)) for rank in range(request.learners)]
             command = local_actors(server.address, shares[0])
-        feed = session.fleet_feed(server, usher if request.learners > 1 else None)
+        feed = session.fleet_feed(server, balancer if request.learners > 1 else None)
         stack.enter_context(kept_running(command, token, feed))
         stack.callback(feed.close, run_is_over=False)
         stack.callback(meeting.dismiss, run_is_over=False)  # First, for Ray's driver takes its ranks with it.
         listen = server.address._replace(port=0)
-        return session.train(meeting.open(session, feed, stop, listen, token, usher, shares), stop)
+        return session.train(meeting.open(session, feed, stop, listen, token, balancer, shares), stop)
 
 
 def serve(
@@ -121,9 +121,9 @@ def serve(
             return summary
         stop = stack.enter_context(StopSignals())
         announce(server.address)
-        feed = session.fleet_feed(server, usher := Usher() if request.learners > 1 else None)
+        feed = session.fleet_feed(server, balancer := Balancer() if request.learners > 1 else None)
         try:
-            summary = session.train(meeting.open(session, feed, stop, address, token, usher), stop)
+            summary = session.train(meeting.open(session, feed, stop, address, token, balancer), stop)
             return summary
         finally:
             meeting.dismiss(is_over := summary is not None and summary["status"] != "interrupted")

@@ -16,8 +16,8 @@ from impala.build.factories import (
     for_one_rank,
     make_actor,
     make_feed,
+    make_learner,
     make_loader,
-    make_trainer,
     unroll_codec,
     weights_snapshot,
 )
@@ -28,7 +28,7 @@ from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint
 from impala.config.defaults import Layer
 from impala.config.units import format_count
-from impala.distributed.balancer import Usher
+from impala.distributed.balancer import Balancer
 from impala.envs import factory as envs
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.isolation import start_afresh
@@ -79,7 +79,7 @@ class Session:
         if self._folder:
             stack.callback(self._folder.release)
         plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors, request.resume_from)
-        self.config, self._layout, self._device = self.plan = plan
+        self.config, self._spec, self._device = self.plan = plan
         fleet, learners = self.config.fleet, request.learners
         if fleet.batch % learners:
             raise UsageError(f"{learners} learners cannot share a --fleet.batch of {fleet.batch}; make it a multiple")
@@ -93,7 +93,7 @@ class Session:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
         with model_must_fit(self._device):
-            self.trainer = make_trainer(self.own_config, *plan[1:], checkpoint.tensors if checkpoint else ())
+            self.trainer = make_learner(self.own_config, *plan[1:], checkpoint.tensors if checkpoint else ())
         torch.set_num_threads(max(1, plan.threads // learners))
         self._progress = checkpoint.progress if checkpoint else Progress()
         if request.resume_from:
@@ -135,14 +135,14 @@ class Session:
         max_payload = unroll_codec(self.config, self.trainer.agent).max_payload
         return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
 
-    def fleet_feed(self, server: Server, usher: Usher | None = None) -> FleetFeed:
-        return make_feed(server, self.own_config, self.trainer, self._device, usher=usher)
+    def fleet_feed(self, server: Server, balancer: Balancer | None = None) -> FleetFeed:
+        return make_feed(server, self.own_config, self.trainer, self._device, balancer=balancer)
 
     def serial_feed(self) -> SerialFeed:
         torch.set_num_threads(1)  # Sums round differently with another number.
         seed = self.config.seed + self._progress.frames
         self._stack.enter_context(seeded(seed))
-        parts = make_actor(self.config, self._layout, seed)
+        parts = make_actor(self.config, self._spec, seed)
         self._stack.callback(envs.close, parts.envs)
         loader = make_loader(self.config, self.trainer, self._device)
         return SerialFeed(parts, loader, weights_snapshot(self.config, self.trainer.agent), self.config.fleet.batch)
@@ -155,7 +155,7 @@ class Session:
             Hook(self.config, self.folder, self._request.callback),
         )
         with hook, Display(self.config, self._began) as display, contextlib.closing(evaluator):
-            sources = Sources(self._checkpoint, self._figures, feed.status, display.show, hook)
+            sources = Sources(self._checkpoint, self._metrics, feed.status, display.show, hook)
             run = Recorder(self.folder, sources, evaluator, self._began)
             pause = self._request.pause_at or math.inf
             is_stopped = lambda: hook.asks_to_stop() or self._progress.frames >= pause  # noqa: E731
@@ -181,10 +181,10 @@ class Session:
 
     def _checkpoint(self) -> Checkpoint:
         self._progress.lr = self.trainer.lr
-        return Checkpoint(self.config, self._layout, self._progress, self.trainer.state())
+        return Checkpoint(self.config, self._spec, self._progress, self.trainer.state())
 
-    def _figures(self) -> dict[str, float]:
-        return self.trainer.figures() | self.trainer.stages.drain()
+    def _metrics(self) -> dict[str, float]:
+        return self.trainer.metrics() | self.trainer.timer.drain()
 
     def _leave_nothing_if_refused(self, kind: type[BaseException] | None, *_: object) -> None:
         """Some mistakes show only once the actors start, such as a Ray cluster that is not there."""
@@ -213,7 +213,7 @@ class Session:
 
     def _announce(self) -> None:
         config = self.config
-        log.info("env    %s (%s)", config.env, self._layout)
+        log.info("env    %s (%s)", config.env, self._spec)
         if parse_atari_id(task_names(config.env)[0]):
             life = "ends the return" if config.atari.life_loss_terminal else "is ignored"
             skip, sticky = config.atari.frame_skip, config.atari.sticky

@@ -8,70 +8,70 @@ import torch
 from torch import nn
 
 from impala.errors import RunError
-from impala.learner.data.buffer import Picks, Store
-from impala.learner.step import Figures
-from impala.learner.timing import Stages
+from impala.learner.data.buffer import MinibatchIndex, UnrollBuffer
+from impala.learner.step import StepMetrics
+from impala.learner.timing import StageTimer
 
-Train = Callable[[Store, Picks], Figures]
+Train = Callable[[UnrollBuffer, MinibatchIndex], StepMetrics]
 
 _WARM_UP_STEPS = 3  # cuDNN and cuBLAS choose kernels and allocate on their first calls, which cannot be captured.
 
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    picks: Picks
-    figures: Figures
+    picks: MinibatchIndex
+    metrics: StepMetrics
 
 
 class Graphed:
     """Stands in for `train`. The figures that it returns hold until its next call."""
 
-    def __init__(self, train: Train, nets: nn.Module, stages: Stages) -> None:
+    def __init__(self, train: Train, nets: nn.Module, timer: StageTimer) -> None:
         self._train = train
         self._nets = nets
-        self._stages = stages
+        self._timer = timer
         self._stream = torch.cuda.Stream()
         # By store and shape. A batch that does not divide evenly has minibatches of two shapes.
-        self._calls: Counter[tuple[Store, tuple[int, int]]] = Counter()
-        self._captures: dict[tuple[Store, tuple[int, int]], _Capture] = {}
+        self._calls: Counter[tuple[UnrollBuffer, tuple[int, int]]] = Counter()
+        self._captures: dict[tuple[UnrollBuffer, tuple[int, int]], _Capture] = {}
 
-    def __call__(self, store: Store, picks: Picks) -> Figures:
-        key = store, picks.shape
+    def __call__(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
+        key = buffer, picks.shape
         if key not in self._captures:
             self._calls[key] += 1
             if self._calls[key] <= _WARM_UP_STEPS:
-                return self._warm_up(store, picks)
-            self._captures[key] = self._capture(store, picks._replace(places=picks.places.clone()))
-        graph, static, figures = self._captures[key]
+                return self._warm_up(buffer, picks)
+            self._captures[key] = self._capture(buffer, picks._replace(places=picks.places.clone()))
+        graph, static, metrics = self._captures[key]
         static.places.copy_(picks.places)
-        with self._stages.timing("step"):
+        with self._timer.timing("step"):
             graph.replay()
-        return figures
+        return metrics
 
-    def _warm_up(self, store: Store, picks: Picks) -> Figures:
+    def _warm_up(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
         """A real step, on the stream that will be captured."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            figures = self._in_place(store, picks)
+            metrics = self._in_place(buffer, picks)
         torch.cuda.current_stream().wait_stream(self._stream)
-        return figures
+        return metrics
 
-    def _capture(self, store: Store, picks: Picks) -> _Capture:
+    def _capture(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> _Capture:
         graph = torch.cuda.CUDAGraph()
         try:
             # Other threads go on copying unrolls meanwhile, which the default mode would take for an error.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                figures = self._in_place(store, picks)
+                metrics = self._in_place(buffer, picks)
         except RuntimeError as error:
             raise RunError(f"this step cannot be a CUDA graph; use --optim.cuda-graph false\n{error}") from error
-        return _Capture(graph, picks, figures)
+        return _Capture(graph, picks, metrics)
 
-    def _in_place(self, store: Store, picks: Picks) -> Figures:
+    def _in_place(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
         """Step, and move any buffer that was replaced back to its old memory, which is where a replay reads it."""
         modules = self._nets.modules()
         buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
-        figures = self._train(store, picks)
+        metrics = self._train(buffer, picks)
         for module, name, old in buffers:
             if (new := getattr(module, name)) is not old:
                 setattr(module, name, old.copy_(new.detach()))
-        return figures
+        return metrics

@@ -11,14 +11,14 @@ from torch import Tensor
 from impala.algorithms.base import Algorithm
 from impala.checkpoints.format import check_fit
 from impala.config.schema import Config, OptimConfig
-from impala.distributed.all_reduce import Pool
 from impala.errors import Diverged
 from impala.learner.cuda_graph import Graphed
-from impala.learner.data.buffer import Batch, Picks, Store
+from impala.learner.data.buffer import Batch, MinibatchIndex, UnrollBuffer
 from impala.learner.data.replay import Replay
 from impala.learner.divergence import check_sound
-from impala.learner.step import SPREADS, Figures, GradientStep
-from impala.learner.timing import Stages
+from impala.learner.step import SPREADS, GradientStep, StepMetrics
+from impala.learner.timing import StageTimer
+from impala.nets.all_reduce import AllReduce
 from impala.unroll import segment_count
 
 _STATISTICS_BUDGET = 2**21  # Numbers read for each update: all of a batch of vectors, about 70 Atari stacks.
@@ -26,16 +26,16 @@ _FRESH_LAG, _STALE_LAG = 2, 6
 _VALUE_MEAN = "value_mean"  # Earlier releases saved none, and took the scale around zero.
 
 
-class Trainer:
+class LocalLearner:
     def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str] = ()) -> None:
         self.algorithm = algorithm
         self.agent = algorithm.agent
         self.step = GradientStep(algorithm, config, device, saved)
-        self.stages = Stages()
+        self.timer = StageTimer()
         if config.model.compile:
             self.agent.compile_torsos()
         graphed = config.optim.cuda_graph and device.type == "cuda"
-        self._train = Graphed(self._gather_and_step, self.step.nets, self.stages) if graphed else None
+        self._train = Graphed(self._gather_and_step, self.step.nets, self.timer) if graphed else None
         self._optim = config.optim
         self._total_frames = config.frames
         self._shuffler = np.random.default_rng(config.seed)
@@ -45,30 +45,30 @@ class Trainer:
         self._sums: dict[tuple[str, ...], Tensor] = {}  # By their names, which a user's loss may vary.
         self._steps: Counter[tuple[str, ...]] = Counter()
 
-    def join(self, pool: Pool) -> None:
+    def join(self, all_reduce: AllReduce) -> None:
         """Take every step together with other learners."""
         for part in (self.step, *self.step.nets.modules()):
-            if isinstance(getattr(part, "pool", None), Pool):
-                vars(part)["pool"] = pool
+            if isinstance(getattr(part, "all_reduce", None), AllReduce):
+                vars(part)["all_reduce"] = all_reduce
 
     def update(self, batch: Batch, frames: int, lag: float = 0.0) -> Iterator[None]:
         """Train on a batch, given the frames trained on before it, and its lag. Yields after each gradient step."""
-        with self.stages.timing("gather"):
-            self.agent.observe(batch.store.gather(self._sample(batch)))
-            minibatches = self.deal(self._replay.mix(batch, self.step.pool.has_data) if self._replay else batch)
+        with self.timer.timing("gather"):
+            self.agent.observe(batch.buffer.gather(self._sample(batch)))
+            minibatches = self.deal(self._replay.mix(batch, self.step.all_reduce.has_data) if self._replay else batch)
         if self._optim.follow_lag:
-            lag += self._replay.added_lag(batch.store) if self._replay else 0
+            lag += self._replay.added_lag(batch.buffer) if self._replay else 0
             self.step.allow_for_lag(min(1.0, max(0.0, (lag - _FRESH_LAG) / (_STALE_LAG - _FRESH_LAG))))
         self.algorithm.begin_batch(frames)
         self.lr = self._rate(frames)
         self.step.lr.fill_(self.lr)
         for picks in minibatches:
-            names, values = (self._train or self._gather_and_step)(batch.store, picks)
+            names, values = (self._train or self._gather_and_step)(batch.buffer, picks)
             self._sums[names] = values + self._sums.get(names, 0)
             self._steps[names] += 1
             yield
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Return the means since the last call, after a `check`."""
         self.check()
         sums, steps, self._sums, self._steps = self._sums, self._steps, {}, Counter()
@@ -114,29 +114,29 @@ class Trainer:
             value.copy_(saved[name])
         self.step.nets.load_state_dict(self.step.nets.state_dict())  # So that modules derive what they do not save.
 
-    def deal(self, batch: Batch) -> list[Picks]:
+    def deal(self, batch: Batch) -> list[MinibatchIndex]:
         """Deal every pass out in short runs of steps: they mix more envs and moments than whole unrolls do."""
-        store, width = batch.store, len(batch.slots)
-        cuts = store.states if self.agent.state_size else segment_count(store.steps, self._optim.segment)
+        buffer, width = batch.buffer, len(batch.slots)
+        cuts = buffer.states if self.agent.state_size else segment_count(buffer.steps, self._optim.segment)
         segments = cuts * width
-        count = min(segments, max(1, round(store.steps * width / self._optim.minibatch)))
+        count = min(segments, max(1, round(buffer.steps * width / self._optim.minibatch)))
         orders = (self._shuffler.permutation(segments) for _ in range(self._optim.passes))
         hands = (hand for order in orders for hand in np.array_split(order, count))
-        places = [(hand // width * store.steps // cuts, batch.slots[hand % width]) for hand in hands]
-        return store.pick(places, steps=math.ceil(store.steps / cuts))
+        places = [(hand // width * buffer.steps // cuts, batch.slots[hand % width]) for hand in hands]
+        return buffer.pick(places, steps=math.ceil(buffer.steps / cuts))
 
-    def _gather_and_step(self, store: Store, picks: Picks) -> Figures:
-        with self.stages.timing("gather"):
-            minibatch = store.gather(picks)
-        with self.stages.timing("step"):
+    def _gather_and_step(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
+        with self.timer.timing("gather"):
+            minibatch = buffer.gather(picks)
+        with self.timer.timing("step"):
             return self.step(minibatch)
 
-    def _sample(self, batch: Batch) -> Picks:
+    def _sample(self, batch: Batch) -> MinibatchIndex:
         """Pick the rows for the inputs' statistics. An even stride would keep to the same few envs."""
-        rows = (batch.store.steps + 1) * len(batch.slots)
-        largest = max(math.prod(item.shape) for item in self.agent.layout.inputs.values())
+        rows = (batch.buffer.steps + 1) * len(batch.slots)
+        largest = max(math.prod(item.shape) for item in self.agent.spec.inputs.values())
         row, env = np.divmod(np.arange(0, rows, rows * largest // _STATISTICS_BUDGET | 1), len(batch.slots))
-        return batch.store.pick([(row, batch.slots[env])], steps=0)[0]
+        return batch.buffer.pick([(row, batch.slots[env])], steps=0)[0]
 
     def _rate(self, frames: int) -> float:
         rate, (began, length, lr) = scheduled_rate(self._optim, frames, self._total_frames), self.ramp

@@ -11,10 +11,10 @@ from impala.distributed.lockstep import Leader
 from impala.errors import Diverged, RunError
 from impala.evaluation.frozen import Audit, Proof
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.run.state import Recorder
 from impala.run.stopping import Stopping
-from impala.stats import Contribution, FleetStatus, Outcome
+from impala.stats import ActorBatchStats, FleetStatus, Outcome
 
 
 class Feed(Protocol):
@@ -23,7 +23,7 @@ class Feed(Protocol):
     def publish(self, version: int) -> None:
         """Offer the agent's weights as they are now. Whatever was taken before has been trained on."""
 
-    def take(self) -> tuple[Batch, list[Contribution]] | None:
+    def take(self) -> tuple[Batch, list[ActorBatchStats]] | None:
         """Return the next batch and who played it, or None after a short wait for one."""
 
     def skip(self) -> None:
@@ -34,7 +34,7 @@ class Feed(Protocol):
     def status(self) -> FleetStatus: ...
 
 
-def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Outcome:
+def learn(trainer: LocalLearner, feed: Feed, run: Recorder, stopping: Stopping) -> Outcome:
     """Train until the run is over."""
     versions = itertools.count(run.progress.updates)  # They go on rising when the run goes back.
     while True:
@@ -51,7 +51,7 @@ def learn(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping) -> Ou
             trainer.restore(run.roll_back(error))
 
 
-def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, versions: Iterator[int]) -> Outcome:
+def _train(trainer: LocalLearner, feed: Feed, run: Recorder, stopping: Stopping, versions: Iterator[int]) -> Outcome:
     proof = Proof(stopping.config, run.progress)
     while (outcome := stopping.outcome(run.progress, proof.is_due())) is None:
         if taken := feed.take():
@@ -71,7 +71,9 @@ def _train(trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, vers
     return outcome
 
 
-def _audit(best: Checkpoint, trainer: Trainer, feed: Feed, run: Recorder, stopping: Stopping, version: int) -> None:
+def _audit(
+    best: Checkpoint, trainer: LocalLearner, feed: Feed, run: Recorder, stopping: Stopping, version: int
+) -> None:
     """Have the actors play the best weights, and label them with what they score."""
     audit = Audit(stopping.config, run.progress, best.progress.own_score or 0.0)
     last = copy.deepcopy(trainer.agent.state_dict())

@@ -12,18 +12,18 @@ from impala.algorithms.base import Algorithm, Loss
 from impala.algorithms.curiosity import Curiosity
 from impala.algorithms.vtrace import clip_reward
 from impala.config.schema import Config
-from impala.distributed.all_reduce import Pool
 from impala.errors import UsageError
 from impala.nets.agent import Torsos
+from impala.nets.all_reduce import AllReduce
 from impala.optim.action_preconditioner import Joystick
 from impala.optim.optimizers import make_optimizer
-from impala.stats import figure_name
+from impala.stats import metric_name
 from impala.unroll import Transitions, Unroll
 
 SPREADS = {"value_target": "value_target²", "value_error": "value_error²"}  # For the explained variance.
 
 
-class Figures(NamedTuple):
+class StepMetrics(NamedTuple):
     names: tuple[str, ...]
     values: Tensor  # One for each name, and then the gradient's norm for each net.
 
@@ -31,7 +31,7 @@ class Figures(NamedTuple):
 class GradientStep:
     def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str]) -> None:
         """`saved` names the tensors of the checkpoint that will be restored, if any."""
-        self.pool = Pool()
+        self.all_reduce = AllReduce()
         self.lr = torch.zeros((), device=device)
         self._algorithm = algorithm.to(device)
         self._curiosity = Curiosity(algorithm.agent, config.icm).to(device) if config.curiosity == "icm" else None
@@ -42,7 +42,7 @@ class GradientStep:
         in_torsos = {p for m in self.nets.modules() if isinstance(m, Torsos) for p in m.parameters() if p.ndim > 1}
         hidden = [n for n, p in trained.items() if (f"optimizer.momentum.{n}" in saved if saved else p in in_torsos)]
         stepped, self._joystick = dict[str, Tensor](trained), None
-        if config.optim.joystick and (actions := algorithm.agent.layout.joystick):
+        if config.optim.joystick and (actions := algorithm.agent.spec.joystick):
             head = {name: p for name, p in stepped.items() if name.startswith("algorithm.agent.policy.linear.")}
             self._joystick = Joystick(actions, head, device)
             stepped |= self._joystick.stand_ins
@@ -51,30 +51,32 @@ class GradientStep:
         self._gradients = [_joined_gradients(net) for net in self.nets.values()]
         self._own_gradients = {parameter: parameter.grad for parameter in trained.values()}
 
-    def __call__(self, minibatch: Unroll) -> Figures:
-        moves = self.transitions(minibatch)
-        losses, figures = self.loss(minibatch, moves)
-        figures = {"loss": losses} | {figure_name(name): value for name, value in figures.items()}
-        if wrong := [name for name, value in figures.items() if getattr(value, "shape", None) != moves.valid.shape]:
+    def __call__(self, minibatch: Unroll) -> StepMetrics:
+        transitions = self.transitions(minibatch)
+        losses, metrics = self.loss(minibatch, transitions)
+        metrics = {"loss": losses} | {metric_name(name): value for name, value in metrics.items()}
+        if wrong := [
+            name for name, value in metrics.items() if getattr(value, "shape", None) != transitions.valid.shape
+        ]:
             raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
-        if figures.keys() >= SPREADS.keys():
-            figures |= {square: figures[name].square() for name, square in SPREADS.items()}
-        shares = moves.valid / self.pool.sum(moves.valid.sum()).clamp_(min=1)
+        if metrics.keys() >= SPREADS.keys():
+            metrics |= {square: metrics[name].square() for name, square in SPREADS.items()}
+        shares = transitions.valid / self.all_reduce.sum(transitions.valid.sum()).clamp_(min=1)
 
         for parameter, gradient in self._own_gradients.items():
             parameter.grad = gradient  # A user's `zero_grad` would have taken it away.
         torch._foreach_zero_([gradient for of_net in self._gradients for gradient in of_net])
-        losses.backward(shares if self._optim.reduction == "mean" else moves.valid.float())
+        losses.backward(shares if self._optim.reduction == "mean" else transitions.valid.float())
         with torch.no_grad():
-            norms = [self._clip([self.pool.sum(part) for part in of_net]) for of_net in self._gradients]
+            norms = [self._clip([self.all_reduce.sum(part) for part in of_net]) for of_net in self._gradients]
             self._algorithm.agent.keep_outputs()
             if self._joystick:
                 self._joystick.lend_gradients()
             self.optimizer.step(self.lr)
             if self._joystick:
                 self._joystick.collect_steps()
-            means = torch.stack(list(figures.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
-            return Figures(tuple(figures), torch.cat([self.pool.sum(means), *norms]))
+            means = torch.stack(list(metrics.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
+            return StepMetrics(tuple(metrics), torch.cat([self.all_reduce.sum(means), *norms]))
 
     def allow_for_lag(self, staleness: float) -> None:
         self._algorithm.allow_for_lag(staleness)
@@ -83,17 +85,17 @@ class GradientStep:
 
     def transitions(self, unroll: Unroll) -> Transitions:
         settings = self._algorithm.settings
-        moves = unroll.transitions(settings.discount)
+        transitions = unroll.transitions(settings.discount)
         if settings.reward_ends_return:
-            moves = moves._replace(discount=moves.discount * (moves.reward == 0))
-        return moves._replace(reward=clip_reward(moves.reward, settings.reward_clip))
+            transitions = transitions._replace(discount=transitions.discount * (transitions.reward == 0))
+        return transitions._replace(reward=clip_reward(transitions.reward, settings.reward_clip))
 
-    def loss(self, unroll: Unroll, moves: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         if self._curiosity is None:
-            return self._algorithm.loss(unroll, moves)
-        reward, (own_loss, own_figures) = self._curiosity(self._algorithm.agent, unroll, moves)
-        loss, figures = self._algorithm.loss(unroll, moves._replace(reward=reward))
-        return loss + own_loss, figures | own_figures
+            return self._algorithm.loss(unroll, transitions)
+        reward, (own_loss, own_metrics) = self._curiosity(self._algorithm.agent, unroll, transitions)
+        loss, metrics = self._algorithm.loss(unroll, transitions._replace(reward=reward))
+        return loss + own_loss, metrics | own_metrics
 
     def _clip(self, gradients: list[Tensor]) -> Tensor:
         norm: Tensor = reduce(torch.hypot, [torch.linalg.vector_norm(part, dim=0, keepdim=True) for part in gradients])

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 Stage = Literal["wait", "decode", "copy", "gather", "step", "publish"]
 
 
-class Stages:
+class StageTimer:
     """Adds up the time of every thread, so the shares of stages that overlap come to more than 1."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from statistics import fmean
 
-from impala.stats import Contribution
+from impala.stats import ActorBatchStats
 
 _RECENT_EPISODES = 20
 _RATE_REPORTS = 5  # An actor may deliver less often than once a report.
@@ -24,7 +24,7 @@ class Tally:
     def score(self) -> float | None:
         return fmean(self._scores) if self._scores else None
 
-    def add(self, part: Contribution, infos: list[dict[str, float]]) -> None:
+    def add(self, part: ActorBatchStats, infos: list[dict[str, float]]) -> None:
         self._frames += part.frames
         self._note(lag=part.lag)
         if part.confidence is not None:
@@ -43,6 +43,6 @@ class Tally:
         self.lag = means.get("lag", self.lag)
         return means and means | {"frames_per_second": self.frames_per_second}
 
-    def _note(self, **figures: float) -> None:
-        for name, value in figures.items():
+    def _note(self, **metrics: float) -> None:
+        for name, value in metrics.items():
             self._values[name].append(value)

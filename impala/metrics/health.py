@@ -7,8 +7,8 @@ from statistics import fmean
 
 from impala.config.schema import Config
 from impala.config.units import format_count
-from impala.spec import Layout
-from impala.stats import Contribution, Progress, Row
+from impala.spec import EnvSpec
+from impala.stats import ActorBatchStats, Progress, Row
 from impala.system.text import printable
 from impala.system.throttle import ThrottledLog
 
@@ -23,9 +23,9 @@ _BOUNDS = {"kl": (0, 10 * _MOST_KL), "explained_variance": (-1, 1)}  # Or one le
 
 
 class Health:
-    def __init__(self, config: Config, layout: Layout, progress: Progress) -> None:
-        self._config, self._actions, self._progress = config, layout.actions, progress
-        self._is_masked = layout.masked
+    def __init__(self, config: Config, spec: EnvSpec, progress: Progress) -> None:
+        self._config, self._actions, self._progress = config, spec.actions, progress
+        self._is_masked = spec.masked
         self._means: dict[str, float] = {}
         self._waiting: defaultdict[str, list[float]] = defaultdict(list)
         self._first = self._last = progress.updates
@@ -33,7 +33,7 @@ class Health:
         self._peak = -math.inf
         self._log = ThrottledLog()
 
-    def note(self, part: Contribution) -> None:
+    def note(self, part: ActorBatchStats) -> None:
         if part.outlier:
             text = f"{printable(part.actor)} sent an observation of {part.outlier:.3g}, far beyond its usual ones"
             self._log.write(logging.WARNING, "outlier", f"{text}; check its env")
@@ -81,7 +81,7 @@ class Health:
             self._waiting.clear()
 
     def _is_certain(self) -> bool:
-        if self._actions.amounts:
+        if self._actions.continuous:
             return self._means.get("action_std", 1) < _LEAST_STD
         if self._is_masked:  # There may be little to choose from.
             return False

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from statistics import fmean
 
 from impala.envs.multitask import Tasks
-from impala.stats import MIN_WINDOW, Contribution, Progress, TaskStatus
+from impala.stats import MIN_WINDOW, ActorBatchStats, Progress, TaskStatus
 
 
 class Rounds:
@@ -16,11 +16,11 @@ class Rounds:
         self._tasks, self._progress = tasks, progress
         self._open: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
 
-    def add(self, parts: list[Contribution]) -> list[Contribution]:
+    def add(self, parts: list[ActorBatchStats]) -> list[ActorBatchStats]:
         """Note each task's share. Return the parts with rounds in the place of their episodes."""
         return [part._replace(episodes=self._add(part)) for part in parts]
 
-    def _add(self, part: Contribution) -> list[tuple[float, int]]:
+    def _add(self, part: ActorBatchStats) -> list[tuple[float, int]]:
         names, progress, ended = self._tasks.names, self._progress, []
         frames, scores = Counter(progress.task_frames), dict(progress.task_scores)  # Checkpoints share the old ones.
         for share in part.by_env:
@@ -46,5 +46,5 @@ def task_report(tasks: Tasks, progress: Progress) -> tuple[dict[str, TaskStatus]
         name: TaskStatus(frames=frames.get(name, 0), score=scores.get(name), human=human.get(name))
         for name in tasks.names
     }
-    figures = {f"task/{key}/{name}": v for name, status in statuses.items() for key, v in status if v is not None}
-    return statuses, figures | tasks.summary(scores)
+    metrics = {f"task/{key}/{name}": v for name, status in statuses.items() for key, v in status if v is not None}
+    return statuses, metrics | tasks.summary(scores)

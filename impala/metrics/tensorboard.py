@@ -42,22 +42,22 @@ class Dashboard:
 
     def add(self, frames: int, learner: dict[str, float], actors: dict[str, dict[str, float]]) -> None:
         scalars = _under("learner", learner)
-        for actor, figures in actors.items():
+        for actor, metrics in actors.items():
             if actor not in self._actor_paths and len(self._actor_paths) < MAX_CHARTED_ACTORS:
                 self._actor_paths[actor] = _new_file(self._folder / "actors" / actor)
                 self._named |= {actor} if len(self._named) < MAX_NAMED_ACTORS else set()
             if actor in self._actor_paths:
-                _write_scalars(self._actor_paths[actor], frames, _under("actor", figures))
+                _write_scalars(self._actor_paths[actor], frames, _under("actor", metrics))
             if actor in self._named:
-                scalars |= _under(f"actors/{actor}", figures)
+                scalars |= _under(f"actors/{actor}", metrics)
         self.add_scalars(frames, scalars)
 
     def add_scalars(self, frames: int, scalars: dict[str, float]) -> None:
         _write_scalars(self._path, frames, scalars)
 
 
-def _under(group: str, figures: dict[str, float]) -> dict[str, float]:
-    return {f"{group}/{name}": value for name, value in figures.items()}
+def _under(group: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{group}/{name}": value for name, value in metrics.items()}
 
 
 def _new_file(folder: Path) -> Path:

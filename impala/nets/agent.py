@@ -14,7 +14,7 @@ from impala.nets.encoders import PLAIN_TORSOS, ImageTorso, make_torso, output_si
 from impala.nets.heads import EpsilonGreedy, make_policy
 from impala.nets.normalizers import Normalizer, OneHot
 from impala.nets.popart import TaskValues, Value
-from impala.spec import ILLEGAL, MASK, TASK, Layout
+from impala.spec import ILLEGAL, MASK, TASK, EnvSpec
 from impala.system import machine
 from impala.unroll import Unroll
 
@@ -32,12 +32,12 @@ class Torsos(nn.ModuleList):
 
 
 class Agent(nn.Module):
-    def __init__(self, layout: Layout, config: ModelConfig, device: torch.device, epsilon_greedy: bool = False) -> None:
+    def __init__(self, spec: EnvSpec, config: ModelConfig, device: torch.device, epsilon_greedy: bool = False) -> None:
         super().__init__()
-        self.layout = layout
+        self.spec = spec
         self._inputs = [
             OneHot(item) if item.kind == "discrete" else Normalizer(item, config.normalize_input)
-            for item in layout.inputs.values()
+            for item in spec.inputs.values()
         ]
         self.inputs = nn.ModuleList(self._inputs)
         self.input_shapes = [item.shape for item in self._inputs]
@@ -49,10 +49,10 @@ class Agent(nn.Module):
         self.value_center = center(features) if config.separate_value else nn.Identity()
         memory = config.core_size if config.core == "lstm" else 0
         # The heads see the torso as well as the core, so that an LSTM does not slow the learning of what needs none.
-        self.policy = make_policy(features + memory, layout, epsilon_greedy, config.initial_std)
+        self.policy = make_policy(features + memory, spec, epsilon_greedy, config.initial_std)
         kind = config.scale_value, config.center_features, epsilon_greedy
-        is_one = layout.tasks == 1
-        self.value = Value(features + memory, *kind) if is_one else TaskValues(features + memory, layout.tasks, *kind)
+        is_one = spec.tasks == 1
+        self.value = Value(features + memory, *kind) if is_one else TaskValues(features + memory, spec.tasks, *kind)
         self.core = LSTM(features + self.policy.code_size + 1, memory) if memory else None
         self.state_size = self.core.state_size if self.core else 0
 
@@ -77,7 +77,7 @@ class Agent(nn.Module):
         logits, value = self._logits([features, *memory], unroll), self.value(_join([value_features, *memory]))
         return Output(logits, value.view(unroll.first.shape), state)
 
-    def think(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
+    def policy_logits(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
         """Return the logits and the state after them, with no value computed."""
         features = self.center(self.encode(self.torsos, unroll))
         memory, state = self._remember(features, unroll)
@@ -85,13 +85,13 @@ class Agent(nn.Module):
 
     def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Return the action, the behaviour logits and the next state for an unroll of one row."""
-        logits, state = self.think(row)
+        logits, state = self.policy_logits(row)
         logits = self.policy.behaviour(logits, generator)
         return self.policy.sample(logits, generator), logits, state
 
     def observe(self, unroll: Unroll) -> None:
         """Update the running statistics of the inputs."""
-        for key, item in zip(self.layout.inputs, self._inputs, strict=True):
+        for key, item in zip(self.spec.inputs, self._inputs, strict=True):
             item.update(unroll.observation[key].flatten(0, 1))
 
     def keep_outputs(self) -> None:
@@ -113,12 +113,12 @@ class Agent(nn.Module):
 
     def encode(self, torsos: nn.ModuleList, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
         """Give each input to its torso."""
-        inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.layout.inputs), strict=True)
+        inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.spec.inputs), strict=True)
         return _join([self._encode_one(*parts) for parts in inputs])
 
     def _logits(self, features: list[Tensor], unroll: Unroll) -> Tensor:
         logits: Tensor = self.policy(_join(features)).view(*unroll.first.shape, -1)
-        return logits.where(unroll.observation[MASK], ILLEGAL) if self.layout.masked else logits
+        return logits.where(unroll.observation[MASK], ILLEGAL) if self.spec.masked else logits
 
     def _encode_one(self, torso: nn.Module, prepare: nn.Module, x: Tensor) -> Tensor:  # [T+1, B, ...]
         may_skip, features = x.is_cpu and not torch.compiler.is_compiling(), None
@@ -137,7 +137,7 @@ class Agent(nn.Module):
         return {
             torso: kind(prepare, torso)
             for torsos in (self.torsos, self.value_torsos or nn.ModuleList())
-            for torso, prepare, item in zip(torsos, self._inputs, self.layout.inputs.values(), strict=False)
+            for torso, prepare, item in zip(torsos, self._inputs, self.spec.inputs.values(), strict=False)
             if self._skips and item.stacked and isinstance(torso, ImageTorso) and isinstance(prepare, Normalizer)
         }
 
@@ -157,8 +157,8 @@ class Agent(nn.Module):
     def _make_torsos(self, config: ModelConfig) -> Torsos:
         """The chosen torso takes the images, or everything if there are none."""
         names = [
-            config.torso if item.kind == "image" or not self.layout.has_images else "mlp"
-            for item in self.layout.inputs.values()
+            config.torso if item.kind == "image" or not self.spec.has_images else "mlp"
+            for item in self.spec.inputs.values()
         ]
         return Torsos(make_torso(n, shape, config) for n, shape in zip(names, self.input_shapes, strict=True))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from impala.distributed.all_reduce import Pool
+from impala.nets.all_reduce import AllReduce
 
 
 class Center(nn.Module):
@@ -15,7 +15,7 @@ class Center(nn.Module):
 
     _RATE = 0.03  # For each minibatch.
 
-    pool = Pool()
+    all_reduce = AllReduce()
     mean: Tensor
 
     def __init__(self, features: int) -> None:
@@ -26,8 +26,8 @@ class Center(nn.Module):
         if not (self.training and features.requires_grad):
             return features - self.mean
         with torch.no_grad():
-            self.mean.lerp_(self.pool.mean(features.mean(0)), self._RATE)
+            self.mean.lerp_(self.all_reduce.mean(features.mean(0)), self._RATE)
         centred = features - self.mean
         # Or the torso would chase a shift that the running mean takes away again.
-        centred.register_hook(lambda gradient: gradient - self.pool.mean(gradient.mean(0)))
+        centred.register_hook(lambda gradient: gradient - self.all_reduce.mean(gradient.mean(0)))
         return centred

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from impala.nets.encoders import orthogonal
-from impala.spec import ILLEGAL, Actions, Layout
+from impala.spec import ILLEGAL, Actions, EnvSpec
 
 
 class Categorical(nn.Module):
@@ -42,7 +42,7 @@ class Categorical(nn.Module):
         """Turn an action into `code_size` numbers that a net can take."""
         return functional.one_hot(action, self.code_size).float()
 
-    def figures(self, logits: Tensor) -> dict[str, Tensor]:
+    def metrics(self, logits: Tensor) -> dict[str, Tensor]:
         """What is worth logging of this kind of policy."""
         return {}
 
@@ -135,7 +135,7 @@ class Gaussian(nn.Module):
     def code(self, action: Tensor) -> Tensor:
         return action.clamp(-1, 1)
 
-    def figures(self, logits: Tensor) -> dict[str, Tensor]:
+    def metrics(self, logits: Tensor) -> dict[str, Tensor]:
         return {"action_std": logits[..., self.code_size :].exp().mean(-1)}
 
 
@@ -145,11 +145,11 @@ class Mixed(nn.Module):
     def __init__(self, features: int, actions: Actions, std: float) -> None:
         super().__init__()
         self.choices, self.amounts = (
-            MultiCategorical(features, actions.choices),
-            Gaussian(features, actions.amounts, std),
+            MultiCategorical(features, actions.discrete),
+            Gaussian(features, actions.continuous, std),
         )
         self.code_size = self.choices.code_size + self.amounts.code_size
-        self._count = len(actions.choices)
+        self._count = len(actions.discrete)
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([self.choices(features), self.amounts(features)], -1)
@@ -174,8 +174,8 @@ class Mixed(nn.Module):
         chosen, drawn = self._split(action)
         return torch.cat([self.choices.code(chosen), self.amounts.code(drawn)], -1)
 
-    def figures(self, logits: Tensor) -> dict[str, Tensor]:
-        return self.amounts.figures(logits[..., self.choices.code_size :])
+    def metrics(self, logits: Tensor) -> dict[str, Tensor]:
+        return self.amounts.metrics(logits[..., self.choices.code_size :])
 
     def _each(self, logits: Tensor) -> list[tuple[Categorical | Gaussian, Tensor]]:
         options = self.choices.code_size
@@ -185,15 +185,15 @@ class Mixed(nn.Module):
         return action[..., : self._count].long(), action[..., self._count :]
 
 
-def make_policy(features: int, layout: Layout, epsilon_greedy: bool, std: float) -> Categorical | Gaussian | Mixed:
-    match (actions := layout.actions).kind:
+def make_policy(features: int, spec: EnvSpec, epsilon_greedy: bool, std: float) -> Categorical | Gaussian | Mixed:
+    match (actions := spec.actions).kind:
         case "Discrete" if epsilon_greedy:
-            return EpsilonGreedy(features, actions.logits, layout.masked)
+            return EpsilonGreedy(features, actions.logits, spec.masked)
         case "Discrete":
             return Categorical(features, actions.logits)
         case "MultiDiscrete":
             return MultiCategorical(features, actions.sizes)
         case "Box":
-            return Gaussian(features, actions.amounts, std)
+            return Gaussian(features, actions.continuous, std)
         case "Mixed":
             return Mixed(features, actions, std)

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from impala.distributed.all_reduce import Pool
+from impala.nets.all_reduce import AllReduce
 from impala.spec import Input
 
 _CACHED_NUMBERS = 2**18
@@ -20,7 +20,7 @@ class Normalizer(nn.Module):
     LIMIT = 5.0
     _REACH = 30.0  # Deviations.
 
-    pool = Pool()
+    all_reduce = AllReduce()
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -51,8 +51,8 @@ class Normalizer(nn.Module):
         if x.is_floating_point():
             x = self._tamed(x)
         mean = x.mean(0, dtype=torch.float32)
-        variance, mean = self.pool.moments((x - mean).square_().mean(0), mean)
-        self.count += (rows := len(x) * self.pool.learners)
+        variance, mean = self.all_reduce.moments((x - mean).square_().mean(0), mean)
+        self.count += (rows := len(x) * self.all_reduce.learners)
         share = rows / self.count
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from impala.distributed.all_reduce import Pool
+from impala.nets.all_reduce import AllReduce
 from impala.nets.encoders import orthogonal
 
 _SCALES = 1e-4, 1e6
@@ -26,7 +26,7 @@ class Value(nn.Module):
     _MEMORY = 100  # Minibatches. The paper's 3,000 are for runs a hundred times as long.
     _BIAS_GAIN = 30.0  # With centred features the bias alone holds the mean return, and must move faster to reach it.
 
-    pool = Pool()
+    all_reduce = AllReduce()
     mean: Tensor
     scale: Tensor
     count: Tensor
@@ -58,7 +58,7 @@ class Value(nn.Module):
         """Follow the targets' mean and deviation. A loss calls it, and `keep_outputs` follows its backward pass."""
         if self.adaptive:
             target = torch.stack([target, -target]) if self._around_zero else target
-            variance, middle = self.pool.moments(*torch.var_mean(target, correction=0))
+            variance, middle = self.all_reduce.moments(*torch.var_mean(target, correction=0))
             self.count += (variance > 0) | (middle != 0)  # Until the first reward there is nothing to follow.
             rate = (self.count > 0) / self.count.clamp(1, self._MEMORY)
             mean, scale = popart(self.mean, self.scale, variance, middle, rate)
@@ -79,7 +79,7 @@ class Value(nn.Module):
 class TaskValues(nn.Module):
     """As `Value`, with an output and a scale for each task. `select` says whose the next features are."""
 
-    pool = Pool()
+    all_reduce = AllReduce()
     mean: Tensor
     scales: Tensor
     count: Tensor
@@ -115,9 +115,9 @@ class TaskValues(nn.Module):
         if not self.adaptive:
             return
         owns = (self._task == torch.arange(len(self.scales), device=target.device)[:, None]).float()  # [tasks, B]
-        steps, total = self.pool.sum(torch.stack([self._valid, target * self._valid]).sum(1) @ owns.T)
+        steps, total = self.all_reduce.sum(torch.stack([self._valid, target * self._valid]).sum(1) @ owns.T)
         middle = total / steps.clamp_(min=1) * (not self._around_zero)
-        variance = self.pool.sum(owns @ ((target - middle[self._task]).square() * self._valid).sum(0)) / steps
+        variance = self.all_reduce.sum(owns @ ((target - middle[self._task]).square() * self._valid).sum(0)) / steps
         has_news = (variance > 0) | (middle != 0)  # A task that is not in this minibatch has none.
         self.count += has_news
         mean, scales = popart(self.mean, self.scales, variance, middle, has_news / self.count.clamp(1, Value._MEMORY))

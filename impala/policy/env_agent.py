@@ -23,7 +23,7 @@ class EnvAgent(nn.Module):
         self.leaves = leaves
         self.actions = actions
         self._task = task
-        self._parts = [agent.state_size, math.prod(agent.layout.actions.shape), 1]
+        self._parts = [agent.state_size, math.prod(agent.spec.actions.shape), 1]
         self.state_size = sum(self._parts)
 
     def forward(
@@ -42,8 +42,8 @@ class EnvAgent(nn.Module):
     def choose(self, row: Unroll, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
         """As `forward`, from the agent's own form of a row to its own form of an action, flat."""
         policy = self.inner.policy
-        logits, core_state = self.inner.think(row)
-        if MASK in row.observation and not self.inner.layout.masked:  # It was trained with none, and is given one.
+        logits, core_state = self.inner.policy_logits(row)
+        if MASK in row.observation and not self.inner.spec.masked:  # It was trained with none, and is given one.
             logits = logits.where(row.observation[MASK], ILLEGAL)
         action = policy.sample(policy.behaviour(logits, generator), generator) if generator else policy.best(logits)
         flat = action.reshape(-1, self._parts[1])
@@ -51,17 +51,17 @@ class EnvAgent(nn.Module):
 
     def row(self, arrays: list[Tensor], reward: Tensor, state: Tensor, legal: Tensor | None) -> Unroll:
         observation = {key: self._arrange(key, array) for key, array in zip(self.leaves, arrays, strict=True)}
-        layout = self.inner.layout
+        spec = self.inner.spec
         if legal is not None:
-            observation[MASK] = functional.pad(legal, (0, layout.actions.logits - legal.shape[1]), value=True)
-        elif layout.masked:
+            observation[MASK] = functional.pad(legal, (0, spec.actions.logits - legal.shape[1]), value=True)
+        elif spec.masked:
             observation[MASK] = torch.ones_like(state[:, :1], dtype=torch.bool)
         return self.arranged_row(observation, reward, state)
 
     def arranged_row(self, observation: dict[str, Tensor], reward: Tensor, state: Tensor) -> Unroll:
-        actions = self.inner.layout.actions
+        actions = self.inner.spec.actions
         core_state, previous, begun = state.split(self._parts, -1)
-        previous = previous.reshape(-1, *actions.shape).to(torch.float32 if actions.amounts else torch.int64)
+        previous = previous.reshape(-1, *actions.shape).to(torch.float32 if actions.continuous else torch.int64)
         first = begun.T == 0
         rows = {key: value[None] for key, value in observation.items()}
         rows[TASK] = torch.full_like(first, self._task, dtype=torch.int64)
@@ -70,7 +70,7 @@ class EnvAgent(nn.Module):
         return Unroll(rows, reward[None], first, **before, **unused)
 
     def _arrange(self, key: str, array: Tensor) -> Tensor:
-        leaf, item = self.leaves[key], self.inner.layout.inputs[key]
+        leaf, item = self.leaves[key], self.inner.spec.inputs[key]
         array = (array.permute(0, *(axis % array.ndim for axis in leaf.axes)) if leaf.axes else array).reshape(
             -1, *item.shape
         )

@@ -24,7 +24,7 @@ class _Flat(nn.Module):
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         arrays, legal = inputs[: len(self.agent.leaves)], None
         if self._mask_at is not None:
-            parts = inputs[self._mask_at].flatten(1).ne(0).split(list(self.agent.actions.layout.choices), 1)
+            parts = inputs[self._mask_at].flatten(1).ne(0).split(list(self.agent.actions.spec.discrete), 1)
             legal = torch.cat([part | ~part.any(1, keepdim=True) for part in parts], 1)
         if self.agent.inner.state_size:
             actions, logits, state = self.agent(arrays, *inputs[-2:], legal)
@@ -45,8 +45,8 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
     outputs = [*(".".join(map(str, ("action", *part.path))) for part in agent.actions.parts), "logits"]
     reserved = {"reward", "state", "next_state", *outputs}
     inputs = {f"observation.{key}" if key in reserved else key: value for key, value in inputs.items()}
-    if (layout := agent.inner.layout).masked:
-        inputs.setdefault(MASK_KEY, torch.ones(2, sum(layout.actions.choices)))
+    if (spec := agent.inner.spec).masked:
+        inputs.setdefault(MASK_KEY, torch.ones(2, sum(spec.actions.discrete)))
     if agent.inner.state_size:
         inputs |= {"reward": torch.zeros(2), "state": torch.zeros(2, agent.state_size)}
         outputs.append("next_state")
@@ -54,7 +54,7 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, str]:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
             program = torch.onnx.export(
-                _Flat(agent, list(inputs).index(MASK_KEY) if layout.masked else None).eval(),
+                _Flat(agent, list(inputs).index(MASK_KEY) if spec.masked else None).eval(),
                 (list(inputs.values()),),
                 input_names=list(inputs),
                 output_names=outputs,

@@ -39,4 +39,4 @@ class GroupPolicy:
         state = self._state * ~torch.from_numpy(step.first)[:, None]
         row = self._agent.arranged_row(observation, torch.from_numpy(step.reward).float(), state)
         action, _, self._state = self._agent.choose(row, None if greedy else self._generator)
-        return action.view(-1, *self._agent.inner.layout.actions.shape).numpy()
+        return action.view(-1, *self._agent.inner.spec.actions.shape).numpy()

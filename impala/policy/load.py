@@ -42,23 +42,23 @@ class Policy:
         # Always in fp32, so that it plays the same on any machine and after export.
         model = checkpoint.config.model.model_copy(update={"precision": "fp32"})
         own = {"model": model, "env": task_names(checkpoint.config.env)[task]}
-        self._config, self._layout = checkpoint.config.model_copy(update=own), checkpoint.layout
+        self._config, self._spec = checkpoint.config.model_copy(update=own), checkpoint.spec
         self._trained = self._config
         saved = agent_tensors(checkpoint)
         with seeded(0):
-            agent = Agent(self._layout, model, torch.device("cpu"), epsilon_greedy="policy.annealed" in saved)
+            agent = Agent(self._spec, model, torch.device("cpu"), epsilon_greedy="policy.annealed" in saved)
         check_fit(saved, agent.state_dict())
         agent.load_state_dict(saved)
         if isinstance(agent.policy, EpsilonGreedy):
             agent.policy.annealed.fill_(1)
             agent.policy.final_epsilon = torch.tensor([[_EPSILON]])
-        if self._layout.spaces:
-            observations, actions = spaces_from_json(self._layout.spaces)
+        if self._spec.spaces:
+            observations, actions = spaces_from_json(self._spec.spaces)
         else:  # Atari, which is always installed, or the checkpoint of an earlier release.
             with contextlib.closing(self._checked_env()) as env:
                 observations, actions = env.observation_space, env.action_space
-        leaves = observation_leaves(observations, self._layout.edition)
-        self._agent = EnvAgent(agent.for_acting(), leaves, ActionMap(actions, self._layout.edition), task)
+        leaves = observation_leaves(observations, self._spec.edition)
+        self._agent = EnvAgent(agent.for_acting(), leaves, ActionMap(actions, self._spec.edition), task)
         self._generator = torch.Generator()
         self._generator.seed()
         self._state: Tensor | None = None
@@ -68,7 +68,7 @@ class Policy:
     def make_env(self, render_mode: str | None = None) -> Any:
         """Build the env that it was trained on, with the same preprocessing."""
         env = self._checked_env(render_mode)
-        may_mask = self._layout.masked or (self._config != self._trained and self._layout.actions.choices)
+        may_mask = self._spec.masked or (self._config != self._trained and self._spec.actions.discrete)
         if may_mask and isinstance(env, gymnasium.Env) and not isinstance(env, VectorEnv):
             env = self._shown = Shown(env)
         return env
@@ -112,8 +112,8 @@ class Policy:
         """
         given, is_batch = self._read(observation, reward, mask)
         agent, actions = self._agent.inner, self._agent.actions
-        logits = agent.policy.behaviour(agent.think(self._agent.row(*given))[0], self._generator)[0]
-        choices, amounts = actions.layout.choices, actions.layout.amounts
+        logits = agent.policy.behaviour(agent.policy_logits(self._agent.row(*given))[0], self._generator)[0]
+        choices, amounts = actions.spec.discrete, actions.spec.continuous
         *options, mean, log_std = logits.split([*choices, amounts, amounts], -1)
         parts = [part.softmax(-1).numpy() for part in options]
         if amounts:
@@ -123,7 +123,7 @@ class Policy:
         return result if is_batch else result[0]
 
     def _checked_env(self, render_mode: str | None = None) -> Any:
-        ours, like = self._layout, self._layout.reading
+        ours, like = self._spec, self._spec.reading
         found = envs.probe_task(self._config, like._replace(group=1))
         if (found.inputs, found.actions) != (ours.inputs, ours.actions):
             raise UsageError(
@@ -136,7 +136,7 @@ class Policy:
     def _legal(self, observation: Any, mask: Any, count: int, is_needed: bool) -> Tensor | None:
         if mask is None and self._shown and self._shown.shows(observation):
             mask = self._shown.mask
-        elif mask is None and self._layout.masked and (mask := find_mask(observation, None)) is None and is_needed:
+        elif mask is None and self._spec.masked and (mask := find_mask(observation, None)) is None and is_needed:
             warnings.warn("this policy was trained with a mask and was given none; pass mask=", stacklevel=5)
         return None if mask is None else torch.from_numpy(self._agent.actions.read_mask(mask, count))
 

@@ -21,7 +21,7 @@ from impala.evaluation.evaluator import Evaluator
 from impala.metrics.logger import Journal
 from impala.metrics.task_scores import Rounds, task_report
 from impala.run.stopping import reached_goal
-from impala.stats import COUNTERS, MIN_WINDOW, Contribution, FleetStatus, Outcome, Progress, Row, Status
+from impala.stats import COUNTERS, MIN_WINDOW, ActorBatchStats, FleetStatus, Outcome, Progress, Row, Status
 from impala.system import timeouts
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Sources(NamedTuple):
     """What a recorder asks of the rest of the learner."""
 
     checkpoint: Callable[[], Checkpoint]  # Of the run as it is now, with the live progress.
-    figures: Callable[[], dict[str, float]]  # Since the last call. It raises `Diverged`.
+    metrics: Callable[[], dict[str, float]]  # Since the last call. It raises `Diverged`.
     fleet: Callable[[], FleetStatus]
     show: Callable[[Status, Progress], None]
     hook: Callable[[Row], None]
@@ -54,7 +54,7 @@ class Recorder:
         self._journal = self._rewound()
         self._best = Best(folder, sources.checkpoint)
 
-    def record_batch(self, parts: list[Contribution], actors: int) -> None:
+    def record_batch(self, parts: list[ActorBatchStats], actors: int) -> None:
         envs = actors * self._config.fleet.envs
         rated = self._rounds.add(parts) if self._rounds else parts
         scores = [score for part in rated for score, _ in part.episodes]
@@ -127,9 +127,9 @@ class Recorder:
             summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}}
             summary |= {"best_score": max(scores, default=None), **about}
             if self._rounds:
-                each, figures = task_report(self._tasks, self.progress)
+                each, metrics = task_report(self._tasks, self.progress)
                 summary["tasks"] = {name: status.model_dump() for name, status in each.items()}
-                summary |= {name: value for name, value in figures.items() if name.startswith("human_")}
+                summary |= {name: value for name, value in metrics.items() if name.startswith("human_")}
             with self._folder.writing():
                 self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
         return summary
@@ -156,16 +156,16 @@ class Recorder:
 
     def _report(self, outcome: Outcome | None) -> None:
         try:
-            figures = self._sources.figures()
+            metrics = self._sources.metrics()
         except Diverged:
             if outcome is None:
                 raise
-            self._is_ruined, figures = True, {}
+            self._is_ruined, metrics = True, {}
         progress, fleet = self._clocked(), self._sources.fleet()
         progress.bytes_received = self._before.bytes_received + fleet.bytes_received
         progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent
         with self._folder.writing():
-            status, row = self._journal.report(figures, fleet, outcome)
+            status, row = self._journal.report(metrics, fleet, outcome)
         self._sources.show(status, progress)
         self._sources.hook(row)
         self._report_at = time.monotonic() + timeouts.REPORT_EVERY  # From now, or a slow callback would always be due.

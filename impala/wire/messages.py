@@ -55,7 +55,7 @@ class Welcome(_Header):
     timeout: Amount
     restart_timeout: Amount
     config: str  # TOML.
-    layout: str  # JSON.
+    spec: str  # JSON.
 
 
 class Redirect(_Header):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from impala.learner.divergence import check_sound
-from impala.spec import ILLEGAL, MASK, TASK, Layout
+from impala.spec import ILLEGAL, MASK, TASK, EnvSpec
 from impala.unroll import Unroll
 from impala.wire.messages import BadMessage
 
@@ -37,15 +37,15 @@ class _Packing:
 class UnrollCodec:
     """For unrolls of the same shapes as `like`. Several threads may decode at once."""
 
-    def __init__(self, like: Unroll, layout: Layout) -> None:
+    def __init__(self, like: Unroll, spec: EnvSpec) -> None:
         self._packing = _Packing(like.tensors())
         # What each whole number must stay below. An action has its choices first.
         self._limits: dict[str, Any] = {"first": 2, "terminal": 2}
-        self._limits |= {f"observation/{MASK}": 2, f"observation/{TASK}": layout.tasks}
-        self._choices = len(layout.actions.choices) if layout.actions.kind == "Mixed" else None
-        if layout.actions.choices:
-            self._limits |= dict.fromkeys(("action", "previous_action"), np.array(layout.actions.choices))
-        self._limits |= {f"observation/{key}": np.array(i.classes) for key, i in layout.inputs.items() if i.classes}
+        self._limits |= {f"observation/{MASK}": 2, f"observation/{TASK}": spec.tasks}
+        self._choices = len(spec.actions.discrete) if spec.actions.kind == "Mixed" else None
+        if spec.actions.discrete:
+            self._limits |= dict.fromkeys(("action", "previous_action"), np.array(spec.actions.discrete))
+        self._limits |= {f"observation/{key}": np.array(i.classes) for key, i in spec.inputs.items() if i.classes}
         self.signature = self._packing.signature
         self.max_payload = self._packing.size + self._packing.size // 128 + 1024  # What zstd makes of pure noise.
         self._compressor = zstandard.ZstdCompressor(level=1)

@@ -5,7 +5,7 @@ from typing import Any
 import tomli_w
 
 from impala.config.schema import Config
-from impala.spec import Layout
+from impala.spec import EnvSpec
 from impala.unroll import segment_count
 
 
@@ -15,11 +15,11 @@ def state_segments(config: Config) -> int:
     return segment_count(steps, longest) if config.model.core == "lstm" and longest else 1
 
 
-def beyond_protocol_1(config: Config, layout: Layout) -> str | None:
+def beyond_protocol_1(config: Config, spec: EnvSpec) -> str | None:
     """Name what an actor of the first release could not play, and the remedy; or return None."""
     atari = config.atari
     is_variant = atari.mode is not None or atari.difficulty is not None or not atari.fire_on_reset
-    if layout.edition > 1 or config.env_wrapper or (layout.is_atari and is_variant):
+    if spec.edition > 1 or config.env_wrapper or (spec.is_atari and is_variant):
         return "env; upgrade it there"
     if config.model.width:
         return "torso; upgrade it there, or start the learner with --model.width 0"
@@ -28,11 +28,11 @@ def beyond_protocol_1(config: Config, layout: Layout) -> str | None:
     return None
 
 
-def config_for_actors(config: Config, layout: Layout) -> str:
+def config_for_actors(config: Config, spec: EnvSpec) -> str:
     """An actor refuses what it does not know, so what came after protocol 1 goes only where it matters."""
     unsent: dict[str, Any] = {"replay": True, "track": True, "model": {"initial_std"}}
     unsent["optim"] = {"cuda_graph", "follow_lag", "joystick", "schedule"}
-    if not beyond_protocol_1(config, layout):
+    if not beyond_protocol_1(config, spec):
         unsent["optim"].add("lstm_segment")
         unsent["model"].add("width")
         unsent |= {"env_wrapper": True, "atari": {"mode", "difficulty", "fire_on_reset"}}

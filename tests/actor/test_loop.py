@@ -15,9 +15,9 @@ def test_every_transition_arrives_once_and_in_order():
     got, episodes = [], []
     for _ in range(7):
         unroll = rig.unroll()
-        seen, moves = unroll.observation["observation"][:, 1].tolist(), unroll.transitions(1.0)
-        for t in moves.valid[:, 1].nonzero().flatten().tolist():
-            got.append((seen[t], seen[t + 1], moves.reward[t, 1].item(), moves.discount[t, 1].item()))
+        seen, transitions = unroll.observation["observation"][:, 1].tolist(), unroll.transitions(1.0)
+        for t in transitions.valid[:, 1].nonzero().flatten().tolist():
+            got.append((seen[t], seen[t + 1], transitions.reward[t, 1].item(), transitions.discount[t, 1].item()))
         episodes += rig.episodes(unroll)[1]
 
     played = (
@@ -50,9 +50,9 @@ def test_the_last_row_opens_the_next_unroll():
 @pytest.mark.parametrize(("ending", "discount"), [("terminated", 0), ("truncated", 0.5), ("both", 0)])
 def test_only_termination_stops_the_bootstrap(ending, discount):
     rig = Rig(toy("Counter"), env_args={"endings": [ending]}, fleet={"unroll": 5})
-    moves = rig.unroll().transitions(0.5)
-    assert moves.discount[:3, 0].tolist() == [0.5, 0.5, discount]
-    assert moves.valid[:, 0].tolist() == [True, True, True, False, True]
+    transitions = rig.unroll().transitions(0.5)
+    assert transitions.discount[:3, 0].tolist() == [0.5, 0.5, discount]
+    assert transitions.valid[:, 0].tolist() == [True, True, True, False, True]
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,10 @@ def test_only_termination_stops_the_bootstrap(ending, discount):
 )
 def test_the_learners_logits_equal_the_behaviour_logits(env, settings):
     rig = Rig(env, fleet={"unroll": 30, "envs": 2}, **settings)
-    rig.agent.observe(rig.unroll().restacked(rig.layout))
+    rig.agent.observe(rig.unroll().restacked(rig.spec))
     rig.shake()
     rig.unroll()  # Its last row, which opens the next, has the new weights.
-    unrolls = [rig.unroll().restacked(rig.layout) for _ in range(3)]
+    unrolls = [rig.unroll().restacked(rig.spec) for _ in range(3)]
     for unroll in unrolls:
         with torch.no_grad():  # Or the features' running mean would move.
             torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)

@@ -12,7 +12,7 @@ from impala.algorithms.registry import ALGORITHMS
 from impala.nets.cores import LSTM
 from impala.nets.heads import Gaussian, MultiCategorical
 from tests import toy_envs
-from tests.algorithms.test_impala import figures, rig_with_policy, unroll_of
+from tests.algorithms.test_impala import metrics, rig_with_policy, unroll_of
 from tests.builders import Rig, toy
 
 Q_AGENTS = [name for name, algorithm in ALGORITHMS.items() if algorithm.epsilon_greedy]
@@ -35,7 +35,7 @@ def test_q_targets_and_sarsa_keeps_the_last_transition(algo, targets):
     rig = q_rig(algo)
     unroll = unroll_of(rig, 0.5, [1.0, 1.0], terminal=False)
     unroll.action[:, 0] = torch.tensor([0, 1, 0])
-    got = figures(rig, unroll, discount=0.5)
+    got = metrics(rig, unroll, discount=0.5)
     assert got["value_target"] == pytest.approx(targets)
     assert got["loss"] == pytest.approx([0.5 * (targets[0] - 1) ** 2, 0.5 * (targets[1] - 3) ** 2])
 
@@ -44,7 +44,7 @@ def test_q_targets_and_sarsa_keeps_the_last_transition(algo, targets):
 def test_double_q_lets_the_agent_choose_and_the_target_network_value(double, target):
     rig = q_rig("one-step-q")
     rig.agent.policy.linear.bias.data.neg_()
-    assert figures(rig, unroll_of(rig, 0.5, [0.0], terminal=False), discount=1, double=double)["value_target"] == [
+    assert metrics(rig, unroll_of(rig, 0.5, [0.0], terminal=False), discount=1, double=double)["value_target"] == [
         target
     ]
 
@@ -85,18 +85,18 @@ def test_every_agent_bootstraps_at_a_time_limit_and_only_there(algo, ending, tar
     rig = rig_with_policy(0.5, 2.0, algo=algo, env_args={"lengths": [1], "endings": [ending]}, fleet={"envs": 1})
     rig.trainer.algorithm.begin_batch(0)
     rig.send_weights()
-    assert figures(rig, rig.unroll(), discount=0.5, reward_clip="none")["value_target"][0] == pytest.approx(target)
+    assert metrics(rig, rig.unroll(), discount=0.5, reward_clip="none")["value_target"][0] == pytest.approx(target)
 
 
 @pytest.mark.parametrize(("pi", "reward", "loss"), [(0.9, 1, -1.2), (0.9, -1, 1.8), (0.1, 1, -0.2), (0.1, -1, 0.8)])
 def test_ppo_takes_the_worse_of_the_clipped_and_the_plain_surrogate(pi, reward, loss):
     rig = rig_with_policy(pi, algo="ppo")
-    assert figures(rig, unroll_of(rig, 0.5, [float(reward)]))["policy_loss"] == pytest.approx([loss])
+    assert metrics(rig, unroll_of(rig, 0.5, [float(reward)]))["policy_loss"] == pytest.approx([loss])
 
 
 def test_a3c_uses_the_n_step_return_with_no_correction():
     rig = rig_with_policy(0.2, value=4.0, algo="a3c")
-    got = figures(rig, unroll_of(rig, 0.8, [1.0, 1.0], terminal=False), discount=0.5)
+    got = metrics(rig, unroll_of(rig, 0.8, [1.0, 1.0], terminal=False), discount=0.5)
     assert got["policy_loss"] == pytest.approx([-math.log(0.2) * (2.5 - 4), -math.log(0.2) * (3 - 4)])
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from impala.algorithms.impala import Impala
-from impala.build.factories import make_trainer, weights_snapshot
+from impala.build.factories import make_learner, weights_snapshot
 from impala.build.resolve import resolve
 from impala.config.defaults import merge
 from impala.config.schema import OptimConfig
@@ -31,18 +31,18 @@ def rig_with_policy(pi, value=0.0, **settings):
 
 
 def unroll_of(rig, mu, rewards, terminal=True):
-    unroll = Unroll.zeros(rig.layout, len(rewards), 1, 0)
+    unroll = Unroll.zeros(rig.spec, len(rewards), 1, 0)
     unroll.logits[:] = torch.tensor([mu, 1 - mu]).log()
     unroll.reward[1:, 0] = torch.tensor(rewards)
     unroll.terminal[-1] = terminal
     return unroll
 
 
-def figures(rig, unroll, **settings):
+def metrics(rig, unroll, **settings):
     algorithm = rig.trainer.algorithm
     algorithm.settings = algorithm.Settings(**settings)
-    loss, figures = rig.loss(unroll)
-    return {name: value.flatten().tolist() for name, value in (figures | {"loss": loss}).items()}
+    loss, metrics = rig.loss(unroll)
+    return {name: value.flatten().tolist() for name, value in (metrics | {"loss": loss}).items()}
 
 
 @pytest.mark.parametrize(("mu", "pi", "target"), [(0.8, 0.2, 0.25), (0.2, 0.8, 1.0)])
@@ -63,14 +63,14 @@ def test_the_ratio_is_target_over_behaviour(mu, pi, target):
 )
 def test_the_papers_ablations(correction, target, advantage, log_prob):
     rig = rig_with_policy(1e-6)
-    got = figures(rig, unroll_of(rig, 4e-6, [1.0]), correction=correction)
+    got = metrics(rig, unroll_of(rig, 4e-6, [1.0]), correction=correction)
     assert got["value_target"] == pytest.approx([target], rel=1e-4)
     assert got["policy_loss"] == pytest.approx([-log_prob * advantage], rel=1e-4)
 
 
 def test_the_loss_is_policy_plus_value_less_entropy():
     rig = rig_with_policy(0.5, value=3.0)
-    got = figures(rig, unroll_of(rig, 0.5, [50.0]), value_weight=0.5, entropy_weight=0.1)
+    got = metrics(rig, unroll_of(rig, 0.5, [50.0]), value_weight=0.5, entropy_weight=0.1)
     assert got["loss"] == pytest.approx([math.log(2) * (1 - 3) + 0.5 * 0.5 * (1 - 3) ** 2 - 0.1 * math.log(2)])
 
 
@@ -84,7 +84,7 @@ def test_the_entropy_boost_falls_to_one_and_stays(frames, weight):
 @pytest.mark.parametrize(("option", "targets"), [(False, [2, 1]), (True, [1, 1])])
 def test_a_reward_can_end_the_return(option, targets):
     rig = rig_with_policy(0.5)
-    got = figures(rig, unroll_of(rig, 0.5, [1.0, 1.0]), reward_ends_return=option, discount=1, lam=1)
+    got = metrics(rig, unroll_of(rig, 0.5, [1.0, 1.0]), reward_ends_return=option, discount=1, lam=1)
     assert got["value_target"] == pytest.approx(targets)
 
 
@@ -99,12 +99,12 @@ def test_figures_are_means_over_the_steps_since_they_were_last_read():
     rigs = [Rig("CartPole-v1", optim={"minibatch": 128, "segment": 8}) for _ in range(2)]
     unroll = rigs[0].unroll()
     each = list(rigs[0].steps(unroll))
-    list(rigs[1].trainer.update(stored(unroll, rigs[1].layout, rigs[1].device), 0))
+    list(rigs[1].trainer.update(stored(unroll, rigs[1].spec, rigs[1].device), 0))
     assert len(each) == 12
     means = {key: fmean(step[key] for step in each) for key in each[0].keys() - {"explained_variance"}}
-    figures = rigs[1].trainer.figures()
-    assert {key: figures[key] for key in means} == pytest.approx(means, rel=1e-4, abs=1e-6)
-    assert rigs[1].trainer.figures() == {}
+    metrics = rigs[1].trainer.metrics()
+    assert {key: metrics[key] for key in means} == pytest.approx(means, rel=1e-4, abs=1e-6)
+    assert rigs[1].trainer.metrics() == {}
 
 
 @pytest.mark.parametrize("cleared", [False, True], ids=["as usual", "after a user's zero_grad"])
@@ -142,7 +142,9 @@ def test_each_pass_trains_on_every_transition_once(monkeypatch):
     fleet, optim = {"unroll": 12}, {"segment": 5, "minibatch": 12, "passes": 2}
     rig = Rig(toy("Counter"), env_args={"lengths": [99]}, fleet=fleet, optim=optim)
     seen, loss = [], Impala.loss
-    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
+    monkeypatch.setattr(
+        Impala, "loss", lambda self, unroll, transitions: seen.append(unroll) or loss(self, unroll, transitions)
+    )
     list(rig.steps(rig.unroll(), frames=0))
     assert [tuple(unroll.valid.shape) for unroll in seen] == [(4, 3)] * 6
     steps = torch.cat([unroll.observation["observation"][:-1, :, 1].flatten() for unroll in seen])
@@ -193,10 +195,10 @@ def headlike_torso(shape):
 def test_muon_picks_layers_by_their_role_whatever_their_names_and_a_resumed_run_keeps_its_own():
     mine = {"algo": f"{__name__}:Namesake", "model": {"torso": f"{__name__}:headlike_torso", "separate_value": False}}
     plan = resolve({"env": "CartPole-v1", "optim": {"name": "muon"}, **mine})
-    picked = make_trainer(*plan).step.optimizer.state["momentum"]
+    picked = make_learner(*plan).step.optimizer.state["momentum"]
     assert set(picked) == {"algorithm.agent.torsos.0.policy.weight", "algorithm.agent.torsos.0.value.weight"}
     stored = {f"optimizer.momentum.{name}" for name in [*picked, "algorithm.head_for_torsos.weight"]}
-    assert stored == {name for name in make_trainer(*plan, stored).state() if "momentum" in name}
+    assert stored == {name for name in make_learner(*plan, stored).state() if "momentum" in name}
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8), (8, 2, 4, 5)])
@@ -278,7 +280,7 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape):
 def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, reward, pushes):
     rig = rig_with_policy(0.5)
     unroll = unroll_of(rig, mu, [float(reward)])
-    held, free = (figures(rig, unroll, trust_region=size) for size in (0.2, 0))
+    held, free = (metrics(rig, unroll, trust_region=size) for size in (0.2, 0))
     assert held["policy_loss"] == (free["policy_loss"] if pushes else [0]) and free["policy_loss"] != [0]
     assert held["value_target"] == free["value_target"]
 
@@ -329,7 +331,7 @@ def test_kl_is_the_divergence_from_the_behaviour_policy(algo):
     rig = rig_with_policy(0.5, algo=algo)
     unroll = unroll_of(rig, 0.75, [0.0] * 4)
     unroll.action[3] = 1
-    got = figures(rig, unroll)
+    got = metrics(rig, unroll)
     assert fmean(got["kl"]) == pytest.approx(0.75 * math.log(0.75 / 0.5) + 0.25 * math.log(0.25 / 0.5))
     assert algo != "impala" or fmean(got["ratio_cut"]) == pytest.approx(0.25)
 

@@ -16,7 +16,7 @@ from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import read_checkpoint, save_checkpoint
 from impala.config.defaults import merge
 from impala.errors import RunError, UsageError
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from impala.system import machine, timeouts
 from tests.builders import Rig, charts, lines, toy
 from tests.toy_envs import Counter
@@ -67,7 +67,7 @@ def test_the_folder_holds_what_scripts_rely_on(run):
 
 
 def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
-    starts, update = [], Trainer.update
+    starts, update = [], LocalLearner.update
 
     def spy(self, batch, frames, lag):
         starts.append((frames, {name: value.clone() for name, value in self.state().items()}))
@@ -77,7 +77,7 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path, monkeypatch):
         if len(starts) == 5:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(Trainer, "update", spy)
+    monkeypatch.setattr(LocalLearner, "update", spy)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, env="CartPole-v1", frames=5000, optim={"lr": 0.01})
     stopped = json.loads((tmp_path / "summary.json").read_text())
@@ -265,8 +265,8 @@ def test_no_figure_of_a_loss_can_replace_one_of_the_runs_own(run, tmp_path, monk
     loss, of_the_loss = Impala.loss, set()
 
     def greedy_loss(*arguments):
-        losses, figures = loss(*arguments)
-        of_the_loss.update(figures)
+        losses, metrics = loss(*arguments)
+        of_the_loss.update(metrics)
         return losses, {name: torch.full_like(losses, -7) for name in own}
 
     monkeypatch.setattr(Impala, "loss", greedy_loss)

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import distributed
 
-from impala.build.factories import for_one_rank, make_trainer
-from impala.distributed.balancer import Usher
+from impala.build.factories import for_one_rank, make_learner
+from impala.distributed.balancer import Balancer
 from impala.distributed.collectives import Group
 from impala.distributed.lockstep import Follower, Leader
 from impala.learner.data.buffer import Batch, stored
@@ -29,7 +29,7 @@ RUNS = {
 def train_together(rig, batches, shares, learners):
     """Return each rank's state and figures."""
     store = distributed.HashStore()
-    trainers = [make_trainer(for_one_rank(rig.config, learners), rig.layout, rig.device) for _ in shares]
+    trainers = [make_learner(for_one_rank(rig.config, learners), rig.spec, rig.device) for _ in shares]
 
     def rank(number):
         group = Group(store, number, len(shares), "127.0.0.1", rig.device, patience=30)
@@ -37,7 +37,7 @@ def train_together(rig, batches, shares, learners):
         group.has_data, group.learners = shares[number] is not None, learners
         for batch in batches:
             list(trainer.update(Batch(batch.store, np.array(shares[number] or [0, 0])), 0))
-        return trainer.state(), trainer.figures()
+        return trainer.state(), trainer.metrics()
 
     with ThreadPoolExecutor() as threads:
         return list(threads.map(rank, range(len(shares))))
@@ -48,28 +48,28 @@ def train_together(rig, batches, shares, learners):
 def test_two_ranks_with_half_a_batch_each_make_the_update_of_one_with_the_whole(settings, shares):
     rig = Rig(**settings, **WHOLE)
     before = {name: value.clone() for name, value in rig.trainer.state().items()}
-    batches = [stored(rig.unroll(), rig.layout, rig.device) for _ in range(3)]
+    batches = [stored(rig.unroll(), rig.spec, rig.device) for _ in range(3)]
     for batch in batches:
         list(rig.trainer.update(batch, 0))
-    (state, figures), *others = train_together(rig, batches, shares, learners=2)
+    (state, metrics), *others = train_together(rig, batches, shares, learners=2)
 
     for name, whole in rig.trainer.state().items():
         moved = (whole - before[name]).abs().max()
         assert (state[name] - whole).abs().max() <= 0.002 * moved + 1e-7, name
         assert all(torch.equal(state[name], other[name]) for other, _ in others), name
-    assert figures == pytest.approx(rig.trainer.figures(), rel=0.01, abs=1e-4)
+    assert metrics == pytest.approx(rig.trainer.metrics(), rel=0.01, abs=1e-4)
 
 
 def test_hosts_go_to_the_rank_with_the_fewest_actors_and_stay_if_they_cannot_get_there():
-    usher = Usher()
-    usher.doors = [Redirect(host="", port=1), Redirect(host="b", port=2)]
+    balancer = Balancer()
+    balancer.doors = [Redirect(host="", port=1), Redirect(host="b", port=2)]
 
     def port(host, actors=1, now=0.0, **fields):
         with contextlib.suppress(AttributeError):
-            return usher.direct(Hello(host=host, name="a", actors=actors, **fields), own_actors=2, now=now).port
+            return balancer.direct(Hello(host=host, name="a", actors=actors, **fields), own_actors=2, now=now).port
 
     assert [port("a", 4), port("b"), port("c"), port("d")] == [1, 2, 2, None]
-    usher.actors = [2, 0, 2]
+    balancer.actors = [2, 0, 2]
     assert [port("a", now=9), port("old", now=9, protocol=1), port("e", now=9)] == [None, None, 1]
 
 
@@ -99,7 +99,7 @@ def test_what_cannot_be_shared_is_refused(cli, tmp_path, monkeypatch, flags, why
 def led(rig):
     """Yield rank 0, which has the rig's trainer, and the trainer of a rank that follows it."""
     store = distributed.HashStore()
-    batch, other = stored(rig.unroll(), rig.layout, rig.device), make_trainer(rig.config, rig.layout, rig.device)
+    batch, other = stored(rig.unroll(), rig.spec, rig.device), make_learner(rig.config, rig.spec, rig.device)
     feed = mock.Mock(store=batch.store, take=lambda wait: (batch, []), has_players=lambda: True, count_actors=lambda: 1)
 
     def group(rank):

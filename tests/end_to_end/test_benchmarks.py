@@ -47,8 +47,8 @@ def test_a_part_that_hangs_or_crashes_loses_no_other(monkeypatch, tmp_path):
 def test_the_suite_gives_the_published_agents_their_published_figures():
     ours = dict(zip(suite.SUITE, [7.6, 23.9, 2339, 400, 995, 943], strict=True))
     rows = {cells[0]: cells[1:] for line in suite.table(ours, 2_000_000) if (cells := line.strip("| ").split(" | "))}
-    figures = {agent: round(float(cell[:-1])) for agent, cell in zip(rows["Game"], rows["Capped mean"], strict=True)}
-    assert figures.items() >= {"impala-rl": 36, "ppo": 16, "iqn": 38, "dreamerv3": 51}.items()
+    metrics = {agent: round(float(cell[:-1])) for agent, cell in zip(rows["Game"], rows["Capped mean"], strict=True)}
+    assert metrics.items() >= {"impala-rl": 36, "ppo": 16, "iqn": 38, "dreamerv3": 51}.items()
     assert len({parse_atari_id(f"ALE/{game}-v5") for game in suite.games("all")} - {None}) == 57
 
 

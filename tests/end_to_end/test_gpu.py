@@ -53,10 +53,10 @@ def flat(tensors):
 def test_an_update_matches_the_cpus(settings):
     cpu, gpu = (rig_on(device, settings) for device in ("cpu", DEVICE))
     unroll, before = cpu.unroll(), flat(cpu.agent.parameters())
-    figures = [list(rig.steps(unroll)) for rig in (cpu, gpu)]
-    for step in (figures[0][0], figures[1][0]):
+    metrics = [list(rig.steps(unroll)) for rig in (cpu, gpu)]
+    for step in (metrics[0][0], metrics[1][0]):
         step.pop("ratio_clipped", None)  # With no lag, the last bit decides it.
-    assert figures[1][0] == pytest.approx(figures[0][0], rel=1e-2, abs=1e-4)
+    assert metrics[1][0] == pytest.approx(metrics[0][0], rel=1e-2, abs=1e-4)
     moved = [flat(rig.agent.parameters()) - before for rig in (cpu, gpu)]
     assert (moved[1] - moved[0]).norm() < 0.1 * moved[0].norm()
 
@@ -67,8 +67,8 @@ def test_a_bfloat16_step_goes_the_same_way(settings):
     if DEVICE == "cuda" and halved.agent.dtype != torch.bfloat16:
         pytest.skip("this GPU has no bfloat16")
     unroll, before = exact.unroll(), flat(exact.agent.parameters())
-    figures = [next(rig.steps(unroll)) for rig in (exact, halved)]
-    assert figures[1]["loss"] == pytest.approx(figures[0]["loss"], rel=0.1, abs=0.01)
+    metrics = [next(rig.steps(unroll)) for rig in (exact, halved)]
+    assert metrics[1]["loss"] == pytest.approx(metrics[0]["loss"], rel=0.1, abs=0.01)
     assert cosine_similarity(*(flat(p.grad for p in rig.agent.parameters()) for rig in (exact, halved)), 0) > 0.9
     assert cosine_similarity(*(flat(rig.agent.parameters()) - before for rig in (exact, halved)), 0) > 0.6
 
@@ -77,14 +77,14 @@ def test_a_bfloat16_step_goes_the_same_way(settings):
 @each_agent
 def test_an_update_never_waits_for_the_gpu(settings):
     rig = rig_on(DEVICE, settings, {"model": {"precision": "auto"}})
-    batch = stored(rig.unroll(), rig.layout, rig.device)
+    batch = stored(rig.unroll(), rig.spec, rig.device)
     list(rig.trainer.update(batch, frames=0))  # The first also loads kernels.
     torch.cuda.set_sync_debug_mode("error")
     try:
         list(rig.trainer.update(batch, frames=10**6))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert rig.trainer.figures()["grad_norm"] > 0
+    assert rig.trainer.metrics()["grad_norm"] > 0
 
 
 @each_agent
@@ -93,13 +93,13 @@ def test_a_graph_trains_as_the_plain_step_does(settings):
     rigs = [
         rig_on(DEVICE, settings, {"frames": 8, "optim": {"cuda_graph": on, "minibatch": 12}}) for on in (False, True)
     ]
-    stores = [make_loader(rig.config, rig.trainer, rig.device).store for rig in rigs]
+    stores = [make_loader(rig.config, rig.trainer, rig.device).buffer for rig in rigs]
     for frames in range(5):
         unroll, before = rigs[0].unroll(), flat(rigs[0].agent.parameters())
         rigs[1].trainer.restore(rigs[0].trainer.state())  # Or rounding errors would grow from update to update.
-        for rig, store in zip(rigs, stores, strict=True):
-            store.write(range(3), unroll)
-            list(rig.trainer.update(Batch(store, np.arange(3)), frames))
+        for rig, buffer in zip(rigs, stores, strict=True):
+            buffer.write(range(3), unroll)
+            list(rig.trainer.update(Batch(buffer, np.arange(3)), frames))
         plain, graphed = (flat(rig.agent.parameters()) - before for rig in rigs)
         assert (graphed - plain).norm() < 0.1 * plain.norm()
         torch.testing.assert_close(*(rig.agent.value.scale for rig in rigs), rtol=0.01, atol=0)
@@ -118,9 +118,9 @@ def test_unrolls_and_weights_cross_unchanged(overlap):
     rig = rig_on(DEVICE, {"fleet": {"overlap_copies": overlap}})
     loader, sent = make_loader(rig.config, rig.trainer, rig.device), played(rig.actor)
     loader.load(range(3, 6), rig.codec.signature, rig.codec.encode(sent))
-    got = loader.store.gather(*loader.store.pick([(np.zeros(3, int), np.arange(3, 6))], steps=16))
+    got = loader.buffer.gather(*loader.buffer.pick([(np.zeros(3, int), np.arange(3, 6))], steps=16))
     assert got.observation["observation"].device.type == DEVICE
-    torch.testing.assert_close(got.tensors(), sent.restacked(rig.layout).tensors(), atol=0, rtol=0, check_device=False)
+    torch.testing.assert_close(got.tensors(), sent.restacked(rig.spec).tensors(), atol=0, rtol=0, check_device=False)
     assert weights_snapshot(rig.config, rig.agent)()() == WeightsCodec(rig.agent, halved=False).snapshot(rig.agent)()
 
 

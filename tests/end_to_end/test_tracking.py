@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import impala
+from impala.system import timeouts
 from tests.builders import lines
 
 READ_MLFLOW = """

@@ -18,7 +18,7 @@ import pytest
 
 import impala
 from impala.checkpoints.format import read_checkpoint
-from impala.learner.learner import Trainer
+from impala.learner.learner import LocalLearner
 from tests.builders import charts, toy
 from tests.end_to_end.harness import LIGHT, ROOT, living, until
 
@@ -213,14 +213,14 @@ def test_a_learner_that_was_stopped_a_while_blames_no_token(train, run):
 
 
 def test_with_real_actors_a_run_goes_back_from_a_ruin_and_its_callback_can_stop_it(run, monkeypatch, caplog):
-    update, rows = Trainer.update, []
+    update, rows = LocalLearner.update, []
 
     def ruining(self, batch, frames, lag):
         yield from update(self, batch, frames, lag)
         if frames > 2000 and not rows:
             rows.append(self.agent.policy.linear.weight.data.fill_(1e30))
 
-    monkeypatch.setattr(Trainer, "update", ruining)
+    monkeypatch.setattr(LocalLearner, "update", ruining)
     config = impala.Config(env="CartPole-v1")
     summary = impala.train(config, run.path, actors=1, callback=lambda row: (row["score"] or 0) < 100)
     assert summary["status"] == "stopped" and caplog.text.count("going back to 0 frames") == 1

@@ -76,10 +76,10 @@ def test_a_wrong_id_names_the_nearest(typed, hint):
 def test_a_game_of_breakout_is_five_lives_and_one_score(life_loss_terminal, zeros):
     rig = Rig("Breakout", atari={"life_loss_terminal": life_loss_terminal}, fleet={"unroll": 600, "envs": 1})
     unroll = rig.unroll()
-    moves = unroll.transitions(0.99)
-    end = int((~moves.valid[:, 0]).nonzero()[0])
-    assert (moves.discount[: end + 1] == 0).sum() == zeros
-    assert rig.episodes(unroll)[0][0] == (moves.reward[:end].sum(), end)
+    transitions = unroll.transitions(0.99)
+    end = int((~transitions.valid[:, 0]).nonzero()[0])
+    assert (transitions.discount[: end + 1] == 0).sum() == zeros
+    assert rig.episodes(unroll)[0][0] == (transitions.reward[:end].sum(), end)
 
 
 def test_scores_are_raw():
@@ -94,7 +94,7 @@ def test_restacked_frames_are_the_emulators_own_stacks():
     twin = AtariVectorEnv("breakout", 2, num_threads=1, max_num_frames_per_episode=100)
     stack, resets = twin.reset(seed=3)[0], 0
     for _ in range(10):
-        unroll = played(actor).restacked(rig.layout)
+        unroll = played(actor).restacked(rig.spec)
         resets += int((~unroll.valid).sum())
         for t in range(8):
             stack = twin.step(unroll.action[t - 1].numpy())[0] if t else stack

@@ -76,7 +76,7 @@ def test_the_learner_masks_as_the_actor_did_and_a_run_that_had_no_mask_goes_on_w
     unroll = rig.unroll()
     assert unroll.observation[MASK].gather(-1, unroll.action[..., None]).all() and not unroll.observation[MASK].all()
     assert torch.allclose(rig.agent(unroll).logits, unroll.logits, atol=1e-5)
-    assert "upgrade" in beyond_protocol_1(rig.config, rig.layout)
+    assert "upgrade" in beyond_protocol_1(rig.config, rig.spec)
     older = probe(rig.config, Reading(edition=1))
     assert not older.masked and beyond_protocol_1(rig.config, older) is None
 
@@ -85,13 +85,15 @@ def test_the_learner_masks_as_the_actor_did_and_a_run_that_had_no_mask_goes_on_w
 def test_a_vector_env_gives_the_transitions_that_plain_ones_would(mode):
     rig = Rig(cue("vector"), env_args={"mode": mode}, fleet={"envs": 6, "unroll": 24})
     unroll = rig.unroll()
-    moves, shown = unroll.transitions(0.5), unroll.observation["observation"][:-1, :, 0]
-    assert (moves.reward == (shown == moves.action))[moves.valid].all() and moves.reward.sum() > 10
-    assert not moves.reward[~moves.valid].any()
+    transitions, shown = unroll.transitions(0.5), unroll.observation["observation"][:-1, :, 0]
+    assert (transitions.reward == (shown == transitions.action))[
+        transitions.valid
+    ].all() and transitions.reward.sum() > 10
+    assert not transitions.reward[~transitions.valid].any()
     # Sub-env 1 has episodes of two steps and a time limit, and sub-env 2 of three and an end.
     ended = unroll.length[1:] > 0
-    assert moves.discount[:, 1][ended[:, 1]].unique().tolist() == [0.5]
-    assert moves.discount[:, 2][ended[:, 2]].unique().tolist() == [0]
+    assert transitions.discount[:, 1][ended[:, 1]].unique().tolist() == [0.5]
+    assert transitions.discount[:, 2][ended[:, 2]].unique().tolist() == [0]
 
 
 @pytest.mark.parametrize(("mode", "by"), [("SameStep", "info"), ("Disabled", "info"), ("NextStep", "method")])
@@ -116,8 +118,8 @@ def test_an_mpe_task_plays_and_those_that_cannot_share_a_policy_are_refused():
 def test_a_wrapped_atari_game_keeps_the_recipe_and_can_start_from_the_plain_one(cli):
     plain, _, _ = resolve({"env": "Breakout"})
     for asked in ({"env": cue("wrapped_breakout")}, {"env": "Breakout", "env_wrapper": "gymnasium:Wrapper"}):
-        config, layout, _ = resolve(asked)
-        assert config.model_copy(update={"env": plain.env, "env_wrapper": []}) == plain and layout.frame_skip == 4
+        config, spec, _ = resolve(asked)
+        assert config.model_copy(update={"env": plain.env, "env_wrapper": []}) == plain and spec.frame_skip == 4
 
     assert cli("train", *TINY, "--env", "Breakout", "--run", "plain")[0] == 0
     assert (
@@ -131,7 +133,7 @@ def test_a_wrapped_atari_game_keeps_the_recipe_and_can_start_from_the_plain_one(
 
 
 def test_a_refusal_shows_what_differs():
-    plain, wrapped = (resolve({"env": env}).layout for env in ("Breakout", cue("wrapped_breakout")))
+    plain, wrapped = (resolve({"env": env}).spec for env in ("Breakout", cue("wrapped_breakout")))
     assert "stacked True" in plain.beside(wrapped) and "stacked False" in wrapped.beside(plain)
 
 
@@ -159,8 +161,8 @@ def test_modes_difficulties_and_the_ram_are_played_with_the_usual_preprocessing(
         screen(mode=9)
     for asked in ({"env": "ALE/Pong-ram-v5"}, {"env": "Pong", "env_args": {"obs_type": "ram", "difficulty": 1}}):
         rig = Rig(**asked, fleet={"envs": 1, "unroll": 8})
-        assert rig.unroll().observation["observation"].diff(dim=0).any() and rig.layout.frame_skip == 4
-        assert str(rig.layout) == "observation: float32 vector 128, 6 actions"
+        assert rig.unroll().observation["observation"].diff(dim=0).any() and rig.spec.frame_skip == 4
+        assert str(rig.spec) == "observation: float32 vector 128, 6 actions"
 
 
 @pytest.mark.parametrize("mode", [None, 0])

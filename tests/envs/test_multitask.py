@@ -17,7 +17,7 @@ from impala.errors import UsageError
 from impala.metrics.task_scores import Rounds
 from impala.nets.popart import TaskValues
 from impala.spec import TASK, Reading
-from impala.stats import Contribution, Progress, Share
+from impala.stats import ActorBatchStats, EnvStats, Progress
 from tests.builders import Rig, charts, cue, lines
 
 for number in range(7):
@@ -77,7 +77,7 @@ def test_atari_games_share_the_eighteen_actions_and_have_human_scores(cli):
 
 def test_the_score_weighs_tasks_alike_however_many_episodes_they_finish():
     def part(task, *scores):
-        return Contribution("a", 0, 0, None, [(s, 1) for s in scores], [], [Share(0, task, 0, len(scores))])
+        return ActorBatchStats("a", 0, 0, None, [(s, 1) for s in scores], [], [EnvStats(0, task, 0, len(scores))])
 
     rounds = Rounds(Tasks("quick,slow"), Progress())
     rated = rounds.add([part(0, 1, 1, 4), part(1, 10), part(1, 20), part(0, 0)])

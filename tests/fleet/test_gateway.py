@@ -16,10 +16,10 @@ from tests.fixtures.record import exchange
 
 @pytest.mark.parametrize(("missed", "waits"), [(0, False), (1, False), (2, True), (9, True)])
 def test_a_host_that_sat_out_several_versions_waits_for_the_newest(missed, waits):
-    config, layout, _ = resolve({"env": "CartPole-v1", "fleet": {"target_lag": 6}})
+    config, spec, _ = resolve({"env": "CartPole-v1", "fleet": {"target_lag": 6}})
     sent = []
     server = SimpleNamespace(wake=None, send=lambda _, message, *__: sent.append(message) or True)
-    with contextlib.closing(Gateway(server, config, SimpleNamespace(store=None, layout=layout), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(buffer=None, spec=spec), None)) as gateway:
         gateway.publish(20, b"")
         gateway.handle(Incoming(b"peer", messages.Hello(host="h", name="h", actors=1)), now=0)
         gateway.roster.hosts["h"].version = 20 - missed
@@ -31,11 +31,11 @@ def test_a_host_that_sat_out_several_versions_waits_for_the_newest(missed, waits
 
 
 def test_weights_go_only_to_hosts_whose_turn_it_is():
-    config, layout, _ = resolve({"env": "CartPole-v1"})
+    config, spec, _ = resolve({"env": "CartPole-v1"})
     supplied = []
     server = SimpleNamespace(wake=None, send=lambda peer, _, weights=b"": not weights or not supplied.append(peer))
     pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
-    with contextlib.closing(Gateway(server, config, SimpleNamespace(store=None, layout=layout), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(buffer=None, spec=spec), None)) as gateway:
         gateway.publish(0, b"weights")
         for name in "abcdef":
             hello, beat = messages.Hello(host=name, name=name, actors=1), messages.Heartbeat(actors=[pulse], load=0.0)
@@ -58,10 +58,10 @@ def test_weights_go_only_to_hosts_whose_turn_it_is():
 def test_an_actor_of_an_earlier_release_is_turned_away_only_from_a_run_that_it_cannot_play(
     settings, protocol, admitted
 ):
-    config, layout, _ = resolve(settings)
+    config, spec, _ = resolve(settings)
     sent = []
     server = SimpleNamespace(wake=None, send=lambda _, message: sent.append(message) or True)
-    with contextlib.closing(Gateway(server, config, SimpleNamespace(layout=layout), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(spec=spec), None)) as gateway:
         gateway.publish(0, b"")
         gateway.handle(Incoming(b"peer", messages.Hello(protocol=protocol, host="h", name="h", actors=1)), now=0)
     if not admitted:
@@ -78,10 +78,10 @@ def keys(config):
 
 
 def test_late_words_of_a_host_that_was_given_up_are_no_fault_and_a_strangers_are():
-    config, layout, _ = resolve({"env": "CartPole-v1"})
+    config, spec, _ = resolve({"env": "CartPole-v1"})
     sent = []
     server = SimpleNamespace(wake=None, is_waking=False, send=lambda _, message: sent.append(message) or True)
-    with contextlib.closing(Gateway(server, config, SimpleNamespace(layout=layout), None)) as gateway:
+    with contextlib.closing(Gateway(server, config, SimpleNamespace(spec=spec), None)) as gateway:
         gateway.publish(0, b"")
         gateway.handle(Incoming(b"peer", messages.Hello(host="h", name="h", actors=1)), now=0)
         gateway.expire(now=100)

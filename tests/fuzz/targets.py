@@ -28,8 +28,8 @@ from impala.fleet.lag_window import Pace
 from impala.learner.data.batcher import summarize
 from impala.learner.data.buffer import stored
 from impala.learner.data.decode import Loader
-from impala.learner.timing import Stages
-from impala.spec import Layout
+from impala.learner.timing import StageTimer
+from impala.spec import EnvSpec
 from impala.unroll import Unroll
 from impala.wire import messages
 from impala.wire.server import Incoming
@@ -50,27 +50,27 @@ def as_file(data):
 def recorded_run():
     sent = [messages.decode(header) for _, header, _ in exchange(1)]
     welcome = next(message for message in sent if message.kind == "welcome")
-    config, layout = from_toml(welcome.config), Layout.model_validate_json(welcome.layout)
-    return config, layout, unroll_codec(config, make_agent(config, layout))
+    config, spec = from_toml(welcome.config), EnvSpec.model_validate_json(welcome.spec)
+    return config, spec, unroll_codec(config, make_agent(config, spec))
 
 
 def message(data):
-    config, layout, codec = recorded_run()
+    config, spec, codec = recorded_run()
     depth, rest = int.from_bytes(data[:1]) % 3, data[1:]
     if depth == 0:
-        return _converse(config, layout, codec, rest.split(BREAK))
+        return _converse(config, spec, codec, rest.split(BREAK))
     with contextlib.suppress(messages.BadMessage):
         unroll = codec.decode(codec.signature, zstandard.compress(rest) if depth == 2 else rest)
-        json.dumps(summarize(unroll, range(unroll.width), layout), allow_nan=False)
+        json.dumps(summarize(unroll, range(unroll.width), spec), allow_nan=False)
     return None
 
 
-def _converse(config, layout, codec, headers):
+def _converse(config, spec, codec, headers):
     """Give the headers to a learner's gateway as one peer's, a few seconds apart."""
     server = SimpleNamespace(wake=lambda: None, send=lambda _, reply, *__: messages.decode(messages.encode(reply)))
     server.is_waking = False
-    store = stored(Unroll.zeros(layout, config.fleet.unroll, config.fleet.envs, 0), layout, torch.device("cpu")).store
-    gateway = Gateway(server, config, Loader(codec, store, layout, Stages(), False), lambda _: None)
+    buffer = stored(Unroll.zeros(spec, config.fleet.unroll, config.fleet.envs, 0), spec, torch.device("cpu")).buffer
+    gateway = Gateway(server, config, Loader(codec, buffer, spec, StageTimer(), False), lambda _: None)
     gateway.publish(0, b"")
     logging.disable(logging.WARNING)
     try:

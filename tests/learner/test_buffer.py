@@ -19,7 +19,7 @@ def loader_of(rig):
 
 
 def load(rig, loader, unroll):
-    return loader.load(loader.store.claim(), rig.codec.signature, rig.codec.encode(unroll))
+    return loader.load(loader.buffer.claim(), rig.codec.signature, rig.codec.encode(unroll))
 
 
 @pytest.mark.parametrize("as_a_gpu", [False, True])
@@ -33,35 +33,37 @@ def test_a_segment_is_a_slice_of_what_the_actor_saw(monkeypatch, as_a_gpu):
     assert any(unroll.first[4:-4].any() for unroll in unrolls)
 
     start, slot = np.divmod(np.random.default_rng(0).permutation(16 * 9), 9)
-    got = loader.store.gather(*loader.store.pick([(start, slot)], steps=5)).tensors()
+    got = loader.buffer.gather(*loader.buffer.pick([(start, slot)], steps=5)).tensors()
     for column, (row, (number, env)) in enumerate(zip(start, np.transpose(np.divmod(slot, 3)), strict=True)):
-        sent = unrolls[number].restacked(rig.layout)
+        sent = unrolls[number].restacked(rig.spec)
         for name in got.keys() - {"previous_action", "state"}:
             assert got[name][:, column].equal(sent.tensors()[name][row : row + 6, env]), name
         assert got["previous_action"][column] == (sent.action[row - 1] if row else sent.previous_action)[env]
 
 
 def test_slots_are_free_again_only_when_all_of_a_delivery_is_released():
-    store = loader_of(Rig("CartPole-v1")).store
-    claimed = [store.claim() for _ in range(3)]
-    assert sorted(slot for slots in claimed for slot in slots) == list(range(9)) and store.claim() is None
-    store.release([claimed[1][0], claimed[1][2], claimed[2][0]])
-    assert store.claim() is None
-    store.release([claimed[1][1]])
-    assert store.claim() == claimed[1]
+    buffer = loader_of(Rig("CartPole-v1")).buffer
+    claimed = [buffer.claim() for _ in range(3)]
+    assert sorted(slot for slots in claimed for slot in slots) == list(range(9)) and buffer.claim() is None
+    buffer.release([claimed[1][0], claimed[1][2], claimed[2][0]])
+    assert buffer.claim() is None
+    buffer.release([claimed[1][1]])
+    assert buffer.claim() == claimed[1]
 
 
 def test_batches_split_deliveries_and_lose_nothing():
     rig = Rig("CartPole-v1", fleet={"batch": 6})
     loader, unrolls = loader_of(rig), [rig.unroll() for _ in range(4)]
-    batcher = Batcher(4, store := loader.store)
+    batcher = Batcher(4, buffer := loader.buffer)
     for version, unroll in enumerate(unrolls):
         batcher.add(Arrival(f"a{version}", load(rig, loader, unroll), version))
     batches, parts = zip(*(batcher.pop(version=5) for _ in range(3)), strict=True)
     slots, parts = np.concatenate([batch.slots for batch in batches]), [part for some in parts for part in some]
 
     assert batcher.pop(version=5) is None
-    assert store.gather(*store.pick([(0 * slots, slots)], 128)).logits.equal(torch.cat([u.logits for u in unrolls], 1))
+    assert buffer.gather(*buffer.pick([(0 * slots, slots)], 128)).logits.equal(
+        torch.cat([u.logits for u in unrolls], 1)
+    )
     assert [(part.actor, part.lag) for part in parts[:3]] == [("a0", 5), ("a1", 4), ("a1", 4)]
     assert sum(part.frames for part in parts) == sum((~unroll.first[1:]).sum() for unroll in unrolls)
     assert sum(len(part.episodes) for part in parts) == sum((unroll.length[1:] > 0).sum() for unroll in unrolls) > 0
@@ -82,6 +84,6 @@ def test_deliveries_wait_for_room_in_order_and_a_refused_one_gives_its_room_back
 
     done = all_that_fits()
     assert list(done) == [0, 1, 2, 3] and isinstance(done[1].exception(), BadMessage)
-    loader.store.release(entry.slot for entry in done[0].result())
+    loader.buffer.release(entry.slot for entry in done[0].result())
     assert list(all_that_fits()) == [4]
     intake.close()

@@ -77,12 +77,12 @@ def test_a_graph_is_captured_once_for_each_shape_and_replayed_on_new_picks(monke
     plain, rig = (Rig("CartPole-v1", optim={"minibatch": 20, "segment": 8}) for _ in range(2))
     captures, results = [], []
 
-    def train(store, picks):
+    def train(buffer, picks):
         if captures and captures[-1].replay is None:
-            figures = results[0]._replace(values=torch.zeros_like(results[0].values))
-            captures[-1].replay = lambda: figures.values.copy_(graphed._in_place(store, picks).values)
-            return figures
-        results.append(rig.trainer._gather_and_step(store, picks))
+            metrics = results[0]._replace(values=torch.zeros_like(results[0].values))
+            captures[-1].replay = lambda: metrics.values.copy_(graphed._in_place(buffer, picks).values)
+            return metrics
+        results.append(rig.trainer._gather_and_step(buffer, picks))
         return results[-1]
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: captures.append(SimpleNamespace(replay=None)) or captures[-1])
@@ -90,12 +90,12 @@ def test_a_graph_is_captured_once_for_each_shape_and_replayed_on_new_picks(monke
         monkeypatch.setattr(torch.cuda, name, mock.Mock())
     for name in ("stream", "graph"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
-    batch = stored(plain.unroll(), plain.layout, plain.device)
-    graphed = rig.trainer._train = Graphed(train, rig.trainer.step.nets, rig.trainer.stages)
+    batch = stored(plain.unroll(), plain.spec, plain.device)
+    graphed = rig.trainer._train = Graphed(train, rig.trainer.step.nets, rig.trainer.timer)
     addresses = [buffer.data_ptr() for buffer in rig.trainer.step.nets.buffers()]
     for frames in range(3):
         for trainer in (plain.trainer, rig.trainer):
             list(trainer.update(batch, frames * 100_000))
-        assert rig.trainer.figures() == plain.trainer.figures()
+        assert rig.trainer.metrics() == plain.trainer.metrics()
     torch.testing.assert_close(rig.trainer.state(), plain.trainer.state(), atol=0, rtol=0)
     assert len(captures) == 2 and [buffer.data_ptr() for buffer in rig.trainer.step.nets.buffers()] == addresses

@@ -19,7 +19,9 @@ from tests.builders import Rig, toy
 @pytest.mark.parametrize(("envs", "batch"), [(4, 4), (3, 4), (5, 2)])
 def test_a_batch_keeps_its_fresh_steps_and_gains_as_many_from_the_latest_frames(tmp_path, monkeypatch, envs, batch):
     seen, loss = [], Impala.loss
-    monkeypatch.setattr(Impala, "loss", lambda self, unroll, moves: seen.append(unroll) or loss(self, unroll, moves))
+    monkeypatch.setattr(
+        Impala, "loss", lambda self, unroll, transitions: seen.append(unroll) or loss(self, unroll, transitions)
+    )
     settings = {"env": toy("Counter"), "env_args": {"lengths": [10**6]}, "frames": 8 * batch * 60}
     settings |= {"fleet": {"unroll": 8, "envs": envs, "batch": batch}, "optim": {"passes": 1, "minibatch": 999}}
     config = impala.Config(replay={"ratio": 2, "frames": 8 * envs * 5}, **settings)
@@ -38,13 +40,16 @@ def test_a_batch_keeps_its_fresh_steps_and_gains_as_many_from_the_latest_frames(
 
 def test_no_slot_is_written_while_the_last_two_batches_may_be_reading_it():
     rig = Rig("CartPole-v1", replay={"ratio": 4, "frames": 300})
-    store, replay = make_loader(rig.config, rig.trainer, rig.device).store, Replay(rig.config, np.random.default_rng(0))
+    buffer, replay = (
+        make_loader(rig.config, rig.trainer, rig.device).buffer,
+        Replay(rig.config, np.random.default_rng(0)),
+    )
     used = []
     for _ in range(50):
-        used.append(set(replay.mix(Batch(store, np.array(fresh := store.claim()))).slots.tolist()))
-        store.release(fresh)
-        free = [slot for slots in iter(store.claim, None) for slot in slots]
-        store.release(free)
+        used.append(set(replay.mix(Batch(buffer, np.array(fresh := buffer.claim()))).slots.tolist()))
+        buffer.release(fresh)
+        free = [slot for slots in iter(buffer.claim, None) for slot in slots]
+        buffer.release(free)
         assert len(free) >= 6 and set().union(*used[-2:]).isdisjoint(free)
 
 
@@ -52,21 +57,21 @@ def test_replay_keeps_fewer_frames_than_asked_to_stay_within_its_memory():
     def megabytes(**replay):
         rig = Rig("Pong", replay=replay, fleet={"envs": 1, "batch": 1})
         with contextlib.closing(rig.envs):
-            return make_loader(rig.config, rig.trainer, rig.device).store._observations["observation"].nbytes / 1e6
+            return make_loader(rig.config, rig.trainer, rig.device).buffer._observations["observation"].nbytes / 1e6
 
     assert 18 < megabytes(ratio=1, frames="10M", megabytes=20) - megabytes() <= 20
 
 
 def test_going_back_to_a_checkpoint_forgets_the_unrolls_that_may_have_caused_it():
     rig = Rig("CartPole-v1", replay={"ratio": 9})
-    store = make_loader(rig.config, rig.trainer, rig.device).store
+    buffer = make_loader(rig.config, rig.trainer, rig.device).buffer
     for reward in (np.inf, 0.0):
         rig.trainer.restore(rig.trainer.state())
         (unroll := rig.unroll()).reward.add_(reward)
-        store.write(slots := store.claim(), unroll)
+        buffer.write(slots := buffer.claim(), unroll)
         rig.agent.value.adaptive = False
-        list(rig.trainer.update(Batch(store, np.array(slots)), 0))
-    assert rig.trainer.figures()["grad_norm"] > 0
+        list(rig.trainer.update(Batch(buffer, np.array(slots)), 0))
+    assert rig.trainer.metrics()["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(("ratio", "lag", "staleness"), [(0, 0, 0), (0, 3, 0.25), (1, 0, 0.5), (1, 1, 0.75), (3, 9, 1)])

@@ -83,7 +83,7 @@ def test_wrappers_apply_in_order_in_training_and_after(cli):
 def test_a_stack_of_colour_frames_is_an_image_and_a_torso_may_have_a_conv3d(cli):
     settings = {"model": {"torso": cue("conv3d")}, "optim": {"lr": 2e-3}}
     assert learned(cli, cue("Stacked"), frames=2500, **settings)["mean"] == 4
-    assert impala.load_policy("run")._layout.inputs["observation"].shape == (36, 40, 12)
+    assert impala.load_policy("run")._spec.inputs["observation"].shape == (36, 40, 12)
 
 
 def test_a_head_may_give_minus_infinity(cli, monkeypatch):

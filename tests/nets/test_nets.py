@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from impala.algorithms.q_learning import action_values
-from impala.build.factories import make_trainer
+from impala.build.factories import make_learner
 from impala.build.resolve import resolve
 from impala.config.schema import ModelConfig
 from impala.nets.center import Center
@@ -110,7 +110,7 @@ def test_an_actor_centres_features_as_the_learner_does(model):
     list(rig.steps(rig.unroll(), frames=0))
     rig.shake()
     rig.unroll()  # Its first row is from the weights before.
-    unroll = rig.unroll().restacked(rig.layout)
+    unroll = rig.unroll().restacked(rig.spec)
     with torch.no_grad():
         torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-4, rtol=0)
     assert rig.acting_agent.center.mean.any()
@@ -160,6 +160,6 @@ def test_a_step_at_rate_zero_moves_the_scale_and_not_the_values():
 @pytest.mark.parametrize(("env", "usual"), [("CartPole-v1", 64), ("Pong", 256)])
 def test_width_sets_the_units_of_a_torsos_linear_layers(env, usual):
     widths = [
-        make_trainer(*resolve({"env": env, "model": {"width": n}})).agent.policy.linear.in_features for n in (0, 40)
+        make_learner(*resolve({"env": env, "model": {"width": n}})).agent.policy.linear.in_features for n in (0, 40)
     ]
     assert widths == [usual, 40]

@@ -74,5 +74,5 @@ def test_a_stale_batch_gets_plain_steps():
     ],
 )
 def test_the_names_are_those_of_the_agents_actions(asked, count, last):
-    names = resolve(asked).layout.joystick
+    names = resolve(asked).spec.joystick
     assert (len(names), names[-1:]) == (count, last)

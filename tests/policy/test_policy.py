@@ -56,12 +56,12 @@ def test_a_loaded_policy_thinks_as_the_actor_did(tmp_path, env, settings):
     rig = Rig(env, **settings | {"fleet": {"envs": 1, "unroll": 6}})
     rig.trainer.restore(find_checkpoint(tmp_path).tensors)
     rig.send_weights()
-    unroll, network = rig.unroll().restacked(rig.layout), policy._agent
+    unroll, network = rig.unroll().restacked(rig.spec), policy._agent
     state = torch.zeros(1, network.state_size)
     for t in range(7):
         ((key, leaf),), seen = network.leaves.items(), unroll.observation["observation"][t]
         if leaf.axes:
-            seen = (seen.flip(-1) if rig.layout.inputs[key].stacked else seen).movedim(-1, leaf.axes[-1])
+            seen = (seen.flip(-1) if rig.spec.inputs[key].stacked else seen).movedim(-1, leaf.axes[-1])
         _, logits, state = network([seen], unroll.reward[t], state * ~unroll.first[t], None)
         state[:, rig.agent.state_size : -1] = unroll.action[t].flatten()
         torch.testing.assert_close(logits, unroll.logits[t], atol=1e-5, rtol=1e-4)
@@ -144,7 +144,7 @@ def test_an_endless_game_is_capped_and_streams_to_disk_in_flat_memory(cli, monke
 
 
 @pytest.mark.parametrize(
-    ("form", "layout"),
+    ("form", "spec"),
     [
         ("rgb", "uint8 image 96×96×3"),
         ("grid", "float32 vector 100"),
@@ -152,9 +152,9 @@ def test_an_endless_game_is_capped_and_streams_to_disk_in_flat_memory(cli, monke
         ("both", "image: uint8 image 42×42×3, state: float32 vector 5"),
     ],
 )
-def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplog, form, layout):
+def test_each_kind_of_observation_trains_with_its_layout_printed(tmp_path, caplog, form, spec):
     train(tmp_path, toy("Sights"), env_args={"form": form}, frames=1, fleet={"batch": 2})
-    assert layout in caplog.text and any(row.get("grad_norm") for row in lines(tmp_path / "metrics.jsonl"))
+    assert spec in caplog.text and any(row.get("grad_norm") for row in lines(tmp_path / "metrics.jsonl"))
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_check_reports_each_part_and_writes_nothing(cli, tmp_path, monkeypatch, 
     monkeypatch.setattr(timeouts, "REHEARSAL", 0.2)
     code, out, _ = cli("check", *flags)
     topics = [line.split()[0] for line in out.splitlines()]
-    assert (code, topics) == (0, ["env", "layout", "net", "wire", "acting", "agreement", "actor", "learner", "run"])
+    assert (code, topics) == (0, ["env", "spec", "net", "wire", "acting", "agreement", "actor", "learner", "run"])
     assert not list(tmp_path.iterdir())
 
 
@@ -287,12 +287,12 @@ def test_the_built_in_envs_pass_gymnasiums_checker(name):
 
 def test_random_play_solves_rooms_about_once_in_10000():
     env = gymnasium.make("impala/Rooms-v0").unwrapped
-    moves = np.zeros((env.observation_space.n,) * 2)
+    transitions = np.zeros((env.observation_space.n,) * 2)
     for index, cell in enumerate(env._floor):
         for action in range(4):
             env._at = cell
-            moves[index, index if cell == env._goal else env.step(action)[0]] += 0.25
-    assert 1 / np.linalg.matrix_power(moves, 50)[0, env._index[env._goal]] == pytest.approx(10_000, rel=0.2)
+            transitions[index, index if cell == env._goal else env.step(action)[0]] += 0.25
+    assert 1 / np.linalg.matrix_power(transitions, 50)[0, env._index[env._goal]] == pytest.approx(10_000, rel=0.2)
 
 
 def test_plot_draws_every_episode_and_any_metric_and_names_a_bad_line(cli, tmp_path):

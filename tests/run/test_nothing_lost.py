@@ -35,8 +35,8 @@ def poison(monkeypatch, steps):
     loss, count = Impala.loss, iter(range(10**9))
 
     def poisoned(*arguments):
-        losses, figures = loss(*arguments)
-        return losses * (math.nan if next(count) in steps else 1), figures
+        losses, metrics = loss(*arguments)
+        return losses * (math.nan if next(count) in steps else 1), metrics
 
     monkeypatch.setattr(Impala, "loss", poisoned)
 

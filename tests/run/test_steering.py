@@ -18,7 +18,7 @@ from impala.checkpoints.format import Checkpoint, find_checkpoint
 from impala.evaluation.frozen import Proof
 from impala.metrics.health import Health
 from impala.run.state import Recorder
-from impala.stats import Contribution, Progress, Share
+from impala.stats import ActorBatchStats, EnvStats, Progress
 from impala.system import timeouts
 from tests.builders import charts, lines, toy
 from tests.fixtures.record import RUN
@@ -48,8 +48,8 @@ def test_the_callback_gets_each_row_in_the_callers_thread_and_false_stops_the_ru
     summary = train(tmp_path, watch)
     assert summary["status"] == "stopped" and 5 <= summary["updates"] == find_checkpoint(tmp_path).progress.updates < 9
     assert rows == lines(tmp_path / "metrics.jsonl") and threads == {threading.current_thread()}
-    figures = {"kl", "explained_variance", "entropy", "ratio_cut"}
-    assert any(row.keys() > figures for row in rows) and {f"learner/{name}" for name in figures} < set(charts(tmp_path))
+    metrics = {"kl", "explained_variance", "entropy", "ratio_cut"}
+    assert any(row.keys() > metrics for row in rows) and {f"learner/{name}" for name in metrics} < set(charts(tmp_path))
 
 
 @pytest.mark.parametrize("error", [OSError("mine"), SystemExit(3), KeyboardInterrupt()], ids=type)
@@ -118,20 +118,20 @@ def test_nothing_is_said_of_a_healthy_run(cli, tmp_path, settings):
 @pytest.mark.parametrize("in_mid_update", [False, True])
 @pytest.mark.parametrize(("early", "late", "is_sick"), [(0, 0.5, False), (-1000, 0.5, False), (0.9, 0, True)])
 def test_the_verdict_is_of_recent_updates_wherever_the_rows_fall(in_mid_update, early, late, is_sick):
-    config, layout, _ = resolve({"env": "CartPole-v1"})
-    health = Health(config, layout, Progress(rewarded=True))
+    config, spec, _ = resolve({"env": "CartPole-v1"})
+    health = Health(config, spec, Progress(rewarded=True))
     for update in range(1, 21):
-        figures = {"explained_variance": early if update < 3 else late, "value_error": 1, "value_target": 1}
+        metrics = {"explained_variance": early if update < 3 else late, "value_error": 1, "value_target": 1}
         if in_mid_update:
-            health.diagnose({"updates": update - 1} | figures)
-        verdict = health.diagnose({"updates": update} | ({} if in_mid_update else figures))
+            health.diagnose({"updates": update - 1} | metrics)
+        verdict = health.diagnose({"updates": update} | ({} if in_mid_update else metrics))
     assert ("explains nothing" in verdict) == is_sick
 
 
 def played(scores_by_env, lag=0):
     episodes = [(score, 1) for scores in scores_by_env for score in scores]
-    by_env = [Share(env, 0, 5, len(scores)) for env, scores in enumerate(scores_by_env)]
-    return [Contribution("a", 10, lag, None, episodes, [], by_env)]
+    by_env = [EnvStats(env, 0, 5, len(scores)) for env, scores in enumerate(scores_by_env)]
+    return [ActorBatchStats("a", 10, lag, None, episodes, [], by_env)]
 
 
 def test_a_proof_counts_only_episodes_that_the_present_weights_began_and_waits_for_long_ones():
@@ -153,8 +153,8 @@ def test_the_best_of_a_run_that_collapses_scores_what_it_claims(cli, tmp_path, m
     loss, begin = Impala.loss, Impala.begin_batch
     monkeypatch.setattr(Impala, "begin_batch", lambda self, frames: begin(self, frames) or setattr(self, "at", frames))
 
-    def saboteur(self, unroll, moves):
-        return loss(self, unroll, moves._replace(reward=moves.reward * (1 if self.at < 30_000 else -1)))
+    def saboteur(self, unroll, transitions):
+        return loss(self, unroll, transitions._replace(reward=transitions.reward * (1 if self.at < 30_000 else -1)))
 
     monkeypatch.setattr(Impala, "loss", saboteur)
     summary = train(tmp_path, frames=60_000, optim={"schedule": "constant"})
@@ -186,6 +186,6 @@ def test_at_a_ceiling_the_best_is_of_the_longest_stretch_there(tmp_path):
     kept = []
     for score in [9] * 6 + [5] + [9] * 4:
         progress.updates += 1
-        best.note([Contribution("a", 1, 0, None, [(score, 1)] * 20, [])], envs=1)
+        best.note([ActorBatchStats("a", 1, 0, None, [(score, 1)] * 20, [])], envs=1)
         kept.append(best._unsaved.progress.updates)
     assert kept == [1, 1, 2, 2, 4, 4, 4, 4, 4, 4, 4] and best.score == 9

@@ -27,7 +27,7 @@ def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
     if ram or config.env_wrapper:
         return GymEnvs([make_env(config, None, like) for _ in seeds], config, seeds, like)
     envs = AtariEnvs(rom, settings, seeds, config.log_info, _is_shared(config, like))
-    envs.layout = envs.layout.model_copy(update={"edition": 2 if config.env_args else 1})
+    envs.spec = envs.spec.model_copy(update={"edition": 2 if config.env_args else 1})
     return envs
 
 

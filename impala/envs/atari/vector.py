@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from impala.config.schema import AtariConfig
 from impala.envs.atari.plain import PlainEmulators
 from impala.errors import UsageError
-from impala.spec import STACK, Actions, Input, Layout
+from impala.spec import STACK, Actions, EnvSpec, Input
 from impala.unroll import Step
 
 INFO_KEYS = ("lives", "frame_number", "episode_frame_number")
@@ -68,7 +68,7 @@ class AtariEnvs:
         self._logged = np.zeros((len(seeds), len(log_info)))
         self._last = np.zeros(len(seeds), bool)
         self.info: dict[str, NDArray[Any]] = {}
-        self.layout = Layout(
+        self.spec = EnvSpec(
             inputs={
                 "observation": Input(kind="image", shape=(side, side, STACK), dtype="uint8", stacked=True, span=255)
             },

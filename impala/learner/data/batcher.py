@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from impala.learner.data.buffer import Batch, Store
-from impala.spec import TASK, Layout
-from impala.stats import Contribution, Share
+from impala.learner.data.buffer import Batch, UnrollBuffer
+from impala.spec import TASK, EnvSpec
+from impala.stats import ActorBatchStats, EnvStats
 from impala.unroll import Unroll
 
 _OUTLIER = 200  # Times the usual size.
@@ -34,14 +34,14 @@ class Arrival(NamedTuple):
     version: float
 
 
-def summarize(unroll: Unroll, slots: range, layout: Layout) -> list[Entry]:
-    frames = unroll.valid.numpy().sum(0) * layout.frame_skip
+def summarize(unroll: Unroll, slots: range, spec: EnvSpec) -> list[Entry]:
+    frames = unroll.valid.numpy().sum(0) * spec.frame_skip
     confidences: list[float | None] = [None] * len(slots)
-    if sizes := list(layout.actions.choices):
+    if sizes := list(spec.actions.discrete):
         choices = unroll.logits[..., : sum(sizes)].split(sizes, -1)
         confidences = torch.stack([logits.softmax(-1).amax(-1) for logits in choices]).mean((0, 1)).tolist()
     envs, rewarded = range(len(slots)), unroll.reward.any(0).tolist()
-    tasks = unroll.observation[TASK][0].tolist() if layout.tasks > 1 else [0] * len(slots)
+    tasks = unroll.observation[TASK][0].tolist() if spec.tasks > 1 else [0] * len(slots)
     columns = zip(slots, envs, tasks, frames.tolist(), confidences, rewarded, _outliers(unroll), strict=True)
     entries = [Entry._make([*parts, []]) for parts in columns]
     # An episode that ended on row 0 was counted by the unroll before.
@@ -64,9 +64,9 @@ def _outliers(unroll: Unroll) -> list[float]:
 
 
 class Batcher:
-    def __init__(self, size: int, store: Store) -> None:
+    def __init__(self, size: int, buffer: UnrollBuffer) -> None:
         self._size = size
-        self._store = store
+        self._buffer = buffer
         self._waiting: deque[Arrival] = deque()
         self._width = 0  # Of all that is waiting.
 
@@ -81,7 +81,7 @@ class Batcher:
         self._width -= len(dropped)
         return dropped
 
-    def pop(self, version: int) -> tuple[Batch, list[Contribution]] | None:
+    def pop(self, version: int) -> tuple[Batch, list[ActorBatchStats]] | None:
         """Return a batch if there is enough for one, with its lag measured against `version`."""
         if self._width < self._size:
             return None
@@ -94,20 +94,20 @@ class Batcher:
             parts.append(arrival._replace(entries=arrival.entries[:room]))
             room -= len(parts[-1].entries)
         slots = np.array([entry.slot for part in parts for entry in part.entries])
-        return Batch(self._store, slots), [_describe(part, version) for part in parts]
+        return Batch(self._buffer, slots), [_describe(part, version) for part in parts]
 
 
-def _describe(arrival: Arrival, version: int) -> Contribution:
+def _describe(arrival: Arrival, version: int) -> ActorBatchStats:
     episodes = [episode for entry in arrival.entries for episode in entry.episodes]
     confidences = [entry.confidence for entry in arrival.entries if entry.confidence is not None]
-    return Contribution(
+    return ActorBatchStats(
         actor=arrival.actor,
         frames=sum(entry.frames for entry in arrival.entries),
         lag=max(0.0, version - arrival.version),
         confidence=fmean(confidences) if confidences else None,
         episodes=[(score, length) for score, length, _ in episodes],
         infos=[info for *_, info in episodes],
-        by_env=[Share(entry.env, entry.task, entry.frames, len(entry.episodes)) for entry in arrival.entries],
+        by_env=[EnvStats(entry.env, entry.task, entry.frames, len(entry.episodes)) for entry in arrival.entries],
         rewarded=any(entry.rewarded for entry in arrival.entries),
         outlier=max(entry.outlier for entry in arrival.entries),
     )

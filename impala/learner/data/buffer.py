@@ -13,13 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from impala.spec import STACK, Layout
+from impala.spec import STACK, EnvSpec
 from impala.unroll import ROW_FIELDS, Unroll, restack
 
 Array = NDArray[Any]
 
 
-class Picks(NamedTuple):
+class MinibatchIndex(NamedTuple):
     """Where in the store the parts of a minibatch are."""
 
     places: Tensor
@@ -27,14 +27,14 @@ class Picks(NamedTuple):
 
 
 class Batch(NamedTuple):
-    store: "Store"
+    buffer: "UnrollBuffer"
     slots: Array
 
 
-class Store:
+class UnrollBuffer:
     """Any number of threads may write, each to the slots that were claimed for it."""
 
-    def __init__(self, like: Unroll, layout: Layout, deliveries: int, device: torch.device, spare: int = 0) -> None:
+    def __init__(self, like: Unroll, spec: EnvSpec, deliveries: int, device: torch.device, spare: int = 0) -> None:
         """It has room for `spare` more deliveries, which are there to be held after they have been trained on."""
         self.spare, deliveries = spare, deliveries + spare
         self._lock = threading.Lock()
@@ -43,7 +43,7 @@ class Store:
         self._envs = like.width
         self._width = deliveries * like.width
         self._held = np.zeros(deliveries, int)  # For each delivery's run, the slots that are not yet released.
-        self._stacked = {key for key, item in layout.inputs.items() if item.stacked}
+        self._stacked = {key for key, item in spec.inputs.items() if item.stacked}
         self._age = np.zeros((self.steps + 1, self._width), np.int8)  # How many earlier frames a row's stack shows.
 
         def room(like: Tensor, rows: int) -> Tensor:
@@ -90,7 +90,7 @@ class Store:
             began = np.maximum.accumulate(np.where(unroll.first.numpy(), row, -STACK))
             self._age[:, columns] = np.minimum(row - began, STACK - 1)
 
-    def pick(self, minibatches: Sequence[tuple[Array, Array]], steps: int) -> list[Picks]:
+    def pick(self, minibatches: Sequence[tuple[Array, Array]], steps: int) -> list[MinibatchIndex]:
         """Locate segments of `steps` steps, given each one's first row and its slot. One copy takes all to the device.
 
         The recurrent state is only right for those that start where the actor kept one.
@@ -98,9 +98,9 @@ class Store:
         indexes = [self._locate(start, slot, steps) for start, slot in minibatches]
         joined = torch.from_numpy(np.concatenate(indexes)).to(self.device, non_blocking=True)
         parts = zip(joined.split([len(index) for index in indexes]), minibatches, strict=True)
-        return [Picks(index, (steps + 1, len(slot))) for index, (_, slot) in parts]
+        return [MinibatchIndex(index, (steps + 1, len(slot))) for index, (_, slot) in parts]
 
-    def gather(self, picks: Picks) -> Unroll:
+    def gather(self, picks: MinibatchIndex) -> Unroll:
         """Return the segments side by side, with their frames stacked as the actor saw them."""
         size, count = math.prod(picks.shape), picks.shape[1]
         flat, opening, state, frames = picks.places.split([size, count, count, size * STACK * bool(self._stacked)])
@@ -123,11 +123,11 @@ class Store:
         return np.concatenate(parts, axis=None)
 
 
-def stored(unroll: Unroll, layout: Layout, device: torch.device) -> Batch:
+def stored(unroll: Unroll, spec: EnvSpec, device: torch.device) -> Batch:
     """Make a batch of one unroll, in a store of its own."""
-    store = Store(unroll, layout, 1, device)
-    store.write(range(unroll.width), unroll)
-    return Batch(store, np.arange(unroll.width))
+    buffer = UnrollBuffer(unroll, spec, 1, device)
+    buffer.write(range(unroll.width), unroll)
+    return Batch(buffer, np.arange(unroll.width))
 
 
 def _select(flat: Tensor, index: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 import torch
 
 from impala.learner.data.batcher import Entry, summarize
-from impala.learner.data.buffer import Store
-from impala.learner.timing import Stages
-from impala.spec import Layout
+from impala.learner.data.buffer import UnrollBuffer
+from impala.learner.timing import StageTimer
+from impala.spec import EnvSpec
 from impala.system import machine
 from impala.wire.tensors import UnrollCodec
 
@@ -22,25 +22,27 @@ _MAX_THREADS = 4  # One decodes over a million Atari frames a second.
 class Loader:
     """With `overlap`, it decodes into pinned memory, and copies on a second stream while the GPU computes."""
 
-    def __init__(self, codec: UnrollCodec, store: Store, layout: Layout, stages: Stages, overlap: bool) -> None:
-        self.store = store
-        self.stages = stages
+    def __init__(
+        self, codec: UnrollCodec, buffer: UnrollBuffer, spec: EnvSpec, timer: StageTimer, overlap: bool
+    ) -> None:
+        self.buffer = buffer
+        self.timer = timer
         self._codec = codec
-        self.layout = layout
-        self._stream = torch.cuda.Stream(store.device) if overlap else None
+        self.spec = spec
+        self._stream = torch.cuda.Stream(buffer.device) if overlap else None
         if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(store.device))  # Which fills the store with zeros.
+            self._stream.wait_stream(torch.cuda.current_stream(buffer.device))  # Which fills the store with zeros.
 
     def load(self, slots: range, signature: str, payload: bytes | memoryview) -> list[Entry]:
-        with self.stages.timing("decode"):
+        with self.timer.timing("decode"):
             unroll = self._codec.decode(signature, payload, pinned=self._stream is not None)
-            entries = summarize(unroll, slots, self.layout)
-        with self.stages.timing("copy"):
+            entries = summarize(unroll, slots, self.spec)
+        with self.timer.timing("copy"):
             if self._stream is None:
-                self.store.write(slots, unroll)
+                self.buffer.write(slots, unroll)
             else:
                 with torch.cuda.stream(self._stream):
-                    self.store.write(slots, unroll, non_blocking=True)
+                    self.buffer.write(slots, unroll, non_blocking=True)
                 self._stream.record_event().synchronize()
         return entries
 
@@ -60,13 +62,13 @@ class Intake(Generic[Label]):
 
     def finished(self) -> Iterator[tuple[Label, Future[list[Entry]]]]:
         """Yield what is in the store or was refused, and start on what there is room for."""
-        store = self._loader.store
+        buffer = self._loader.buffer
         while self._loading and self._loading[0][2].done():
             label, slots, loaded = self._loading.popleft()
             if loaded.exception():
-                store.release(slots)
+                buffer.release(slots)
             yield label, loaded
-        while self._waiting and (claimed := store.claim()):
+        while self._waiting and (claimed := buffer.claim()):
             label, signature, payload = self._waiting.popleft()
             loading = self._threads.submit(self._loader.load, claimed, signature, payload)
             self._loading.append((label, claimed, loading))

@@ -7,7 +7,7 @@ import numpy as np
 
 from impala.config.schema import Config
 from impala.errors import UsageError
-from impala.learner.data.buffer import Batch, Store
+from impala.learner.data.buffer import Batch, UnrollBuffer
 
 
 def deliveries_held(config: Config, frame_skip: int, delivery_bytes: int) -> int:
@@ -37,23 +37,23 @@ class Replay:
     def forget(self) -> None:
         self._drawable = 0
 
-    def added_lag(self, store: Store) -> float:
+    def added_lag(self, buffer: UnrollBuffer) -> float:
         """What stored unrolls add to a batch's mean lag once the store is full. It is the same for every learner."""
-        batches = (store.spare - self._leaving) * self._envs / self._fresh
+        batches = (buffer.spare - self._leaving) * self._envs / self._fresh
         return batches / 2 * self._count / (self._count + self._fresh)
 
     def mix(self, batch: Batch, is_real: bool = True) -> Batch:
         """Keep a fresh batch, and return it with stored unrolls beside it: always as many, for a step's shapes."""
-        store = batch.store
+        buffer = batch.buffer
         if not is_real:
-            return Batch(store, np.resize(batch.slots, len(batch.slots) + self._count))
+            return Batch(buffer, np.resize(batch.slots, len(batch.slots) + self._count))
         for first in dict.fromkeys((batch.slots - batch.slots % self._envs).tolist()):
             if not self._held or first != self._held[0]:  # A delivery may straddle two batches.
                 self._held.appendleft(first)
                 self._drawable += 1
-                store.hold(range(first, first + self._envs))
-        while len(self._held) > store.spare:
-            store.release(range(first := self._held.pop(), first + self._envs))
-        size = max(1, min(self._drawable, store.spare - self._leaving)) * self._envs
+                buffer.hold(range(first, first + self._envs))
+        while len(self._held) > buffer.spare:
+            buffer.release(range(first := self._held.pop(), first + self._envs))
+        size = max(1, min(self._drawable, buffer.spare - self._leaving)) * self._envs
         delivery, env = np.divmod(self._random.choice(size, self._count, replace=size < self._count), self._envs)
-        return Batch(store, np.concatenate([batch.slots, np.array([self._held[n] for n in delivery]) + env]))
+        return Batch(buffer, np.concatenate([batch.slots, np.array([self._held[n] for n in delivery]) + env]))

@@ -57,7 +57,7 @@ class StepByStep(Layers):
         where = np.flatnonzero(changes[0])
         place, image = np.divmod(where, count)
         rows = self._runs(pixels, image, place, *self._statistics)
-        for (table, sources, weight, bias), changed in zip(self._stages, changes[1:], strict=True):
+        for (table, sources, weight, bias), changed in zip(self._timer, changes[1:], strict=True):
             table[where] = rows
             where = np.flatnonzero(changed)
             patches = table.take(sources.take(where, 0), 0)
@@ -82,14 +82,14 @@ class StepByStep(Layers):
     def _start(self, count: int) -> None:
         self._calls_left = _CALLS_A_START
         self._statistics = self._standardizer()
-        self._stages = []
+        self._timer = []
         places, channels = self._places, RUN * STACK
         for layer, windows in zip(self._convolutions, self._windows, strict=True):
             table = np.empty((places * count, channels), np.float32)
             places, channels = len(windows), layer.out_channels
             sources = (windows[:, None] * count + np.arange(count)[:, None]).reshape(places * count, -1)
             weight, bias = as_linear(layer)
-            self._stages.append((table, sources, weight.T.contiguous(), bias))
+            self._timer.append((table, sources, weight.T.contiguous(), bias))
         self._inputs = np.zeros((count, places, channels), np.float32)
         self._columns = self._linear.weight.T.contiguous().float()
         self._sums = self._linear.bias.float().repeat(count, 1)

@@ -30,8 +30,8 @@ class OverTime(Layers):
 
         place, image = np.divmod(np.flatnonzero(changes[0]), count)
         table = torch.from_numpy(self._runs(pixels, order[image], place, *self._standardizer()))
-        stages = zip(self._convolutions, self._windows, indexes[:-1], changes[1:], strict=True)
-        for layer, windows, index, changed in stages:
+        timer = zip(self._convolutions, self._windows, indexes[:-1], changes[1:], strict=True)
+        for layer, windows, index, changed in timer:
             place, image = np.divmod(np.flatnonzero(changed), count)
             rows = torch.from_numpy(index.take((windows * count).take(place, 0) + image[:, None]))
             table = _Convolve.apply(table, rows, *as_linear(layer)).relu_()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-class Pool:
+class AllReduce:
     learners = 1  # That have data for this update.
     has_data = True
 
