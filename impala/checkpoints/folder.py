@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import itertools
 import os
 import re
@@ -14,11 +15,13 @@ from typing import IO, Self
 from impala.errors import RunError, UsageError
 from impala.system.text import safe_name
 
-CHECKPOINT_NAME = re.compile(r"\d{15}\.safetensors")
+_CHECKPOINT_NAME = re.compile(r"\d{15}\.safetensors")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    """The files of one run. Creating this object touches nothing on disk."""
+
+    def __init__(self, path: Path, *, is_new: bool = False) -> None:
         self.path = path
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
@@ -33,33 +36,71 @@ class RunFolder:
         self.videos = path / "videos"
         self.tracking = path / "tracking.json"
         self.superseded = path / "superseded"
-        self._partial, self._lock_file = path / ".partial", path / ".lock"
-        self._own = [own for own in vars(self).values() if own not in (path, self._lock_file)]
-        self.is_new = False  # Whether this start made it.
+        self.is_new = is_new  # Whether this start created the folder.
+        self._partial = path / ".partial"
+        self._lock_file = path / ".lock"
         self._lock: IO[bytes] | None = None
 
     @classmethod
     def fresh(cls, env: str) -> Self:
-        """Make a folder under runs/ that no other run has."""
+        """Create a folder under runs/ that no other run has."""
         stem = f"{safe_name(env)}-{time.strftime('%Y%m%d-%H%M%S')}"
-        for number in itertools.count(1):
-            path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        path = Path("runs", stem)
+        for number in itertools.count(2):
             try:
                 path.mkdir(parents=True)
                 break
             except OSError as error:
                 if not os.path.lexists(path):
                     raise UsageError(f"cannot create {path}: {error.strerror}; choose a folder with --run") from None
-        (folder := cls(path)).is_new = True
-        return folder
+            path = Path("runs", f"{stem}-{number}")
+        return cls(path, is_new=True)
+
+    @property
+    def logs(self) -> tuple[Path, ...]:
+        """The files that gain a line of JSON at a time."""
+        return self.metrics, self.episodes, self.evaluations
+
+    @property
+    def own_paths(self) -> tuple[Path, ...]:
+        """Everything that a run writes, apart from its lock. Any other file in the folder is the user's."""
+        return (
+            self.config,
+            *self.logs,
+            self.summary,
+            self.status,
+            self.checkpoints,
+            self.tensorboard,
+            self.passed,
+            self.best,
+            self.videos,
+            self.tracking,
+            self.superseded,
+            self._partial,
+        )
+
+    def checkpoint_paths(self) -> list[Path]:
+        """List the files in checkpoints/ that a run wrote, oldest first."""
+        return sorted(path for path in self.checkpoints.glob("*") if _CHECKPOINT_NAME.fullmatch(path.name))
+
+    def holds_a_run(self) -> bool:
+        """Say whether a run has started here, even if it has not saved a checkpoint yet."""
+        if self.checkpoint_paths():
+            return True
+        if not self.config.exists():
+            return False
+        has_logs = all(path.exists() for path in self.logs)
+        was_killed_before_its_logs = self._lock_file.exists() and self.checkpoints.is_dir()
+        return has_logs or was_killed_before_its_logs
 
     def claim(self) -> None:
         """Create the folder if need be, and lock it until `release` or the end of this process."""
         if self._lock is not None:
             return
         try:
-            self._refuse_a_strangers()
-            self.is_new |= not self.path.exists()
+            self._refuse_to_overwrite()
+            if not self.path.exists():
+                self.is_new = True
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = self._lock_file.open("ab")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -73,15 +114,18 @@ class RunFolder:
             self._lock.close()
 
     def discard(self) -> None:
-        """Take away what this start wrote, and the folder if that was all."""
+        """Delete the run's files, and the folder too if it holds nothing else."""
         with contextlib.suppress(OSError):
-            for path in (*self._own, self._lock_file):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            for path in (*self.own_paths, self._lock_file):
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
             self.path.rmdir()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Turn a full disk and the like into an error that says so."""
+        """Turn a full disk, or any other failure to write, into an error that says what to do."""
         try:
             yield
         except OSError as error:
@@ -89,43 +133,74 @@ class RunFolder:
             raise RunError(f"cannot write to {self.path}: {error.strerror or error}; {advice}") from None
 
     def replace(self, path: Path, content: bytes, durable: bool = True) -> None:
-        """Write a file so that, whatever happens, it holds either its old content or the new."""
-        partial = self._partial
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError:
-            partial.unlink(missing_ok=True)
-            raise
+        """Write a file so that, whatever happens, it holds either its old content or the new.
+
+        With `durable`, the new content is on the disk when this returns, and so survives a power cut.
+        """
+        self._write(path, io.BytesIO(content), durable)
 
     def aside(self, name: str) -> Path:
         """Return an unused path in superseded/, which keeps whatever a resume would otherwise destroy."""
-        (folder := self.superseded).mkdir(exist_ok=True)
-        name = name.replace("tfevents", "events")  # Or a TensorBoard pointed at runs/ would read it.
-        return next(path for number in itertools.count(1) if not (path := folder / f"{number}-{name}").exists())
+        self.superseded.mkdir(exist_ok=True)
+        # A TensorBoard that is pointed at runs/ reads every file with "tfevents" in its name.
+        name = name.replace("tfevents", "events")
+        candidates = (self.superseded / f"{number}-{name}" for number in itertools.count(1))
+        return next(path for path in candidates if not path.exists())
 
-    def cut(self, path: Path, keep: int) -> bool:
-        """Move all but the first `keep` bytes of a file aside, and say whether there were any."""
-        if has_more := path.stat().st_size > keep:
-            with path.open("rb") as file, self.aside(path.name).open("wb") as tail:
-                file.seek(keep)
-                shutil.copyfileobj(file, tail)
-            os.truncate(path, keep)
-        return has_more
+    def move_aside(self, path: Path) -> None:
+        """Move a file to superseded/. Whatever takes its place in the run must be on the disk already."""
+        path.replace(self.aside(path.name))
 
-    def _refuse_a_strangers(self) -> None:
-        """A run has a checkpoint; or, if it has yet to save one, its config, its logs and a place for them."""
-        if any(CHECKPOINT_NAME.fullmatch(path.name) for path in self.checkpoints.glob("*")):
+    def copy_aside(self, path: Path, start: int = 0) -> None:
+        """Copy a file to superseded/, from byte `start` on. Call this before replacing the file."""
+        with path.open("rb") as file:
+            file.seek(start)
+            self._write(self.aside(path.name), file, durable=True)
+
+    def cut(self, path: Path, keep: int) -> None:
+        """Move all but the first `keep` bytes of a file to superseded/."""
+        self.copy_aside(path, start=keep)
+        os.truncate(path, keep)
+
+    def _write(self, path: Path, source: IO[bytes], durable: bool) -> None:
+        try:
+            with self._partial.open("wb") as file:
+                shutil.copyfileobj(source, file)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            self._partial.replace(path)
+        except OSError:
+            self._partial.unlink(missing_ok=True)
+            raise
+        if durable:
+            _sync_directory(path.parent)
+
+    def _refuse_to_overwrite(self) -> None:
+        """Refuse a folder that is not a run's, if it has files with the names that a run writes."""
+        if self.holds_a_run():
             return
-        logs = self.metrics.exists() and self.episodes.exists() and self.evaluations.exists()
-        if self.config.exists() and (logs or (self._lock_file.exists() and self.checkpoints.is_dir())):
+        names = [path.name for path in self.own_paths if self._is_someone_elses(path)]
+        if not names:
             return
-        is_empty = {path for path in self._own if path.is_dir() and not any(path.iterdir())}
-        ours = {self._partial} if self._lock_file.exists() else set()  # Of a start that was killed at once.
-        if theirs := [path.name for path in self._own if os.path.lexists(path) and path not in is_empty | ours]:
-            found = f"{self.path} is not a run folder, and a run would overwrite its {', '.join(theirs)}"
-            raise UsageError(f"{found}; choose another --run" + ", and use --config" * (theirs == [self.config.name]))
+        remedy = "choose another --run"
+        if names == [self.config.name]:
+            remedy += ", and use --config"
+        raise UsageError(f"{self.path} is not a run folder, and a run would overwrite its {', '.join(names)}; {remedy}")
+
+    def _is_someone_elses(self, path: Path) -> bool:
+        if path == self._partial and self._lock_file.exists():
+            return False  # A start that was killed at once left it.
+        if path.is_dir():
+            return any(path.iterdir())
+        return os.path.lexists(path)
+
+
+def _sync_directory(path: Path) -> None:
+    """Put a rename on the disk, so that a power cut cannot undo it and yet keep a deletion that follows it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a directory.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,89 +1,126 @@
-"""Winds a run folder back to a checkpoint. Whatever is later is set aside, and nothing is deleted.
+"""Winds a run folder back to a checkpoint. Whatever is later goes to superseded/, and nothing is deleted.
 
-Logs are in order, so the place to cut one is found by bisection, as quickly in gigabytes as in none.
+A rewind may be killed, or find the disk full, at any step. So the checkpoint is written before anything is moved, and
+the newest checkpoint is the last to be moved. Until then the next start goes on from where the run was. From then on
+it goes on from this checkpoint, and finishes the rewind.
 """
 
-import bisect
-import json
 import logging
-import mmap
-from collections.abc import Callable, Iterator
+import os
 from pathlib import Path
 
+from impala.checkpoints.container import Damaged, unpack
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import Checkpoint, checkpoint_path, checkpoint_paths, label, save_checkpoint
+from impala.checkpoints.format import Checkpoint, checkpoint_bytes, checkpoint_path, checkpoint_paths, read_progress
+from impala.checkpoints.log_records import Reader, offset_after, read_events, read_lines
 from impala.config.layers import to_toml
+from impala.config.schema import Config
 from impala.config.units import format_count
-from impala.metrics.tensorboard import events_from
-from impala.run.stopping import reached_goal
-from impala.stats import Progress
+from impala.stats import Progress, is_solved
 
 log = logging.getLogger(__name__)
 
-_NO_CHECKPOINT = "there is no checkpoint to go on from, so the history so far"
-
-Records = Callable[[mmap.mmap, int], Iterator[tuple[int, int, float]]]
-"""Yields the end, the frames and the seconds of each whole record that starts at a place or later."""
-
 
 def rewind(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    config, _, progress, _ = checkpoint
+    """Make the folder that of a run which has come as far as the checkpoint, and has its config."""
+    progress = checkpoint.progress
     folder.checkpoints.mkdir(exist_ok=True)
-    text = to_toml(config).encode()
-    if folder.config.exists() and (earlier := folder.config.read_bytes()) != text:
-        folder.aside(folder.config.name).write_bytes(earlier)
-    folder.replace(folder.config, text)
+    moved = _write_checkpoint(folder, checkpoint)
+    _write_config(folder, checkpoint.config)
+    moved += _move_later_files(folder, checkpoint)
+    moved += _cut_logs(folder, progress)
 
-    here = checkpoint_path(folder, progress)
-    is_there = (found := label(here)) is not None and found.seconds == progress.seconds
-    moved = [path for path in checkpoint_paths(folder) if path > here or (path == here and not is_there)]
-    moved += [] if reached_goal(config, progress) else [folder.summary, folder.passed]
-    moved += [] if progress.frames else [folder.best]
-    moved = [path for path in moved if path.exists()]
-    for path in moved:
-        path.replace(folder.aside(path.name))
-    if progress.frames and not is_there:
-        save_checkpoint(folder, checkpoint)
-
-    for path in (folder.metrics, folder.episodes, folder.evaluations):
-        path.touch()
-        moved += [path] * _cut(folder, path, _lines_from, progress)
-        _end_line(path)
-    # They are cut rather than marked, for TensorBoard's loaders differ on purge marks.
-    charts = [*folder.tensorboard.glob("*.tfevents.*"), *folder.tensorboard.glob("actors/*/*.tfevents.*")]
-    moved += [folder.tensorboard] * any([_cut(folder, path, events_from, progress) for path in charts])  # noqa: C419
-    if names := ", ".join(path.name for path in moved if path != folder.summary):
-        start = f"what is later than {format_count(progress.frames)} frames" if progress.frames else _NO_CHECKPOINT
-        log.warning("%s is moved to %s: %s", start, folder.superseded, names)
+    names = [path.name for path in moved if path != folder.summary]
+    if not names:
+        return
+    if progress.frames:
+        subject = f"what is later than {format_count(progress.frames)} frames"
+    else:
+        subject = "there is no checkpoint to go on from, so the history so far"
+    log.warning("%s is moved to %s: %s", subject, folder.superseded, ", ".join(names))
 
 
-def _cut(folder: RunFolder, path: Path, records: Records, progress: Progress) -> bool:
-    if not path.stat().st_size:
+def _write_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> list[Path]:
+    """Put the checkpoint in checkpoints/, unless it is there already. Return any file that it displaced."""
+    path = checkpoint_path(folder, checkpoint.progress)
+    if _holds(path, checkpoint.progress):
+        return []
+    displaced = [path] if path.exists() else []
+    if checkpoint.progress.frames == 0 and not displaced:
+        return []  # A run that has not trained yet needs no checkpoint.
+    content = checkpoint_bytes(checkpoint)
+    if displaced:
+        folder.copy_aside(path)
+    folder.replace(path, content)
+    return displaced
+
+
+def _holds(path: Path, progress: Progress) -> bool:
+    """Say whether a file is a whole checkpoint of this very moment. Its name gives only the frames."""
+    stored = read_progress(path)
+    if stored is None or stored.seconds != progress.seconds:
         return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-
-        def is_later(place: int) -> bool:
-            first = next(records(data, place), None)
-            return first is None or first[1] > progress.frames or first[2] > progress.seconds
-
-        after = bisect.bisect_left(range(len(data)), True, key=is_later)
-        keep = next(records(data, after - 1))[0] if after else 0
-        is_blank = len(data) - keep < 4096 and not data[keep:].strip()
-    return not is_blank and folder.cut(path, keep)
+    try:
+        unpack(path)
+    except Damaged:
+        return False
+    return True
 
 
-def _lines_from(data: mmap.mmap, place: int) -> Iterator[tuple[int, int, float]]:
-    data.seek(place and (data.find(b"\n", place - 1) + 1 or len(data)))
-    for line in iter(data.readline, b""):
-        try:
-            record = json.loads(line)
-            yield data.tell(), int(record["frames"]), float(record["seconds"])
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            continue
+def _write_config(folder: RunFolder, config: Config) -> None:
+    content = to_toml(config).encode()
+    if folder.config.exists():
+        if folder.config.read_bytes() == content:
+            return
+        folder.copy_aside(folder.config)
+    folder.replace(folder.config, content)
 
 
-def _end_line(path: Path) -> None:
-    """An editor may have dropped the last line break, and the next record would join that line."""
+def _move_later_files(folder: RunFolder, checkpoint: Checkpoint) -> list[Path]:
+    config = checkpoint.config
+    progress = checkpoint.progress
+    current = checkpoint_path(folder, progress)
+    later = [path for path in checkpoint_paths(folder) if path > current]
+    is_over = is_solved(progress, config.stop_at_score) or progress.frames >= config.frames
+    if not is_over:
+        later += [folder.summary, folder.passed]
+    if progress.frames == 0:
+        later.append(folder.best)
+    later = [path for path in later if path.exists()]
+    for path in later:
+        folder.move_aside(path)
+    return later
+
+
+def _cut_logs(folder: RunFolder, progress: Progress) -> list[Path]:
+    """Cut each log where it passes `progress`, and return those that did."""
+    cut = []
+    for path in folder.logs:
+        path.touch()
+        if _cut(folder, path, read_lines, progress):
+            cut.append(path)
+        _end_last_line(path)
+    # Event files are cut rather than given a purge mark, because TensorBoard's loaders disagree about those.
+    event_files = [*folder.tensorboard.glob("*.tfevents.*"), *folder.tensorboard.glob("actors/*/*.tfevents.*")]
+    were_cut = [_cut(folder, path, read_events, progress) for path in event_files]
+    if any(were_cut):
+        cut.append(folder.tensorboard)
+    return cut
+
+
+def _cut(folder: RunFolder, path: Path, read: Reader, progress: Progress) -> bool:
+    offset = offset_after(path, read, progress)
+    if offset is None:
+        return False
+    folder.cut(path, offset)
+    return True
+
+
+def _end_last_line(path: Path) -> None:
+    """An editor may have dropped the last line break, and the next record would then join that line."""
+    if path.stat().st_size == 0:
+        return
     with path.open("a+b") as file:
-        if file.tell() and file.seek(-1, 2) >= 0 and file.read() != b"\n":
+        file.seek(-1, os.SEEK_END)
+        if file.read() != b"\n":
             file.write(b"\n")
