@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Algorithm", "Config", "load_policy", "train", "vtrace"]
 
-# Loaded on first use: torch costs seconds and 500 MB, and `impala status` and an actor's supervisor need none of it.
-_HOMES = {
+# Each name is imported on first use, because torch takes seconds and 500 MB to load, and neither `impala status` nor
+# the host process of `impala actor` needs it.
+_MODULES = {
     "Algorithm": "impala.algorithms.base",
     "load_policy": "impala.policy.load",
     "Config": "impala.config.schema",
@@ -24,9 +25,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'impala' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

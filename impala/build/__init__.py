@@ -1,1 +1,1 @@
-"""From settings to a config, and from a config to parts."""
+"""Turns what a user asked for into a checked config, and a config into the parts of a run."""

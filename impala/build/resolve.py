@@ -1,4 +1,4 @@
-"""From what a user asked for to a complete, checked config. Every mistake is reported at once."""
+"""Turns what a user asked for into a complete, checked config. All mistakes are reported at once."""
 
 import contextlib
 import logging
@@ -14,37 +14,60 @@ from impala.algorithms.base import Algorithm
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.device import choose_device
 from impala.build.memory import check_sizes
-from impala.config.batch_scaling import paced
+from impala.config.batch_scaling import scale_schedules
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
+from impala.config.env_args import env_arguments
 from impala.config.layers import validate
 from impala.config.schema import Config, FleetConfig
-from impala.config.unused import unread
+from impala.config.unused import unused_settings
 from impala.envs import factory as envs
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.video import check_can_film
-from impala.nets.encoders import TORSOS
-from impala.spec import EnvSpec, Reading
+from impala.nets.torsos import TORSOS
+from impala.spec import EnvSpec
 from impala.system import machine
 from impala.system.plugins import choose, require
 
 log = logging.getLogger(__name__)
 
-_FEWEST_ENVS = 2  # Below this, the forward pass costs an actor more than its envs do.
-# Steps. A horizon far beyond a time limit is nearly all bootstrap, from final states whose value is never trained.
-_SHORTEST_HORIZON = 20
-_BATCHES_AT_PLAY = 2  # Of a fleet whose size is known, if the user has fixed no window.
+_ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "atari", "log_info")
+_FEWEST_ENVS = 2  # With fewer, an actor spends more time on its forward pass than on its envs.
+_BATCHES_IN_FLIGHT = 2  # What a fleet of known size plays at once, unless the user has set `fleet.target_lag`.
+_SHORTEST_HORIZON = 20  # In steps. No time limit lowers the default discount beyond this.
 
 
 class Plan(NamedTuple):
+    """Everything that is decided before a run starts."""
+
     config: Config
     spec: EnvSpec
     device: torch.device
 
     @property
     def threads(self) -> int:
-        """For the learner. Small nets gain nothing from more than one, and nor does a GPU."""
-        return machine.learner_threads() if self.device.type == "cpu" and self.spec.has_images else 1
+        """The learner's threads. Small nets gain nothing from more than one, and nor does a GPU."""
+        if self.device.type == "cpu" and self.spec.has_images:
+            return machine.learner_threads()
+        return 1
+
+
+class _Mistakes:
+    """Collects the messages of several checks, so that a user can correct them all before the next try."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._lines += str(error).splitlines() or [repr(error)]
+
+    def raise_if_any(self) -> None:
+        if self._lines:
+            raise UsageError("\n".join(dict.fromkeys(self._lines)))  # Two checks can find the same mistake.
 
 
 def resolve(
@@ -52,125 +75,162 @@ def resolve(
     device: str = "auto",
     actors: int = 1,
     stored: Layer | None = None,
-    like: Reading = Reading(masked=True),
+    spec: EnvSpec | None = None,
+    like: EnvSpec | None = None,
 ) -> Plan:
-    """Fill in what `asked` leaves out, to suit the env and the actors. What a run has `stored` draws no warning."""
-    mistakes: list[str] = []
+    """Fill in what `asked` leaves out, to suit the env and the number of actors, and check the result.
 
-    @contextlib.contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            mistakes.append(str(error))
-
-    with noting():
+    A run that resumes gives its `stored` settings, which draw no warning, and its `spec`, which the env must still fit.
+    A run that starts from another's weights gives that run's spec as `like`, and reads the same inputs in the same way.
+    """
+    mistakes = _Mistakes()
+    with mistakes.collect():
         chosen_device = choose_device(device)
 
-    spec: EnvSpec | None = None
-    family, implied = "atari", Layer()
-    with noting():
+    implied: Layer = {}
+    with mistakes.collect():
         _, implied = envs.identify(env_config(asked).env)
         asked = asked | {"env": implied["env"]}
-        spec = envs.probe(env_config(merge(implied, asked)), like)
-        family = "vector" if not spec.has_images else "atari" if spec.is_atari else "pixels"
+        spec = _env_spec(env_config(merge(implied, asked)), spec, like)
 
     algorithm = None
     asked = asked | {"algo": usual_choice(asked.get("algo", Config().algo))}
-    with noting():
+    with mistakes.collect():
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, spec)
-    is_box = spec is not None and spec.actions.kind == "Box"
-    several = DEFAULTS["several"] if spec and spec.tasks > 1 else {}
-    family = "control" if family == "vector" and is_box else family
-    usual = merge(family_defaults(family, algorithm.defaults if algorithm else {}), several, implied)
-    if spec and spec.time_limit and "discount" in usual.get("loss", {}):
-        horizon = max(spec.time_limit, _SHORTEST_HORIZON)
-        usual = merge(usual, {"loss": {"discount": min(usual["loss"]["discount"], round(1 - 1 / horizon, 4))}})
-    merged = merge(usual, asked)
-    if isinstance(model := merged.get("model"), dict) and "torso" in model:
-        merged["model"] = model | {"torso": usual_choice(model["torso"])}
-        with noting():
-            _check_torso(merged["model"]["torso"], spec)
-    if algorithm and isinstance(loss := merged.get("loss", {}), dict):
-        with noting():
-            merged["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
-    with noting():
-        config = validate(Config, merged)
-        _check_needs(config)
-    if mistakes or spec is None:
-        raise UsageError("\n".join(dict.fromkeys("\n".join(mistakes).splitlines())))
 
-    config = paced(config, usual, asked)
-    if "envs" not in asked.get("fleet", {}):
-        config = _shared_among(config, actors)
-    config = _with_envs(config, _fitted(config.fleet.envs, spec))
-    if str(wish := asked.get("fleet", {}).get("envs", config.fleet.envs)) != str(config.fleet.envs):
-        log.info("each actor has %d envs, not %s, to hold whole groups of tasks or agents", config.fleet.envs, wish)
+    defaults = _defaults(spec, algorithm, implied)
+    settings = merge(defaults, asked)
+    with mistakes.collect():
+        _settle_torso(settings, spec)
+    with mistakes.collect():
+        _settle_loss(settings, algorithm)
+    with mistakes.collect():
+        config = validate(Config, settings)
+        _check_needs(config, spec)
+    mistakes.raise_if_any()
+    assert spec is not None
+
+    config = scale_schedules(config, defaults, asked)
+    config = _choose_envs_per_actor(config, spec, actors, was_asked="envs" in asked.get("fleet", {}))
     check_sizes(config, spec, chosen_device)
-    for warning in unread(config, spec, merge(DEFAULTS["all"], usual, stored or {})):
+    for warning in unused_settings(config, spec, merge(DEFAULTS["all"], defaults, stored or {})):
         log.warning("%s", warning)
     return Plan(config, spec, chosen_device)
 
 
 def env_config(asked: Layer) -> Config:
-    """Check only the settings that it takes to build the env."""
-    keys = "env", "env_args", "env_wrapper", "atari", "log_info"
-    return validate(Config, {key: asked[key] for key in keys if key in asked})
+    """Return a config that has only the settings that it takes to build the env."""
+    return validate(Config, {key: asked[key] for key in _ENV_SETTINGS if key in asked})
 
 
 def usual_choice(name: object) -> str:
-    """Spell a built-in choice the one way. A user's module:name stays as it is."""
+    """Spell a built-in choice in lower case and with dashes. A user's module:name stays as it is."""
     text = str(name).strip()
-    return text if ":" in text else text.lower().replace("_", "-")
+    if ":" in text:
+        return text
+    return text.lower().replace("_", "-")
 
 
 def names_main(config: Config) -> bool:
-    """Say whether it names code that no other process can import."""
-    names = *task_names(config.env), *config.env_wrapper, config.algo, config.model.torso
+    """Say whether the config names code in `__main__`, which no other process can import."""
+    names = [*task_names(config.env), *config.env_wrapper, config.algo, config.model.torso]
     return any(name.startswith("__main__:") for name in names)
 
 
+def _env_spec(config: Config, stored: EnvSpec | None, like: EnvSpec | None) -> EnvSpec:
+    env_arguments(config)  # A missing secret is reported as such, and not as a failure of the env.
+    if stored is None:
+        return envs.describe(config, like)
+    return envs.check_env(config, stored)
+
+
+def _family(spec: EnvSpec | None) -> str:
+    """Return the table of defaults.toml for this env. Without a spec, any will do to check the other settings."""
+    if spec is None:
+        return "atari"
+    if spec.has_images:
+        return "atari" if spec.is_atari else "pixels"
+    return "control" if spec.actions.kind == "Box" else "vector"
+
+
+def _defaults(spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: Layer) -> Layer:
+    """Return the defaults for this env and algorithm. `implied` holds what the env's name sets."""
+    defaults = family_defaults(_family(spec), algorithm.defaults if algorithm else {})
+    if spec is not None and spec.tasks > 1:
+        defaults = merge(defaults, DEFAULTS["several"])
+    defaults = merge(defaults, implied)
+
+    if spec is not None and spec.time_limit and "discount" in defaults.get("loss", {}):
+        # With a horizon far beyond the time limit, returns are nearly all bootstrap from final states, and the value
+        # of those is never trained.
+        horizon = max(spec.time_limit, _SHORTEST_HORIZON)
+        discount = min(defaults["loss"]["discount"], round(1 - 1 / horizon, 4))
+        defaults = merge(defaults, {"loss": {"discount": discount}})
+    return defaults
+
+
+def _settle_torso(settings: Layer, spec: EnvSpec | None) -> None:
+    """Check the torso, and put its usual spelling into `settings`."""
+    model = settings.get("model")
+    if not isinstance(model, dict) or "torso" not in model:
+        return
+    torso = usual_choice(model["torso"])
+    settings["model"] = model | {"torso": torso}
+    choose("model.torso", torso, TORSOS)
+    needs_images = torso in TORSOS and torso != "mlp"
+    if needs_images and spec is not None and not spec.has_images:
+        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso mlp")
+
+
+def _settle_loss(settings: Layer, algorithm: type[Algorithm] | None) -> None:
+    """Check the algorithm's own settings, and put the complete set into `settings`."""
+    loss = settings.get("loss", {})
+    if algorithm is not None and isinstance(loss, dict):
+        settings["loss"] = validate(algorithm.Settings, loss, "loss").model_dump(exclude_none=True)
+
+
 def _check_actions(name: str, algorithm: type[Algorithm], spec: EnvSpec | None) -> None:
-    if spec and algorithm.epsilon_greedy and spec.actions.kind != "Discrete":
+    if spec is not None and algorithm.epsilon_greedy and spec.actions.kind != "Discrete":
         able = ", ".join(other for other, found in ALGORITHMS.items() if not found.epsilon_greedy)
         raise UsageError(f"{name} needs Discrete actions, and the env's are {spec.actions.kind}; use --algo {able}")
 
 
-def _check_torso(torso: str, spec: EnvSpec | None) -> None:
-    choose("model.torso", torso, TORSOS)
-    if spec and not spec.has_images and torso in TORSOS.keys() - {"mlp"}:
-        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso mlp")
-
-
-def _check_needs(config: Config) -> None:
-    if config.model.compile and not shutil.which(compiler := os.environ.get("CXX", "g++")):
+def _check_needs(config: Config, spec: EnvSpec | None) -> None:
+    """Check that the tools, extras and other settings that these settings depend on are there."""
+    compiler = os.environ.get("CXX", "g++")
+    if config.model.compile and not shutil.which(compiler):
         raise UsageError(f"model.compile needs a C++ compiler, and {compiler!r} is not there; install it, or set CXX")
     if config.track != "none":
         require(config.track, config.track, load=False)
     if config.eval.decides and config.eval.every is None:
         raise UsageError("eval.decides needs evaluations; set --eval.every too")
-    evaluated = config.eval.every or config.eval.video_every
-    if evaluated and names_main(config):
+    if (config.eval.every or config.eval.video_every) and names_main(config):
         raise UsageError("the evaluator cannot import from __main__; move that code to a module")
-    if config.eval.video_every is not None:
-        check_can_film(config)
+    if config.eval.video_every is not None and spec is not None:
+        check_can_film(config, spec)
 
 
-def _shared_among(config: Config, actors: int) -> Config:
-    """Give each of many actors fewer envs, for all that is at play adds to the lag."""
+def _choose_envs_per_actor(config: Config, spec: EnvSpec, actors: int, was_asked: bool) -> Config:
     fleet = config.fleet
-    share = max(_FEWEST_ENVS, math.floor((fleet.target_lag or _BATCHES_AT_PLAY) * fleet.batch / actors))
-    return _with_envs(config, min(fleet.envs, fleet.batch, share))
+    wanted = fleet.envs
+    if not was_asked:
+        # Each of many actors gets fewer envs, because every unroll that is being played adds to the lag.
+        in_flight = (fleet.target_lag or _BATCHES_IN_FLIGHT) * fleet.batch
+        share = max(_FEWEST_ENVS, math.floor(in_flight / actors))
+        wanted = min(fleet.envs, fleet.batch, share)
 
-
-def _fitted(envs: int, spec: EnvSpec) -> int:
-    """The nearest number that holds whole groups, and each task equally often. Very many tasks take turns."""
-    if spec.tasks > 2 * envs:
-        return math.ceil(spec.tasks / math.ceil(spec.tasks / envs))
-    return (group := spec.tasks * spec.group) * max(1, round(envs / group))
-
-
-def _with_envs(config: Config, envs: int) -> Config:
-    fleet = validate(FleetConfig, config.fleet.model_dump() | {"envs": envs}, "fleet")
+    count = _fit_to_groups(wanted, spec)
+    if was_asked and count != wanted:
+        log.info("each actor has %d envs, not %d, to hold whole groups of tasks or agents", count, wanted)
+    fleet = validate(FleetConfig, fleet.model_dump() | {"envs": count}, "fleet")
     return config.model_copy(update={"fleet": fleet})
+
+
+def _fit_to_groups(count: int, spec: EnvSpec) -> int:
+    """Return the nearest number of envs that holds whole groups, and each task equally often."""
+    if spec.tasks > 2 * count:  # So many tasks take turns, in sets of nearly equal size.
+        turns = math.ceil(spec.tasks / count)
+        return math.ceil(spec.tasks / turns)
+    unit = spec.tasks * spec.group
+    return unit * max(1, round(count / unit))

@@ -1,6 +1,5 @@
 """The `impala` command. Each subcommand is a module with `add_arguments` and `run`, imported only when it is used."""
 
-import argparse
 import contextlib
 import errno
 import importlib
@@ -10,9 +9,9 @@ import os
 import sys
 import threading
 import time
-from typing import NoReturn
 
 from impala import __version__
+from impala.cli.parser import Parser
 from impala.errors import Interrupted, RunError, UsageError
 from impala.system.console import logging_to_stderr
 from impala.system.startup import importing
@@ -20,7 +19,6 @@ from impala.system.text import one_line, printable, suggest
 
 log = logging.getLogger(__name__)
 
-_THREADS_GRACE = 3.0  # Seconds.
 COMMANDS = {
     "train": "Run a learner and its actors, here or on a Ray cluster",
     "learner": "Run a learner that actors connect to",
@@ -34,59 +32,106 @@ COMMANDS = {
     "presets": "List the presets",
 }
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see `{self.prog} --help`")
+_THREADS_GRACE_SECONDS = 3.0
 
 
 def main(arguments: list[str] | None = None) -> int:
-    code = _main(arguments)
-    if arguments is None and not all(thread.daemon for thread in threading.enumerate()[1:]):
-        # Python would wait for ever for a thread that an env has left running.
-        (timer := threading.Timer(_THREADS_GRACE, os._exit, [code])).daemon = True
-        timer.start()
-    return code
-
-
-def _main(arguments: list[str] | None) -> int:
+    """Run a command and return its exit code. Without `arguments`, this is the program and reads `sys.argv`."""
     if sys.platform == "win32":
         print("error: impala needs Linux; on Windows, run it in WSL (wsl --install)", file=sys.stderr)
         return 2
-    from impala.system.processes import on_stop_signals  # Only now, for it needs signals that Windows lacks.
-
     began = time.monotonic()
-    # Until a command has something to save, it just ends: an exception in the middle of importing torch can be lost.
+    _prepare_process()
+    if arguments is not None:
+        return _exit_code(arguments, began)
+
+    arguments = sys.argv[1:]
+    code = _exit_code(arguments, began)
+    _exit_despite_threads(code)
+    return code
+
+
+def _prepare_process() -> None:
+    from impala.system.processes import on_stop_signals  # It is imported late, because Windows lacks its signals.
+
+    # Until a command has something to save, a signal just ends it. An exception could be lost while torch is imported.
     on_stop_signals(lambda number, _: os._exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = sys.argv[1:] if arguments is None else arguments
+
+
+def _exit_code(arguments: list[str], began: float) -> int:
     try:
         _dispatch(arguments, began)
-    except (UsageError, RunError) as error:
+    except UsageError as error:
         _print_error(str(error), arguments)
-        return 2 if isinstance(error, UsageError) else 1
+        return 2
+    except RunError as error:
+        _print_error(str(error), arguments)
+        return 1
     except Interrupted as stop:
         return 128 + stop.number
-    except KeyboardInterrupt:  # A library has put its own in the place of ours.
+    except KeyboardInterrupt:  # A library has replaced our handler for Ctrl-C.
         return 130
-    except BrokenPipeError:
-        return 0  # Whoever reads the result, such as `head`, has all that they want.
+    except BrokenPipeError:  # The reader of the result, such as `head`, has all that it wants.
+        return 0
     finally:
-        _flush()
+        _flush_output()
     return 0
 
 
+def _dispatch(arguments: list[str], began: float) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        _print_usage()
+    elif name == "--version":
+        print("impala", __version__)
+    elif name in COMMANDS:
+        _run_command(name, arguments[1:], began)
+    else:
+        name = name.partition("=")[0]  # What follows may be a secret.
+        hint = suggest(name, COMMANDS) or f"; choose from {', '.join(COMMANDS)}"
+        raise UsageError(f"unknown command {name!r}{hint}")
+
+
+def _print_usage() -> None:
+    print("usage: impala COMMAND [--help] ...")
+    print("       impala --version")
+    print()
+    for command, purpose in COMMANDS.items():
+        print(f"  {command:9} {purpose}")
+
+
+def _run_command(name: str, arguments: list[str], began: float) -> None:
+    with importing():
+        command = importlib.import_module(f"impala.cli.{name}")
+    parser = Parser(f"impala {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    options = parser.parse_command(arguments, began)
+
+    is_quiet = getattr(options, "quiet", False)
+    with logging_to_stderr(logging.ERROR if is_quiet else logging.INFO):
+        try:
+            command.run(options)
+        except Interrupted as stop:
+            log.info("%s", stop)
+            raise
+
+
 def _print_error(text: str, arguments: list[str]) -> None:
-    for given in (argument.rpartition("=")[2].rstrip("/") for argument in arguments if "\n" in argument.strip()):
-        text = text.replace(given, one_line(given))
+    """Print each line of `text` as an error. A line break that came from an argument does not start a new line."""
+    for argument in arguments:
+        if "\n" in argument.strip():
+            value = argument.rpartition("=")[2].rstrip("/")
+            text = text.replace(value, one_line(value))
     with contextlib.suppress(OSError):
-        print(*(f"error: {line}" for line in printable(text).splitlines()), sep="\n", file=sys.stderr)
+        for line in printable(text).splitlines():
+            print(f"error: {line}", file=sys.stderr)
 
 
-def _flush() -> None:
-    """Python would flush at exit, and with the terminal or the pipe closed, replace the exit code with its own."""
+def _flush_output() -> None:
+    """Flush now, because if Python's own flush at exit meets a closed terminal or pipe, it changes the exit code."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -95,39 +140,10 @@ def _flush() -> None:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _dispatch(arguments: list[str], began: float) -> None:
-    name = arguments[0] if arguments else "--help"
-    if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:9} {purpose}" for command, purpose in COMMANDS.items())
-        return print(f"usage: impala COMMAND [--help] ...\n       impala --version\n\n{listing}")
-    if name == "--version":
-        return print("impala", __version__)
-    if name not in COMMANDS:
-        raise UsageError(f"unknown command {name!r}{suggest(name, COMMANDS) or '; choose from ' + ', '.join(COMMANDS)}")
-
-    with importing():
-        command = importlib.import_module(f"impala.cli.{name}")
-    parser = _Parser(f"impala {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
-    for argument in map(_dashed, arguments):
-        # A user's algorithm brings settings of its own, which are checked once it is loaded.
-        flag = argument.partition("=")[0]
-        if flag.startswith("--loss.") and "--algo" in (known := parser._option_string_actions) and flag not in known:
-            parser.add_argument(flag, dest=flag[2:].replace("-", "_"), help=argparse.SUPPRESS)
-    options, unknown = parser.parse_known_args([_dashed(argument) for argument in arguments[1:]])
-    if unknown:
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown
-        raise UsageError("\n".join(f"unknown argument {f!r}{suggest(f, parser._option_string_actions)}" for f in flags))
-    options.began = began
-    with logging_to_stderr(logging.ERROR if getattr(options, "quiet", False) else logging.INFO):
-        try:
-            command.run(options)
-        except Interrupted as stop:
-            log.info("%s", stop)
-            raise
-
-
-def _dashed(argument: str) -> str:
-    """Let a flag be spelled as its key in a config file is."""
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if argument.startswith("--") else argument
+def _exit_despite_threads(code: int) -> None:
+    """Make sure that the process ends soon. Python would wait for ever for a thread that an env has left running."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    if not all(thread.daemon for thread in others):
+        timer = threading.Timer(_THREADS_GRACE_SECONDS, os._exit, [code])
+        timer.daemon = True
+        timer.start()

@@ -1,4 +1,4 @@
-"""`impala presets`."""
+"""`impala presets` lists the presets, and what each is for."""
 
 import argparse
 
@@ -6,9 +6,10 @@ from impala.config.layers import presets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command takes no arguments."""
 
 
 def run(options: argparse.Namespace) -> None:
     for name, text in presets().items():
-        print(f"{name:12}{text.splitlines()[0].removeprefix('# ')}")
+        purpose = text.splitlines()[0].removeprefix("# ")
+        print(f"{name:12}{purpose}")

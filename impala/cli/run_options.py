@@ -1,78 +1,132 @@
-"""The options that `train` and `learner` share. Their flags come from the config classes."""
+"""The options that `train`, `learner`, `sweep` and `check` share. Each setting's flag comes from its config class."""
 
 import argparse
 import contextlib
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.resolve import usual_choice
-from impala.cli.arguments import add_env_arg_option, read_env_args
-from impala.config.defaults import Layer, merge
+from impala.cli.arguments import add_env_arg_option, add_trust_option, read_env_args
+from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import preset_layer, read_layer
 from impala.config.schema import Config, Section
+from impala.config.secrets import inherited_secrets
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
-from impala.launch.session import Request, Summary
+from impala.launch.session import Request
+from impala.run.summary import Summary
 from impala.system.text import one_line, user_path
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS]"
-    parser.epilog = "The defaults shown are IMPALA's for Atari. Later wins: preset, --config, flags."
-    parser.add_argument("--run", type=user_path, metavar="DIR", help="The run folder; an existing run resumes.")
-    back = "Go on from the run's best checkpoint, or from this file. Its later history is set aside."
-    parser.add_argument("--resume-from", metavar="best|FILE", help=back)
+    parser.epilog = "The defaults shown are IMPALA's for Atari. Flags override --config, which overrides --preset."
+    parser.add_argument("--run", type=user_path, metavar="DIR", help="The run folder. An existing run resumes.")
+    parser.add_argument(
+        "--resume-from",
+        metavar="best|FILE",
+        help="Go on from the run's best checkpoint, or from this file. The run's later history is set aside.",
+    )
     parser.add_argument("--preset", metavar="NAME", help="Start from a preset; see `impala presets`.")
     parser.add_argument("--config", type=user_path, metavar="FILE", help="A TOML file of settings.")
     parser.add_argument("--device", default="auto", metavar="auto|cpu|cuda", help="Where the learner computes.")
     add_env_arg_option(parser)
-
-    added, groups, usual = set(), {}, ALGORITHMS[Config().algo].defaults["atari"]
-    for table, section in sections():
-        if table not in groups:
-            groups[table] = parser.add_argument_group(f"[{table}]" if table else "settings")
-        for name, field in section.model_fields.items():
-            key = f"{table}.{name}" if table else name
-            if key in added or isinstance(field.default, Section | dict):
-                continue
-            added.add(key)
-            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
-            switch |= {"action": "append"} if isinstance(field.default, list) else {}
-            default = usual.get(table, {}).get(name, field.default)
-            text = f"{field.description} Default: {str(default).lower() if switch else default}."
-            flag = "--" + key.replace("_", "-")
-            groups[table].add_argument(flag, dest=key, metavar="X", help=text.replace("%", "%%"), **switch)
+    add_trust_option(parser)
+    _add_setting_flags(parser)
 
 
 def sections() -> list[tuple[str, type[Section]]]:
-    """List each table of a config file with its class. The top level has no name."""
-    tables = [(name, type(f.default)) for name, f in Config.model_fields.items() if isinstance(f.default, Section)]
-    return [("", Config), *tables, *(("loss", algorithm.Settings) for algorithm in ALGORITHMS.values())]
+    """List each table of a config file with its class. The top level has no name, and [loss] has several classes."""
+    found: list[tuple[str, type[Section]]] = [("", Config)]
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section):
+            found.append((name, type(field.default)))
+    for algorithm in ALGORITHMS.values():
+        found.append(("loss", algorithm.Settings))
+    return found
+
+
+def _add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    tables: dict[str, dict[str, FieldInfo]] = {}
+    for table, section in sections():
+        fields = tables.setdefault(table, {})
+        for name, field in section.model_fields.items():
+            if not isinstance(field.default, Section | dict):
+                fields.setdefault(name, field)  # Where algorithms share a setting, the first describes it.
+
+    atari_defaults = flatten(ALGORITHMS[Config().algo].defaults["atari"])
+    for table, fields in tables.items():
+        group = parser.add_argument_group(f"[{table}]" if table else "settings")
+        for name, field in fields.items():
+            key = f"{table}.{name}" if table else name
+            flag = "--" + key.replace("_", "-")
+            group.add_argument(flag, dest=key, **_flag_options(field, atari_defaults.get(key, field.default)))
+
+
+def _flag_options(field: FieldInfo, default: object) -> dict[str, Any]:
+    """Return the keyword arguments of `add_argument` for a setting."""
+    options: dict[str, Any] = {"metavar": "X"}
+    if field.annotation is bool:
+        options.update(nargs="?", const="true")
+        default = str(default).lower()
+    elif isinstance(field.default, list):
+        options.update(action="append")
+    options["help"] = f"{field.description} Default: {default}.".replace("%", "%%")
+    return options
 
 
 def read_request(options: argparse.Namespace) -> Request:
+    """Merge the preset, the config file and the flags into what the user asks of a run."""
     preset = preset_layer(options.preset) if options.preset else {}
-    own = merge(read_layer(options.config) if options.config else {}, _flags(options))
-    if "loss" in preset and "algo" in own:
-        # A preset is written for one algorithm, and no flag could remove the settings that another lacks.
-        with contextlib.suppress(UsageError):  # An unknown one is reported with the other mistakes.
-            known = find_algorithm(usual_choice(own["algo"])).Settings.model_fields
-            preset["loss"] = {key: value for key, value in preset["loss"].items() if key in known}
-    request = Request(merge(preset, own), options.run, options.device, options.began, options.resume_from)
-    return request._replace(learners=getattr(options, "learners", 1))
+    config_file = read_layer(options.config) if options.config else {}
+    settings = merge(config_file, _flags_as_layer(options))
+    if "algo" in settings:
+        preset = _for_algorithm(preset, settings["algo"])
+    return Request(
+        settings=merge(preset, settings),
+        run=options.run,
+        device=options.device,
+        began=options.began,
+        resume_from=options.resume_from,
+        learners=getattr(options, "learners", 1),
+        trust=options.trust,
+    )
+
+
+def _flags_as_layer(options: argparse.Namespace) -> Layer:
+    layer: Layer = {}
+    for key, value in vars(options).items():
+        if value is None:
+            continue
+        table, _, name = key.rpartition(".")
+        if table:
+            layer.setdefault(table, {})[name] = value
+        elif name in Config.model_fields:
+            layer[name] = value
+
+    # A sweep passes secrets to its trials through their environment, because a trial's config file cannot hold them.
+    env_args = inherited_secrets() | read_env_args(options.env_arg)
+    if env_args:
+        layer["env_args"] = env_args
+    return layer
+
+
+def _for_algorithm(preset: Layer, algo: object) -> Layer:
+    """Drop a preset's loss settings that `algo` lacks. A preset is for one algorithm, and no flag could remove them."""
+    if "loss" not in preset:
+        return preset
+    try:
+        known = find_algorithm(usual_choice(algo)).Settings.model_fields
+    except UsageError:  # An unknown algorithm is reported later, with the other mistakes.
+        return preset
+    return preset | {"loss": {key: value for key, value in preset["loss"].items() if key in known}}
 
 
 def print_result(summary: Summary) -> None:
+    """Print the line with which a run ends."""
     score = "no score yet" if summary["score"] is None else f"score {summary['score']:.4g}"
     spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
     with contextlib.suppress(OSError):  # The terminal may have closed since the start.
         print(one_line(f"{summary['status']}: {score} after {spent}; the run is in {summary['run']}"))
-
-
-def _flags(options: argparse.Namespace) -> Layer:
-    layer: Layer = {}
-    for dest, value in vars(options).items():
-        if ("." in dest or dest in Config.model_fields) and value is not None:
-            table, _, name = dest.rpartition(".")
-            (layer.setdefault(table, {}) if table else layer)[name] = value
-    return layer | ({"env_args": read_env_args(options.env_arg)} if options.env_arg else {})

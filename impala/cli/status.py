@@ -1,4 +1,4 @@
-"""`impala status`."""
+"""`impala status` shows what a run's status.json says."""
 
 import argparse
 import time
@@ -12,11 +12,11 @@ from impala.checkpoints.folder import RunFolder
 from impala.cli.tables import number, print_human, print_table, print_tasks
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
-from impala.stats import Status
+from impala.stats import ActorStatus, Status
 from impala.system import timeouts
 from impala.system.text import printable, user_path
 
-_MAX_ROWS = 40  # Those in trouble come first.
+_MAX_ROWS = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,52 +26,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     status = _read(RunFolder(options.run))
+    age = time.time() - status.time
+    if status.state == "running" and age > timeouts.STALE_AFTER:
+        status = _not_responding(status, age)
+
     if options.json:
         print(status.model_dump_json(indent=2, ensure_ascii=True))
-        return
-
-    rate = f"{status.frames_per_second:,.0f} frames/s"
-    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
-    table = Table("actor", "state", box=None, pad_edge=False)
-    for heading in ("frames/s", "lag", "score", "restarts"):
-        table.add_column(heading, justify="right")
-    shown = status.actors
-    if len(shown) > _MAX_ROWS:
-        shown = sorted(shown, key=lambda actor: actor.state in ("acting", "waiting"))[:_MAX_ROWS]
-    for actor in shown:
-        metrics = f"{actor.frames_per_second:,.0f}", number(actor.lag, ".1f"), number(actor.score, ".4g")
-        table.add_row(Text(printable(actor.name)), actor.state, *metrics, str(actor.restarts))
-    print_table(table)
-    if len(shown) < len(status.actors):
-        states = Counter(actor.state for actor in status.actors)
-        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
-        print(f"{len(status.actors)} actors in all: {counts}; --json lists each")
-    if status.tasks:
-        print_tasks(
-            {name: (format_count(task.frames), task.score, task.human) for name, task in status.tasks.items()}, "frames"
-        )
-        print_human(status.human_median, status.human_capped_mean)
-    print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
-    print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
-    if status.health:
-        print(printable(f"unwell: {status.health}"))
-    if status.refused:
-        print(printable("refused: " + ", ".join(f"{count} {cause}" for cause, count in status.refused.items())))
-    if status.dropped_unrolls:
-        print(f"dropped: {status.dropped_unrolls} unrolls that were later than --fleet.max-lag")
+    else:
+        _print_running(status)
 
 
 def _read(folder: RunFolder) -> Status:
     try:
-        status = Status.model_validate_json(folder.status.read_bytes())
+        return Status.model_validate_json(folder.status.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {folder.status}: {error.strerror}; name a run that has started") from None
     except ValidationError:
         raise UsageError(f"{folder.status} is damaged; a running learner rewrites it within seconds") from None
-    if status.state == "running" and (age := time.time() - status.time) > timeouts.STALE_AFTER:
-        status.state, status.bottleneck = "not responding", "learner"
-        status.advice = f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again"
-        status.frames_per_second = 0.0
-        for actor in status.actors:
-            actor.frames_per_second = 0.0
-    return status
+
+
+def _not_responding(status: Status, age: float) -> Status:
+    changes = {
+        "state": "not responding",
+        "bottleneck": "learner",
+        "advice": f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again",
+        "frames_per_second": 0.0,
+        "actors": [actor.model_copy(update={"frames_per_second": 0.0}) for actor in status.actors],
+    }
+    return status.model_copy(update=changes)
+
+
+def _print_running(status: Status) -> None:
+    rate = f"{status.frames_per_second:,.0f} frames/s"
+    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
+    _print_actors(status.actors)
+    _print_task_scores(status)
+    print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
+    print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
+    if status.health:
+        print(printable(f"unwell: {status.health}"))
+    _print_discarded(status)
+
+
+def _print_actors(actors: list[ActorStatus]) -> None:
+    shown = actors
+    if len(actors) > _MAX_ROWS:
+        in_trouble_first = sorted(actors, key=lambda actor: actor.state in ("acting", "waiting"))
+        shown = in_trouble_first[:_MAX_ROWS]
+
+    table = Table("actor", "state", box=None, pad_edge=False)
+    for heading in ("frames/s", "lag", "score", "restarts"):
+        table.add_column(heading, justify="right")
+    for actor in shown:
+        table.add_row(
+            Text(printable(actor.name)),
+            actor.state,
+            f"{actor.frames_per_second:,.0f}",
+            number(actor.lag, ".1f"),
+            number(actor.score, ".4g"),
+            str(actor.restarts),
+        )
+    print_table(table)
+
+    if len(shown) < len(actors):
+        states = Counter(actor.state for actor in actors)
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        print(f"{len(actors)} actors in all: {counts}; --json lists each")
+
+
+def _print_task_scores(status: Status) -> None:
+    if status.tasks:
+        rows = {name: (format_count(task.frames), task.score, task.human) for name, task in status.tasks.items()}
+        print_tasks(rows, "frames")
+        print_human(status.human_median, status.human_capped_mean)
+
+
+def _print_discarded(status: Status) -> None:
+    if status.refused:
+        causes = ", ".join(f"{count} {cause}" for cause, count in status.refused.items())
+        print(printable(f"refused: {causes}"))
+    if status.dropped_unrolls:
+        print(f"dropped: {status.dropped_unrolls} unrolls that were later than --fleet.max-lag")

@@ -3,34 +3,43 @@
 from collections.abc import Mapping
 
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from impala.system.text import printable
 
 
 def print_table(table: Table) -> None:
-    with (console := Console(width=160)).capture() as drawn:  # It would exit 1 itself if the pipe has closed.
+    # The table is captured and then printed, because rich would exit with code 1 if the pipe had closed.
+    console = Console(width=160)
+    with console.capture() as drawn:
         console.print(table)
     print(drawn.get(), end="")
 
 
 def print_tasks(tasks: Mapping[str, tuple[str, float | None, float | None]], heading: str) -> None:
-    """Each task has a text to go under `heading`, a score and a human-normalised score."""
-    has_human = any(human is not None for *_, human in tasks.values())
-    headings = ["score", heading, "of human"][: 2 + has_human]
-    table = Table("task", *(Column(text, justify="right") for text in headings), box=None, pad_edge=False)
+    """Print a row for each task, from its text for the column `heading`, its score and its human-normalised score."""
+    has_human = any(human is not None for _, _, human in tasks.values())
+    table = Table("task", box=None, pad_edge=False)
+    table.add_column("score", justify="right")
+    table.add_column(heading, justify="right")
+    if has_human:
+        table.add_column("of human", justify="right")
+
     for name, (text, score, human) in tasks.items():
-        table.add_row(
-            Text(printable(name)), number(score, ".5g"), text, *[number(human and human / 100, ".1%")] * has_human
-        )
+        cells = [number(score, ".5g"), text]
+        if has_human:
+            cells.append("-" if human is None else f"{human:.1f}%")
+        table.add_row(Text(printable(name)), *cells)
     print_table(table)
 
 
 def print_human(median: float | None, capped_mean: float | None) -> None:
+    """Print the human-normalised scores over several Atari games, if there are any."""
     if median is not None:
         print(f"human-normalised: median {median:.1f}%, capped mean {capped_mean:.1f}%")
 
 
 def number(value: float | None, form: str) -> str:
+    """Format a number, or a dash if there is none."""
     return "-" if value is None else format(value, form)

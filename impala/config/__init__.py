@@ -1,1 +1,1 @@
-"""What a user can set, and how it is written down."""
+"""The settings of a run: their types and defaults, and how they are read and written."""

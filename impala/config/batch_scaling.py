@@ -1,23 +1,33 @@
-"""Makes the rates follow the size of a gradient step (Hilton et al. 2021, arXiv:2110.00641).
+"""Makes the schedules follow the size of a gradient step (Hilton et al. 2021, arXiv:2110.00641).
 
-A step on k times the frames has 1/√k of the noise, and can be √k times as long. The default rate falls with the root of
-the frames, so stretching its fall k times gives that in the long run, and never a rate above the first.
+A gradient step on k times the frames has 1/√k of the noise, so its learning rate can be √k times as high. The default
+rate falls with the square root of the frames. Stretching that fall k times therefore gives the higher rate in the long
+run, and never a rate above the initial one.
 """
 
 from impala.config.defaults import DEFAULTS, Layer, merge
 from impala.config.schema import Config
 
 
-def paced(config: Config, usual: Layer, asked: Layer) -> Config:
-    """Stretch the schedules that `asked` leaves out, by the frames of a step over those of the `usual` one."""
-    optim, loss, tuned = config.optim, config.loss, merge(DEFAULTS["all"], usual)["optim"]
-    if not tuned["decay_frames"]:
+def scale_schedules(config: Config, defaults: Layer, asked: Layer) -> Config:
+    """Stretch the schedules that `asked` leaves out, if gradient steps are larger than under `defaults`."""
+    default_optim = merge(DEFAULTS["all"], defaults)["optim"]
+    if not default_optim["decay_frames"]:
         return config
-    mixed = 1 + config.replay.ratio
-    fresh = min(optim.minibatch / mixed, config.fleet.batch * config.fleet.unroll) / optim.passes
-    stretch = max(1.0, fresh * tuned["passes"] / tuned["minibatch"])
+    stretch = max(1.0, _fresh_steps_per_gradient_step(config) * default_optim["passes"] / default_optim["minibatch"])
+
+    optim = config.optim
     if "decay_frames" not in asked.get("optim", {}):
         optim = optim.model_copy(update={"decay_frames": round(optim.decay_frames * stretch)})
-    if "boost_frames" not in asked.get("loss", {}) and "boost_frames" in loss and loss.get("entropy_boost") != 1:
+
+    loss = config.loss
+    has_entropy_boost = "boost_frames" in loss and loss.get("entropy_boost") != 1
+    if has_entropy_boost and "boost_frames" not in asked.get("loss", {}):
         loss = loss | {"boost_frames": round(loss["boost_frames"] * stretch)}
     return config.model_copy(update={"optim": optim, "loss": loss})
+
+
+def _fresh_steps_per_gradient_step(config: Config) -> float:
+    fresh_in_minibatch = config.optim.minibatch / (1 + config.replay.ratio)
+    fresh_in_batch = config.fleet.batch * config.fleet.unroll
+    return min(fresh_in_minibatch, fresh_in_batch) / config.optim.passes

@@ -1,50 +1,60 @@
-"""Reads defaults.toml, which holds every default, and assumed.toml, which holds what stored runs left unsaid."""
+"""Reads defaults.toml, which holds every default, and merges layers of settings."""
 
 import tomllib
-from functools import reduce
 from importlib.resources import files
 from typing import Any
 
 from pydantic import Field
 
 Layer = dict[str, Any]
-"""Some of a config's keys, unchecked: one source's share of the settings."""
+"""The settings that one source gives, such as a preset, a config file or the flags. They are not yet checked."""
 
 DEFAULTS = tomllib.loads((files("impala.config") / "defaults.toml").read_text("utf-8"))
-_ASSUMED = tomllib.loads((files("impala.config") / "assumed.toml").read_text("utf-8"))
 
 
 def default(key: str, **limits: Any) -> Any:
-    """Declare a setting whose default is `key` of [all]."""
-    return Field(reduce(dict.__getitem__, key.split("."), DEFAULTS["all"]), **limits)
+    """Declare a setting whose default is the dotted `key` of the table [all]. `limits` are those of pydantic."""
+    value = DEFAULTS["all"]
+    for part in key.split("."):
+        value = value[part]
+    return Field(value, **limits)
 
 
 def algorithm_defaults(*blocks: str) -> dict[str, Layer]:
-    return {family: merge(*(DEFAULTS[block].get(family, {}) for block in blocks)) for family in DEFAULTS["family"]}
+    """Merge some algorithms' tables of defaults.toml, and return the result for each family of envs."""
+    by_family = {}
+    for family in DEFAULTS["family"]:
+        layers = [DEFAULTS[block].get(family, {}) for block in blocks]
+        by_family[family] = merge(*layers)
+    return by_family
 
 
 def family_defaults(family: str, algorithm: dict[str, Layer]) -> Layer:
-    """Lay an algorithm's defaults over a family's. Those of control lie over those of vector."""
-    names = ["vector", family] if family == "control" else [family]
-    return merge(*(table.get(name, {}) for name in names for table in (DEFAULTS["family"], algorithm)))
-
-
-def as_stored(layer: Layer) -> Layer:
-    """Complete the config of a stored run, or of a learner, that is older than some of the settings."""
-    return merge(_ASSUMED["format-1"]["all"], _ASSUMED["format-1"].get(str(layer.get("algo")), {}), layer)
+    """Return a family's defaults, with an algorithm's on top. The family control starts from those of vector."""
+    names = ["vector", "control"] if family == "control" else [family]
+    defaults: Layer = {}
+    for name in names:
+        defaults = merge(defaults, DEFAULTS["family"].get(name, {}), algorithm.get(name, {}))
+    return defaults
 
 
 def merge(*layers: Layer) -> Layer:
+    """Combine layers so that the later wins. Tables are merged key by key, but a table inside a table is replaced."""
     merged: Layer = {}
     for layer in layers:
         for key, value in layer.items():
-            both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = merged[key] | value if both_tables else value
+            if isinstance(value, dict) and isinstance(merged.get(key), dict):
+                merged[key] = merged[key] | value
+            else:
+                merged[key] = value
     return merged
 
 
 def flatten(layer: Layer) -> Layer:
-    """Give each setting its dotted key."""
-    tables = {f"{name}.": table for name, table in layer.items() if isinstance(table, dict)}
-    nested = {name + key: value for name, table in tables.items() for key, value in table.items()}
-    return {name: value for name, value in layer.items() if not isinstance(value, dict)} | nested
+    """Return the settings by their dotted keys, such as optim.lr. Those outside any table come first."""
+    flat = {name: value for name, value in layer.items() if not isinstance(value, dict)}
+    for name, table in layer.items():
+        if isinstance(table, dict):
+            for key, value in table.items():
+                flat[f"{name}.{key}"] = value
+    return flat

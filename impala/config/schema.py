@@ -19,178 +19,189 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _as_people_type_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """Accept stray spaces, a choice in any case, and `none` for a setting that may be unset."""
         field = cls.model_fields[info.field_name or ""]
         if isinstance(value, bool) and field.annotation is not bool:
-            raise ValueError("should not be true or false")
+            raise ValueError("should not be true or false")  # pydantic would take it for 1 or 0.
         if not isinstance(value, str):
             return value
         if field.default is None and value.lower() == "none":
             return None
-        return value.strip().lower() if get_origin(field.annotation) is Literal else value.strip()
+        if get_origin(field.annotation) is Literal:
+            return value.strip().lower()
+        return value.strip()
 
 
 class AtariConfig(Section):
     frame_skip: int = default("atari.frame_skip", ge=1, le=64)
-    """Emulator frames for each action. The env's id sets it."""
+    """For how many emulator frames each action is repeated. The env's id sets the default."""
     sticky: float = default("atari.sticky", ge=0, le=1)
-    """The chance that the emulator repeats the last action instead. The env's id sets it."""
+    """The chance that the emulator repeats the last action instead of the new one. The env's id sets the default."""
     life_loss_terminal: bool = default("atari.life_loss_terminal")
-    """End the return, but neither the game nor its score, at each lost life."""
+    """Learn as if each lost life ended the episode. The game goes on, and scores are those of whole games."""
     screen_size: int = default("atari.screen_size", ge=36, le=160)
-    """The side of the square, grey frame."""
+    """The width and height, in pixels, of the grey frames that the agent sees."""
     full_action_space: bool = default("atari.full_action_space")
-    """Offer all 18 actions rather than the game's own."""
+    """Offer all 18 joystick actions, and not only those that the game uses."""
     max_game_frames: Count = default("atari.max_game_frames", ge=100, le=10**9)
-    """The time limit of a game."""
+    """Cut a game short after this many emulator frames."""
     mode: int | None = Field(None, ge=0, le=1000)
-    """One of the game's variants. With this or a difficulty, the emulator is slower."""
+    """Which of the game's variants to play. Setting this or a difficulty makes the emulator slower."""
     difficulty: int | None = Field(None, ge=0, le=1000)
-    """The setting of the console's difficulty switches."""
+    """The position of the console's difficulty switches."""
     fire_on_reset: bool = default("atari.fire_on_reset")
-    """Press FIRE at the start of a game, which some games wait for."""
+    """Press FIRE at the start of each game, because some games wait for it."""
 
 
 class ModelConfig(Section):
     torso: str = default("model.torso")
-    """The net for images: shallow, nature, deep, small, mlp or module:name. Inputs beside it get an mlp."""
+    """The network that encodes images: shallow, nature, deep, small, mlp or module:name. Other inputs get an mlp."""
     width: int = default("model.width", ge=0, le=8192)
-    """Units in a torso's linear layers; 0 gives each its own: 64 in mlp, 256 in shallow and deep, 512 in nature."""
+    """Units in each linear layer of a torso. With 0: 64 in mlp, 256 in shallow and deep, and 512 in nature."""
+    join_inputs: bool = default("model.join_inputs")
+    """If the observation has several parts, join their features in a hidden layer, so that they can interact."""
     core: Literal["none", "lstm"] = default("model.core")
-    """An LSTM gives the agent memory. It also sees the previous action and reward."""
+    """With lstm, the agent has memory. The LSTM also sees the previous action and reward."""
     core_size: int = default("model.core_size", ge=1, le=4096)
-    """The LSTM's units."""
+    """Units in the LSTM."""
     normalize_input: bool = default("model.normalize_input")
-    """Standardise each input by its running mean and variance; if false, only scale images to 0–1."""
+    """Standardise each input by its running mean and variance. If false, images are only scaled to 0–1."""
     layer_norm: bool = default("model.layer_norm")
-    """Put a LayerNorm on the linear layer of an image torso."""
+    """Put a LayerNorm after the linear layer of an image torso."""
     center_features: bool = default("model.center_features")
-    """Take each feature's running mean from it, so that a step on some states does not shift the policy in all."""
+    """Subtract each feature's running mean, so that learning in some states does not shift the policy in all."""
     separate_value: bool = default("model.separate_value")
-    """Give the value a torso of its own."""
+    """Give the value function a torso of its own, instead of sharing the policy's."""
     scale_value: bool = default("model.scale_value")
-    """PopArt: learn the value in units of the returns' running deviation, for rewards of any scale."""
+    """Use PopArt: learn values in units of the returns' running deviation, so that rewards may have any scale."""
     initial_std: float = default("model.initial_std", ge=0.01, le=7)
-    """The deviation that Box actions start with, where their bounds are ±1."""
+    """The initial standard deviation of continuous (Box) actions, on a scale where their bounds are ±1."""
     precision: Literal["auto", "fp32"] = default("model.precision")
-    """With auto, torsos compute in bfloat16 on hardware that has it natively."""
+    """With auto, torsos compute in bfloat16 on hardware that supports it natively."""
     skip_unchanged: bool = default("model.skip_unchanged")
-    """On a CPU, let shallow and nature convolve only what changed since the step before. The result is the same."""
+    """On a CPU, shallow and nature convolve only the pixels that changed since the last step, with the same result."""
     compile: bool = default("model.compile")
     """Run the learner's torsos through torch.compile, which needs a C++ compiler and takes a minute to start."""
 
 
 class OptimConfig(Section):
     name: Literal["muon", "muon-rms", "adam", "rmsprop"] = default("optim.name")
-    """Muon leaves heads and biases to Adam; muon-rms favours what is rare. RMSProp has its epsilon inside the root."""
+    """The optimiser. Muon steps the hidden layers' weights, and leaves heads and biases to Adam. muon-rms gives rare
+    features longer steps. RMSProp has its epsilon inside the square root, as in the IMPALA paper."""
     lr: float = default("optim.lr", ge=0)
-    """The learning rate at the first frame."""
+    """The learning rate at the start of the run."""
     schedule: Literal["constant", "linear", "cosine"] = default("optim.schedule")
-    """With linear or cosine, the rate falls to zero at the run's last frame."""
+    """With linear or cosine, the learning rate falls to zero at the run's last frame."""
     decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)
-    """Also divide the rate by √(1 + frames ÷ this), so that early steps are bold and later ones steady; 0 does not."""
+    """Also divide the learning rate by √(1 + frames ÷ this), so that it starts high and falls early. 0 is off."""
     eps: float = default("optim.eps", gt=0)
     """The optimiser's epsilon."""
     max_grad_norm: float = default("optim.max_grad_norm", gt=0)
-    """Longer gradients are scaled down to this norm."""
+    """A gradient with a larger norm is scaled down to this norm."""
     reduction: Literal["mean", "sum"] = default("optim.reduction")
-    """How the losses of a minibatch's steps combine."""
+    """Whether a minibatch's loss is the mean or the sum over its env steps."""
     passes: int = default("optim.passes", ge=1, le=100)
-    """Passes over each batch."""
+    """How many times the learner trains on each batch. PPO calls these epochs."""
     minibatch: Count = default("optim.minibatch")
-    """Steps for each gradient step."""
+    """Env steps in each gradient step."""
     segment: int = default("optim.segment", ge=1)
-    """Minibatches are drawn from unrolls in runs of this many steps, or a few fewer so that they cover an unroll."""
+    """A minibatch consists of segments of this many consecutive env steps, or a few fewer to fit an unroll."""
     lstm_segment: int = default("optim.lstm_segment", ge=0)
-    """The same for an LSTM, and so how far back its gradients reach; 0 takes whole unrolls."""
+    """The segment length with an LSTM, which is how far back its gradients reach. 0 takes whole unrolls."""
     joystick: bool = default("optim.joystick")
-    """On Atari, take longer steps on the policy's head, and share them among actions with a direction in common."""
+    """On Atari, take longer steps on the policy head, and share them among actions that have a direction in common."""
     follow_lag: bool = default("optim.follow_lag")
-    """As the lag rises from 2 to 6, widen `impala`'s trust region and V-trace's clips, and fade the joystick out."""
+    """As the actors' weights lag from 2 to 6 batches behind, widen IMPALA's trust region and V-trace's clipping, and
+    fade out `optim.joystick`."""
     cuda_graph: bool = default("optim.cuda_graph")
     """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 
 
 class FleetConfig(Section):
     unroll: int = default("fleet.unroll", ge=1, le=4096)
-    """Steps in an unroll."""
+    """Env steps in an unroll, which is the piece of one env's play that an actor sends to the learner."""
     batch: int = default("fleet.batch", ge=1, le=65536)
-    """Unrolls in a batch."""
+    """Unrolls in a batch. The learner publishes new weights after each batch."""
     envs: int = default("fleet.envs", ge=1, le=1024)
-    """Envs in each actor; each gives one unroll for a grant."""
+    """Envs in each actor. The actor steps them together, and sends one unroll for each."""
     target_lag: float | None = Field(None, ge=1, le=1024)
-    """Fix how many batches may be granted and not yet trained on. With none, as few as keep the learner fed."""
+    """How many batches the actors may play ahead of the learner. With none, it is as few as keep the learner busy."""
     max_lag: float | None = Field(None, ge=0)
-    """Drop unrolls whose weights are more batches old than this."""
+    """Drop an unroll if the weights that played it are more than this many batches old."""
     weights: Literal["bf16", "fp32"] = default("fleet.weights")
-    """The precision in which parameters travel to actors."""
+    """The precision in which weights are sent to actors."""
     overlap_copies: bool = default("fleet.overlap_copies")
     """On a GPU, copy unrolls and weights while it computes, with pinned memory and a second stream."""
     timeout: Duration = default("fleet.timeout", ge=0.5)
-    """Silence after which a connection counts as dead, and a stuck actor loses its grants."""
+    """After this long in silence, a connection counts as dead, and a stuck actor's work goes to other actors."""
     restart_timeout: Duration = default("fleet.restart_timeout", ge=0.5)
-    """An actor that takes longer than this over one step, or over building its envs, is restarted."""
+    """Restart an actor that takes longer than this for one step, or to build its envs."""
 
 
 class ReplayConfig(Section):
     ratio: float = default("replay.ratio", ge=0, le=100)
-    """Stored unrolls that join a batch for each fresh one. They do not count as frames."""
+    """How many replayed unrolls join a batch for each fresh one. They do not count as frames."""
     frames: Count = default("replay.frames")
-    """They are drawn from this many of the latest frames."""
+    """Replay draws from this many of the latest frames."""
     megabytes: Count = default("replay.megabytes")
-    """The most memory that they may take, on the learner's device. It keeps fewer frames if need be."""
+    """The most memory that replay may take on the learner's device. It keeps fewer frames if it must."""
 
 
 class IcmConfig(Section):
     bonus_weight: float = default("icm.bonus_weight", ge=0)
-    """The weight of the curiosity bonus."""
+    """The weight of the curiosity bonus in the reward."""
     env_reward_weight: float = default("icm.env_reward_weight", ge=0)
-    """The weight of the env's own reward beside it; 0 gives pure exploration."""
+    """The weight of the env's own reward. With 0, the agent only explores."""
 
 
 class EvalConfig(Section):
     every: Duration | None = None
-    """Evaluate the newest weights this often, in a process beside the learner."""
+    """Evaluate this often, such as 10m. An evaluation scores a frozen copy of the weights, while training goes on."""
     episodes: int = default("eval.episodes", ge=1, le=100_000)
-    """Episodes in an evaluation."""
+    """Episodes in each periodic evaluation. With several tasks, each task gets this many."""
     greedy: bool = default("eval.greedy")
-    """Take the best action rather than draw one."""
+    """In periodic evaluations, take the most likely action instead of sampling one."""
     max_steps: Count = default("eval.max_steps")
-    """Cut an episode short after this many steps."""
+    """Cut an evaluation's episode short after this many env steps."""
     decides: bool = default("eval.decides")
-    """Compare `stop_at_score` with the evaluations rather than with the actors' scores."""
+    """Let the periodic evaluations alone decide which checkpoint is best, and when `stop_at_score` is reached."""
     video_every: Duration | None = None
-    """Record an episode to videos/ this often."""
+    """Record an episode to the run's videos/ folder this often."""
 
 
 class Config(Section):
     """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
 
     env: str = default("env", min_length=1, max_length=16_384)
-    """An Atari game, a Gymnasium id, or module:factory; several with commas between them; or atari57."""
+    """What to train on: an Atari game, a Gymnasium id or module:factory. Or several, with commas, or atari57."""
     env_wrapper: list[str] = Field([], max_length=32)
-    """The module:name of something that is called with the env, and returns another. The flag repeats."""
+    """The module:name of a wrapper, which is called with the env and returns another. Repeat the flag for more."""
+    env_ignore: list[str] = Field([], max_length=256)
+    """A part of a Dict or Tuple observation that the agent should not see, such as mission, or a.b for a nested part.
+    Repeat the flag for more."""
     algo: str = default("algo")
-    """The agent to train: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
+    """The algorithm: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
     curiosity: Literal["none", "icm"] = default("curiosity")
-    """With icm, the agent is also rewarded for what it fails to predict."""
+    """With icm, the agent is also rewarded for what it fails to predict, which helps where rewards are rare."""
     init_from: str | None = None
-    """Start from the agent of this run or checkpoint. A run that resumes ignores it."""
+    """Start a new run from the weights of this run or checkpoint. A run that resumes ignores it."""
     log_info: list[Annotated[str, Field(pattern=r"^[\w.-]{1,48}$")]] = Field([], max_length=16)
-    """Keys of the env's info whose values at the end of each episode are logged. The flag repeats."""
+    """A key of the env's info, whose value is logged at the end of each episode. Repeat the flag for more."""
     track: Literal["none", "wandb", "mlflow"] = default("track")
-    """Also log the config and the metrics there. Each is an extra, and is set up by its own variables."""
+    """Also log the settings and metrics to this tracker. It needs its extra, and reads its own usual variables."""
     frames: Count = default("frames")
-    """Frames to train on in all, such as 10M."""
+    """How many frames to train on in all, such as 10M. A frame is one env step, or on Atari one emulator frame."""
     max_time: Duration | None = None
-    """Stop this long after each start, such as 15m."""
+    """Save and stop this long after each start, such as 15m."""
     stop_at_score: float | None = None
-    """Stop when the mean score of the last max(20, number of envs) episodes reaches this, and the weights hold it."""
+    """Stop at this score. When the training score reaches it, an evaluation of frozen weights must confirm it."""
     seed: int = default("seed", ge=0, lt=2**63)
-    """Seeds the net, the envs and the actions."""
+    """The seed for the initial weights, the envs and the sampling of actions."""
     checkpoint_every: Duration = default("checkpoint_every")
-    """The most training that a kill should lose. Saves start early enough to be done by then."""
+    """Save a checkpoint this often. A run that is killed loses no more than this much training."""
     env_args: dict[str, Any] = {}
-    """Keyword arguments for the env."""
+    """Keyword arguments for the env; the flag is `--env-arg KEY=VALUE`. The value `from-env:NAME` is read from the
+    environment variable NAME. A key, token, secret or password is never stored."""
     atari: AtariConfig = AtariConfig()
     model: ModelConfig = ModelConfig()
     loss: dict[str, Any] = {}
@@ -209,24 +220,39 @@ class Config(Section):
     @field_validator("env", mode="before")
     @classmethod
     def _name_factories(cls, value: Any) -> Any:
-        names = [_named(each) for each in (value if isinstance(value, list | tuple) else [value])]
-        return ",".join(names) if all(isinstance(name, str) for name in names) else value
+        """Accept a function or a class, and a list of several envs."""
+        names = [_import_name(item) for item in _as_list(value)]
+        if all(isinstance(name, str) for name in names):
+            return ",".join(names)
+        return value
 
     @field_validator("env_wrapper", mode="before")
     @classmethod
     def _name_wrappers(cls, value: Any) -> Any:
-        return [_named(each) for each in (value if isinstance(value, list | tuple) else [value])]
+        return [_import_name(item) for item in _as_list(value)]
+
+    @field_validator("env_ignore", mode="before")
+    @classmethod
+    def _parts_as_text(cls, value: Any) -> Any:
+        """Accept a single part, and a number for a part of a Tuple."""
+        return [str(item) if type(item) is int else item for item in _as_list(value)]
 
     @field_validator("env_args")
     @classmethod
     def _as_actors_will_get_them(cls, value: dict[str, Any]) -> dict[str, Any]:
+        """Pass the arguments through TOML, so that every process builds its envs from the same values."""
         try:
             return tomllib.loads(tomli_w.dumps(value))
         except (TypeError, RecursionError):
             raise ValueError("should hold only text, numbers, booleans, lists and dicts") from None
 
 
-def _named(value: Any) -> Any:
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _import_name(value: Any) -> Any:
+    """Return the module:name of a function or a class. Anything else is returned as it is."""
     if not callable(value):
         return value
     if not getattr(value, "__qualname__", "").isidentifier():

@@ -6,38 +6,67 @@ from impala.config.defaults import Layer, flatten
 from impala.config.schema import AtariConfig, Config
 from impala.spec import EnvSpec
 
-_EMULATOR = tuple(f"atari.{name}" for name in AtariConfig.model_fields if name != "life_loss_terminal")
+# The start of some settings' dotted keys, and what a run needs in order to read them.
+Unmet = tuple[str, str]
 
 
-def unread(config: Config, spec: EnvSpec, usual: Layer) -> Iterator[str]:
-    """Yield a warning for each. `usual` is the config that the run would have had if nothing were asked."""
-    model, loss, evaluated = config.model, config.loss, config.eval.every or config.eval.video_every
-    is_segment_used = model.core == "none" or config.optim.segment == config.optim.lstm_segment
-    is_vtrace = loss.get("correction", "vtrace") == "vtrace"
-    may_follow = (is_vtrace and loss.get("trust_region")) or (config.optim.joystick and spec.joystick)
-    needs = {  # By how the keys begin.
-        ("atari.",): (spec.is_atari, "an Atari game"),
-        _EMULATOR: (not spec.is_atari or ":" not in config.env.replace("ale_py:", ""), "a game's id, not a factory"),
-        ("optim.joystick",): (spec.joystick, "an Atari game's screen and actions, with no wrapper"),
-        ("optim.follow_lag",): (
-            may_follow or not config.optim.follow_lag,
-            "a --loss.trust-region, or --optim.joystick",
-        ),
-        ("icm.",): (config.curiosity == "icm", "--curiosity icm"),
-        ("replay.frames", "replay.megabytes"): (config.replay.ratio, "a --replay.ratio above 0"),
-        ("model.width",): (model.torso in ("shallow", "nature", "deep", "mlp"), "a built-in torso with a linear layer"),
-        ("model.initial_std",): (spec.actions.continuous, "Box actions"),
-        ("eval.",): (evaluated, "--eval.every"),
-        ("model.core_size", "optim.lstm_segment"): (model.core == "lstm", "--model.core lstm"),
-        ("optim.segment",): (is_segment_used, "an agent with no LSTM; see --optim.lstm-segment"),
-        ("model.layer_norm",): (model.torso in ("shallow", "nature", "deep"), "the torso shallow, nature or deep"),
-        ("model.skip_unchanged",): (model.torso in ("shallow", "nature"), "the torso shallow or nature"),
-        ("loss.double",): (config.algo != "sarsa", "an agent that takes the best next action"),
-        ("loss.trust_region",): (is_vtrace, "--loss.correction vtrace"),
-        ("loss.boost_frames",): (loss.get("entropy_boost") != 1, "a --loss.entropy-boost above 1"),
-    }
-    defaults = flatten(usual)
+def unused_settings(config: Config, spec: EnvSpec, defaults: Layer) -> Iterator[str]:
+    """Yield a warning for each such setting. `defaults` are what the run would have had if nothing were asked."""
+    unmet = [*_env_needs(config, spec), *_model_needs(config, spec), *_training_needs(config, spec)]
+    default_values = flatten(defaults)
     for key, value in flatten(config.model_dump()).items():
-        for prefixes, (is_read, need) in needs.items():
-            if key.startswith(prefixes) and not is_read and value != defaults.get(key, value):
+        if value == default_values.get(key, value):
+            continue
+        for prefix, need in unmet:
+            if key.startswith(prefix):
                 yield f"--{key.replace('_', '-')} has no effect here: it needs {need}"
+
+
+def _env_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
+    if not spec.is_atari:
+        yield "atari.", "an Atari game"
+    elif ":" in config.env.replace("ale_py:", ""):
+        # The user's own factory sets up the emulator.
+        for name in AtariConfig.model_fields:
+            if name != "life_loss_terminal":
+                yield f"atari.{name}", "a game's id, not a factory"
+    if not spec.joystick:
+        yield "optim.joystick", "an Atari game's screen and actions, with no wrapper"
+
+
+def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
+    torso = config.model.torso
+    if torso not in ("shallow", "nature", "deep", "mlp"):
+        yield "model.width", "a built-in torso with a linear layer"
+    if torso not in ("shallow", "nature", "deep"):
+        yield "model.layer_norm", "the torso shallow, nature or deep"
+    if torso not in ("shallow", "nature"):
+        yield "model.skip_unchanged", "the torso shallow or nature"
+    if not spec.actions.continuous:
+        yield "model.initial_std", "Box actions"
+    if config.model.core != "lstm":
+        yield "model.core_size", "--model.core lstm"
+        yield "optim.lstm_segment", "--model.core lstm"
+    elif config.optim.segment != config.optim.lstm_segment:
+        yield "optim.segment", "an agent with no LSTM; see --optim.lstm-segment"
+
+
+def _training_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
+    uses_vtrace = config.loss.get("correction", "vtrace") == "vtrace"
+    has_trust_region = uses_vtrace and config.loss.get("trust_region")
+    uses_joystick = config.optim.joystick and spec.joystick
+    if config.optim.follow_lag and not has_trust_region and not uses_joystick:
+        yield "optim.follow_lag", "a --loss.trust-region, or --optim.joystick"
+    if not uses_vtrace:
+        yield "loss.trust_region", "--loss.correction vtrace"
+    if config.loss.get("entropy_boost") == 1:
+        yield "loss.boost_frames", "a --loss.entropy-boost above 1"
+    if config.algo == "sarsa":
+        yield "loss.double", "an agent that takes the best next action"
+    if config.curiosity != "icm":
+        yield "icm.", "--curiosity icm"
+    if not config.replay.ratio:
+        yield "replay.frames", "a --replay.ratio above 0"
+        yield "replay.megabytes", "a --replay.ratio above 0"
+    if not config.eval.every and not config.eval.video_every:
+        yield "eval.", "--eval.every"

@@ -1,1 +1,1 @@
-"""What the package needs from the operating system: processes, signals, the machine, and users' text."""
+"""Plumbing that has nothing to do with RL: processes, signals, the machine's limits, and text from users."""

@@ -1,4 +1,4 @@
-"""What this machine offers a process."""
+"""The cores, memory and open files that this machine allows a process."""
 
 import contextlib
 import ctypes
@@ -6,30 +6,38 @@ import math
 import os
 import platform
 import resource
-import subprocess
 from pathlib import Path
-from typing import NamedTuple
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
-def cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """Count the cores that this process may use: `os.cpu_count()` ignores both affinity and a container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _groups(membership):
-        version_2 = _read(cgroups / group / "cpu.max").split()
-        version_1 = [_read(cgroups / "cpu" / group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        quota, period = version_2 or version_1
+def cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """Count the cores that this process may use. `os.cpu_count()` ignores both affinity and a container's quota."""
+    allowed = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = len(os.sched_getaffinity(0))
+    for group in _control_groups(membership):
+        quota, period = _cpu_quota(cgroups, group)
         if quota.isdigit():
             allowed = min(allowed, math.ceil(int(quota) / int(period)))
     return allowed
 
 
-def memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The bytes that this process may use: the machine's, or its container's."""
-    files = [
-        (cgroups / g / "memory.max", cgroups / "memory" / g / "memory.limit_in_bytes") for g in _groups(membership)
-    ]
-    limits = [int(limit) for pair in files for file in pair if (limit := _read(file)).isdigit()]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+def memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """Return the bytes that this process may use: the machine's, or its container's if that is less."""
+    allowed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for group in _control_groups(membership):
+        version_2 = _read(cgroups / group / "memory.max")
+        version_1 = _read(cgroups / "memory" / group / "memory.limit_in_bytes")
+        limit = version_2 or version_1
+        if limit.isdigit():
+            allowed = min(allowed, int(limit))
+    return allowed
 
 
 def learner_threads() -> int:
@@ -38,59 +46,59 @@ def learner_threads() -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Have glibc keep large freed blocks, or each minibatch faults in, page by page, what the last freed."""
+    """Make glibc keep large freed blocks. Otherwise each minibatch page-faults on the memory that the last freed."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def allow_descriptors(wanted: int) -> None:
-    """Raise this process's limit on open files, as far as it may."""
+    """Raise this process's limit on open files to `wanted`, or as near to it as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def has_native_bf16() -> bool:
-    """Say whether the CPU computes in bfloat16 itself. Emulated, it is slower than fp32."""
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info("flags").split())
-
-
-class Card(NamedTuple):
-    name: str
-    driver: str | None = None  # Its version, if one answers.
-    capability: str | None = None
-
-
-def nvidia_cards(devices: Path = Path("/sys/bus/pci/devices")) -> list[Card]:
-    """Ask the driver, and failing that look on the bus."""
-    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
-    for command in (query, [part.removesuffix(",compute_cap") for part in query]):  # Drivers before 510 lack it.
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True)
-            if cards := [Card(*line.split(", ")[:3]) for line in answer.stdout.splitlines() if ", " in line]:
-                return cards
-    displays = [device for device in sorted(devices.glob("*")) if _read(device / "class").startswith("0x03")]
-    return [Card(f"NVIDIA card at PCI {device.name}") for device in displays if _read(device / "vendor") == "0x10de"]
+    """Say whether the CPU has bfloat16 instructions. Emulated bfloat16 is slower than fp32."""
+    flags = _cpu_info("flags").split()
+    return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
 def cpu_name() -> str:
     return _cpu_info("model name") or platform.machine()
 
 
-def _groups(membership: Path) -> set[Path]:
-    own = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
-    return {Path(), *own, *(parent for group in own for parent in group.parents)}
+def _control_groups(membership: Path) -> set[Path]:
+    """Return this process's cgroups and all their ancestors, because a limit on any of them applies to it."""
+    groups = {Path()}
+    for line in _read(membership).splitlines():  # Each is id:controllers:path.
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.add(group)
+        groups.update(group.parents)
+    return groups
+
+
+def _cpu_quota(cgroups: Path, group: Path) -> list[str]:
+    """Return a cgroup's quota and period. The quota is a number only if there is a limit."""
+    version_2 = _read(cgroups / group / "cpu.max")
+    if version_2:
+        return version_2.split()
+    version_1 = cgroups / "cpu" / group
+    return [_read(version_1 / "cpu.cfs_quota_us"), _read(version_1 / "cpu.cfs_period_us")]
 
 
 def _cpu_info(key: str) -> str:
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith(key):
+            return line.partition(":")[2].strip()
+    return ""
 
 
 def _read(path: Path) -> str:
+    """Return a system file's text, or nothing if this system does not have the file."""
     try:
         return path.read_text().strip()
     except OSError:

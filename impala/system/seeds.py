@@ -10,8 +10,9 @@ import torch
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which many envs draw from instead of their own, and afterwards put them back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Seed the global generators, and restore them afterwards. Many envs draw from these instead of their own."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         random.seed(seed)
         np.random.seed(seed % 2**32)

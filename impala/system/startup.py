@@ -1,4 +1,4 @@
-"""A quick start for a process of this package."""
+"""Makes this package's own processes start faster."""
 
 import contextlib
 import gc
@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Keep the garbage collector off what is imported. Walking torch's objects would take a second."""
-    if "torch" in sys.modules or not gc.isenabled():  # The process is someone else's.
+    """Hide what is imported inside from the garbage collector, which would spend a second on torch's objects."""
+    if "torch" in sys.modules or not gc.isenabled():
+        # Another program is calling this package, so the collector is that program's to manage.
         yield
         return
     gc.disable()
