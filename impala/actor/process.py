@@ -1,40 +1,55 @@
-"""A host's hold on one actor: starting its process, feeding it grants, and restarting it when it fails."""
+"""A host's handle on one actor: it starts the process, passes it grants, and restarts it when it fails."""
 
 import contextlib
-import hashlib
 import signal
 import socket
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from impala.actor.channel import Pipe, SharedWeights
-from impala.system import timeouts
+from impala.actor.restarts import STARTUP_SECONDS, Restarts, seed_for_start, stuck
 from impala.system.processes import Child
 from impala.system.stopwatch import Stopwatch
-from impala.wire.messages import Ack, Delivery, Failure, Grant, Message, Pulse, Verdict, Welcome
+from impala.wire.messages import MAX_GRANTS_HELD, Ack, Delivery, Failure, Grant, Message, Pulse, Welcome
 
-MAX_FAILURES = 4  # In a row, with no unroll between.
-_IMPORT_SECONDS = 60.0  # Allowed on top of the restart time-out while a process starts.
+
+class _Worker(NamedTuple):
+    child: Child
+    pipe: Pipe
 
 
 class ActorProcess:
-    def __init__(self, index: int, board: SharedWeights) -> None:
+    """Its *job* is the welcome of the learner that it plays for."""
+
+    def __init__(self, index: int, shared: SharedWeights) -> None:
         self.index = index
-        self.failure: Failure | None = None  # Set once it is given up.
-        self._board = board
-        self._process: tuple[Child, Pipe] | None = None
+        self._shared = shared
+        self._restarts = Restarts()
         self._job: Welcome | None = None
-        self._has_job = self._ready = False
-        self._held: deque[Grant] = deque()  # Until the weights that they need are here.
-        self._playing: set[int] = set()  # Tickets passed on to the process.
-        self._valid: set[int] = set()  # Tickets of the present connection.
-        self._starts = self._failures = self._steps = 0
-        self._start_at = self._moved_at = 0.0
+        self._starts = 0
+        self._played_before_welcome = 0
         self._idle = Stopwatch()
+
+        self._worker: _Worker | None = None
+        self._worker_has_job = False
+        self._is_ready = False  # Whether the worker has built its envs.
+        self._steps = 0
+        self._progress_at = 0.0
+
+        self._held: deque[Grant] = deque()  # Grants that wait for the weights that they need.
+        self._playing: set[int] = set()  # The tickets that the worker has.
+        self._valid: set[int] = set()  # The tickets that came on the present connection.
+
+    @property
+    def final_failure(self) -> Failure | None:
+        """Why it has been given up, if it has."""
+        return self._restarts.final_failure
 
     @property
     def descriptors(self) -> list[int]:
-        return [self._process[1].socket.fileno()] if self._process else []
+        """What to wait on for the worker's messages."""
+        return [self._worker.pipe.socket.fileno()] if self._worker else []
 
     @property
     def awaits_weights(self) -> bool:
@@ -45,108 +60,132 @@ class ActorProcess:
         return bool(self._held or self._playing)
 
     def assign(self, job: Welcome) -> None:
-        """Begin a connection. Work for another learner is dropped with its process, whose envs are mid-game."""
+        """Begin a connection. If the learner is a new one, the worker is replaced, because its envs are mid-game."""
         self._held.clear()
         self._valid.clear()
         if self._job is None or job.learner != self._job.learner:
-            if self._has_job:
+            if self._worker_has_job:
                 self.stop()
-            self._job, self.failure, self._failures, self._start_at = job, None, 0, 0.0
+            self._job = job
+            self._restarts = Restarts()
+        self._played_before_welcome = self._shared.played(self.index)
 
     def grant(self, grant: Grant) -> None:
-        if self._ready and len(self._held) < 2:
+        if self._is_ready and len(self._held) < MAX_GRANTS_HELD:
             self._held.append(grant)
             self._valid.add(grant.ticket)
 
     def pulse(self, now: float) -> Pulse:
-        return Pulse(ready=self._ready, steps=self._board.steps(self.index), waited=self._idle.read(now))
+        return Pulse(
+            ready=self._is_ready,
+            steps=self._shared.steps(self.index),
+            waited=self._idle.read(now),
+            played=self._shared.played(self.index) - self._played_before_welcome,
+        )
 
-    def tend(self, version: int, now: float) -> Iterator[tuple[Message, bytes]]:
-        """Do what is due, given the weights' version. Yields news for the learner; an `Ack` means newly ready."""
-        if self._process is None:
-            if self.failure or now < self._start_at:
+    def poll(self, version: int, now: float) -> Iterator[tuple[Message, bytes]]:
+        """Do whatever is due, given the version of the shared weights.
+
+        It yields messages for the learner, and an `Ack` when the worker has become ready.
+        """
+        if self._worker is None:
+            if not self._restarts.may_start(now):
                 return
-            self._process = self._spawn()
-        child, pipe = self._process
-        code = child.exit_code()  # Before reading, so that its last words are not missed.
-        with contextlib.suppress(ConnectionError):  # It has died, which the next call will see.
-            self._pass_on(pipe, version, now)
+            self._worker = self._spawn()
+        child, pipe = self._worker
+        exit_code = child.exit_code()  # It is read before the messages, so that the last of them are not missed.
+        with contextlib.suppress(ConnectionError):  # The worker has died, which the next call will see.
+            self._send_work(pipe, version, now)
 
         for message, payload in pipe.receive():
-            self._moved_at = now
+            self._progress_at = now
             match message:
                 case Ack():
-                    self._ready = True
+                    self._is_ready = True
                     yield message, b""
                 case Delivery():
-                    self._failures = 0
+                    self._restarts.note_unroll()
                     self._playing.discard(message.ticket)
                     if message.ticket in self._valid:
                         self._valid.remove(message.ticket)
                         yield message, payload
                 case Failure():
-                    yield self.fail(message.text, now, message.verdict), b""
+                    yield self.fail(message, now), b""
                     return
-        if code is not None:
-            how = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
-            yield self.fail(f"its process {how}", now), b""
-        elif self._job and self._is_stuck(self._job.restart_timeout, now):
-            why = f"it made no step for {self._job.restart_timeout:g} s; for a slow env, raise --fleet.restart-timeout"
-            yield self.fail(why, now), b""
-        self._idle.set(self._ready and not self._playing, now)
 
-    def fail(self, text: str, now: float, verdict: Verdict = "restarting") -> Failure:
-        """End the process, to be restarted unless that is hopeless, and return what to tell the learner."""
+        if exit_code is not None:
+            yield self.fail(_exited(self.index, exit_code), now), b""
+        elif self._job and self._is_stuck(self._job.restart_timeout, now):
+            yield self.fail(stuck(self.index, self._job.restart_timeout), now), b""
+        self._idle.set(self._is_ready and not self._playing, now)
+
+    def fail(self, failure: Failure, now: float) -> Failure:
+        """End the worker, to be restarted unless that is hopeless, and return what to tell the learner."""
         self.stop()
-        self._failures += 1
-        self._start_at = now + timeouts.FIRST_BACKOFF * 2 ** (self._failures - 1)
-        if verdict == "restarting" and self._failures >= MAX_FAILURES:
-            verdict = "crashed"
-        failure = Failure(actor=self.index, text=text, verdict=verdict)
-        self.failure = None if verdict == "restarting" else failure
-        return failure
+        return self._restarts.note_failure(failure, now)
 
     def dismiss(self) -> None:
-        """Ask the process to close its envs and end."""
-        if self._process:
-            self._process[1].socket.close()
+        """Ask the worker to close its envs and end."""
+        if self._worker:
+            self._worker.pipe.socket.close()
 
     def wait(self, seconds: float) -> None:
-        if self._process and self._ready:
-            self._process[0].wait(seconds)
+        """Wait for the worker to end, if it has envs to close."""
+        if self._worker and self._is_ready:
+            self._worker.child.wait(seconds)
 
     def stop(self, grace: float = 0) -> None:
-        if self._process:
+        """Kill the worker, after `grace` seconds if it has envs to close."""
+        if self._worker:
             self.dismiss()
-            self._process[0].close(grace if self._ready else 0)
-        self._process, self._has_job, self._ready = None, False, False
-        for tickets in (self._held, self._playing, self._valid):
-            tickets.clear()
+            self._worker.child.close(grace if self._is_ready else 0)
+        self._worker = None
+        self._worker_has_job = False
+        self._is_ready = False
+        self._held.clear()
+        self._playing.clear()
+        self._valid.clear()
 
-    def _spawn(self) -> tuple[Child, Pipe]:
+    def _spawn(self) -> _Worker:
         ours, theirs = socket.socketpair()
         with theirs:
-            descriptors = (theirs.fileno(), self._board.descriptor)
-            arguments = ["impala.actor.worker", *map(str, (self.index, *descriptors))]
-            child = Child(arguments, descriptors=descriptors)
+            arguments = [
+                "impala.actor.worker",
+                f"--index={self.index}",
+                f"--pipe={theirs.fileno()}",
+                f"--weights={self._shared.descriptor}",
+            ]
+            child = Child(arguments, descriptors=(theirs.fileno(), self._shared.descriptor))
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)  # A whole job fits, so sending never waits.
         ours.setblocking(False)
-        return child, Pipe(ours)
+        return _Worker(child, Pipe(ours))
 
-    def _pass_on(self, pipe: Pipe, version: int, now: float) -> None:
-        if self._job and not self._has_job:
-            self._has_job, self._moved_at, self._starts = True, now, self._starts + 1
-            digest = hashlib.sha256(f"{self._job.seed} {self.index} {self._starts}".encode()).digest()
-            pipe.send(self._job.model_copy(update={"seed": int.from_bytes(digest[:7])}))
+    def _send_work(self, pipe: Pipe, version: int, now: float) -> None:
+        if self._job and not self._worker_has_job:
+            self._worker_has_job = True
+            self._progress_at = now
+            self._starts += 1
+            seed = seed_for_start(self._job.seed, self.index, self._starts)
+            pipe.send(self._job.model_copy(update={"seed": seed}))
+
         while self._held and self._held[0].min_version <= version:
             if not self._playing:
-                self._moved_at = now
-            self._playing.add(self._held[0].ticket)
-            pipe.send(self._held.popleft())
+                self._progress_at = now
+            grant = self._held.popleft()
+            self._playing.add(grant.ticket)
+            pipe.send(grant)
 
     def _is_stuck(self, timeout: float, now: float) -> bool:
-        if (steps := self._board.steps(self.index)) != self._steps:
-            self._steps, self._moved_at = steps, now
-        if self._ready:
-            return bool(self._playing) and now - self._moved_at > timeout
-        return self._has_job and now - self._moved_at > timeout + _IMPORT_SECONDS
+        steps = self._shared.steps(self.index)
+        if steps != self._steps:
+            self._steps = steps
+            self._progress_at = now
+        silence = now - self._progress_at
+        if self._is_ready:
+            return bool(self._playing) and silence > timeout
+        return self._worker_has_job and silence > timeout + STARTUP_SECONDS
+
+
+def _exited(index: int, code: int) -> Failure:
+    how = f"was killed by {signal.strsignal(-code)!r}" if code < 0 else f"exited with code {code}"
+    return Failure(actor=index, text=f"its process {how}", verdict="restarting")

@@ -1,6 +1,6 @@
-"""Whose turn it is. Bookkeeping only: it has no sockets, and is told the time.
+"""Credit-based flow control: which actor may play next. It has no sockets, and is told the time.
 
-An actor starts an unroll on a grant. Unrolls that are granted and not yet trained on stay within the window,
+An actor starts an unroll only on a grant. Unrolls that are granted and not yet trained on stay within the lag window,
 and that is what bounds the policy lag, however many actors there are.
 """
 
@@ -8,65 +8,87 @@ import itertools
 from collections.abc import Iterator
 
 from impala.config.schema import FleetConfig
-from impala.fleet.lag_window import Pace, Window
-from impala.fleet.records import FULL_LOAD, ActorRecord
-from impala.wire.messages import BadMessage
-
-_GRANTS_AHEAD = 2  # One to play and one in hand, so that an actor need not wait on the network.
+from impala.fleet.lag_window import LagWindow, Pace
+from impala.fleet.records import FULL_LOAD, ActorRecord, Condition
+from impala.wire.messages import MAX_GRANTS_HELD, BadMessage
 
 
-class Turns:
+class Credits:
     def __init__(self, config: FleetConfig) -> None:
-        self.window = Window(config)
-        self.untrained = 0  # Unrolls delivered. Whoever trains on some, or drops them, counts them off.
-        self._config = config
+        self.window = LagWindow(config)
+        self._envs = config.envs  # The unrolls that a grant asks for.
+        self._batch = config.batch
         self._tickets = itertools.count()
-        self._granted = 0  # Tickets in the window.
-        # Actors that can take a grant, by how many they hold, each longest waiting first. Dicts serve as ordered sets.
-        self._queues: list[dict[ActorRecord, None]] = [{} for _ in range(_GRANTS_AHEAD)]
+        self._granted = 0  # Grants that count in the window.
+        self._untrained = 0  # Unrolls that are delivered and not yet released.
+        self._wider_would_help = True
+        # The actors that can take a grant, by how many they hold. Each dict is an ordered set, longest waiting first.
+        self._queues: list[dict[ActorRecord, None]] = [{} for _ in range(MAX_GRANTS_HELD)]
+
+    @property
+    def untrained(self) -> int:
+        return self._untrained
 
     def grants(self, now: float, pace: Pace) -> Iterator[tuple[ActorRecord, int]]:
-        """Issue tickets while the window has room. Nobody gets a second while another has none."""
-        envs, batch = self._config.envs, self._config.batch
-        wanted = sum(len(queue) * (_GRANTS_AHEAD - held) for held, queue in enumerate(self._queues))
-        self.window.follow(now, pace, self.untrained / batch, capacity=(self._granted + wanted) * envs / batch)
-        while actor := next((next(iter(queue)) for queue in self._queues if queue), None):
-            outstanding = self._granted * envs + self.untrained
-            # A grant in hand adds only lag on a machine whose cores are full, as they are if it shares the learner's.
-            self.window.holds_back = not actor.tickets or actor.host.load < FULL_LOAD
-            if outstanding + envs > self.window.batches * batch and outstanding >= batch:
+        """Issue tickets while the window has room. No actor gets a second while another has none."""
+        self._resize_window(now, pace)
+        while actor := self._next_in_line():
+            # On a machine whose cores are full, as when it also runs the learner, a second grant adds only lag.
+            self._wider_would_help = not actor.tickets or actor.host.load < FULL_LOAD
+            if not self._has_room():
                 return
-            if not actor.tickets:
-                actor.moved_at = now
-            actor.tickets.add(ticket := next(self._tickets))
+            ticket = next(self._tickets)
             self._granted += 1
-            self.requeue(actor, now)
+            actor.note_grant(ticket, now)
+            self.requeue(actor)
             yield actor, ticket
 
     def redeem(self, actor: ActorRecord, ticket: int, now: float) -> None:
-        if ticket not in actor.tickets | actor.reclaimed:
+        """Exchange a ticket for the unrolls that were delivered on it. They count until they are released."""
+        if ticket in actor.tickets:
+            self._granted -= 1
+        elif ticket not in actor.reclaimed:
             raise BadMessage("ungranted", f"an unroll of {actor.name}: it was not asked for")
-        self._granted -= ticket in actor.tickets
-        self.untrained += self._config.envs
-        actor.tickets.discard(ticket)
-        actor.reclaimed.discard(ticket)
-        actor.condition, actor.moved_at = "ready", now
-        self.requeue(actor, now)
+        self._untrained += self._envs
+        actor.note_delivery(ticket, now)
+        self.requeue(actor)
 
-    def reclaim(self, actor: ActorRecord, now: float) -> None:
-        """Take back the grants of an actor that is no longer ready."""
+    def release(self, unrolls: int) -> None:
+        """Make room for more, because these unrolls have been trained on, dropped or refused."""
+        self._untrained -= unrolls
+
+    def suspend(self, actor: ActorRecord, condition: Condition, now: float) -> None:
+        """Take back an actor's grants, and give it no more until it is ready again."""
         self._granted -= len(actor.tickets)
-        actor.reclaimed = actor.reclaimed | actor.tickets if actor.condition == "stalled" else set()
-        actor.tickets = set()
-        self.requeue(actor, now)
+        actor.suspend(condition, now)
+        self.requeue(actor)
 
-    def requeue(self, actor: ActorRecord, now: float) -> None:
-        """Call it when an actor's condition has changed."""
-        held = len(actor.tickets) + len(actor.reclaimed)
-        ready = actor.condition == "ready"
-        for count, queue in enumerate(self._queues):
-            if ready and count == held:
+    def requeue(self, actor: ActorRecord) -> None:
+        """Put an actor in the queue that suits it now. It keeps its place if it is there already."""
+        for held, queue in enumerate(self._queues):
+            if actor.is_ready and actor.grants_held == held:
                 queue.setdefault(actor)
             else:
                 queue.pop(actor, None)
-        actor.ungranted.set(ready and not held, now)
+
+    def _next_in_line(self) -> ActorRecord | None:
+        for queue in self._queues:
+            if queue:
+                return next(iter(queue))
+        return None
+
+    def _has_room(self) -> bool:
+        outstanding = self._granted * self._envs + self._untrained
+        if outstanding < self._batch:  # However narrow the window is, the learner must get a whole batch.
+            return True
+        return outstanding + self._envs <= self.window.batches * self._batch
+
+    def _resize_window(self, now: float, pace: Pace) -> None:
+        wanted = sum(len(queue) * (MAX_GRANTS_HELD - held) for held, queue in enumerate(self._queues))
+        self.window.follow(
+            now,
+            pace,
+            delivered=self._untrained / self._batch,
+            capacity=(self._granted + wanted) * self._envs / self._batch,
+            may_grow=self._wider_would_help,
+        )

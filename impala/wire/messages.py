@@ -1,6 +1,6 @@
 """The messages. Each travels as two frames: a msgpack header, and a payload that is empty for most kinds.
 
-A host is one `impala actor` command. It speaks for all its actors, which it numbers from 0.
+A *host* is one `impala actor` command. It speaks for all its actors, which it numbers from 0.
 """
 
 from typing import Annotated, Literal
@@ -8,26 +8,31 @@ from typing import Annotated, Literal
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-PROTOCOL = 2
-"""Since 2, an unroll can hold a mask, a task's index and several recurrent states; and there is `Redirect`."""
-OLDEST_PROTOCOL = 1
+PROTOCOL = 3
+"""A host and a learner must speak the same. Raise it with any change to a message, a payload or an actor's settings."""
+
 MAX_HEADER_BYTES = 256 * 1024
 MAX_PAYLOAD_BYTES = 2**30
 MAX_ACTORS = 4096
 MAX_ACTORS_A_HOST = 256
+MAX_GRANTS_HELD = 2  # One to play and one in reserve, so that an actor need not wait on the network.
 MAX_TEXT = 8000
 
 Word = Annotated[str, Field(max_length=256)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Index = Annotated[int, Field(ge=0, lt=MAX_ACTORS_A_HOST)]
-Verdict = Literal["restarting", "unfit", "crashed"]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
+Verdict = Literal["restarting", "unfit", "crashed"]
+Remedy = Literal["none", "rejoin", "leave"]
+Cause = Literal[
+    "connection", "protocol", "full", "malformed", "oversized", "unexpected", "ungranted", "shapes", "values", "unfit"
+]
 
 
 class BadMessage(Exception):
-    """Something received that must not be acted on. `cause` is one of a few fixed words, under which it is counted."""
+    """Something received that must not be acted on. The run's status counts these by `cause`."""
 
-    def __init__(self, cause: str, detail: str) -> None:
+    def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
 
@@ -41,25 +46,28 @@ class Hello(_Header):
 
     kind: Literal["hello"] = "hello"
     protocol: int = PROTOCOL
-    host: Word  # Random, and kept across reconnections.
+    host: Word  # A random id, which it keeps when it reconnects.
     name: Word
     actors: int = Field(ge=1, le=MAX_ACTORS_A_HOST)
-    had_names: list[Word] = []  # So that a restarted learner goes on with the same charts.
+    had_names: list[Word] = []  # Its actors' names so far, so that a restarted learner goes on with the same charts.
 
 
 class Welcome(_Header):
+    """Learner to host: all that it takes to build actors for this run."""
+
     kind: Literal["welcome"] = "welcome"
-    learner: Word  # Random for each start.
+    learner: Word  # A random id for each start.
     names: list[Word]
     seed: int = Field(ge=0)
     timeout: Amount
     restart_timeout: Amount
-    config: str  # TOML.
-    spec: str  # JSON.
+    config: str  # The settings that actors read, as TOML.
+    spec: str  # The env's spec, as JSON.
+    secrets: str = Field("", repr=False)  # The env's secret arguments, as TOML. Only an encrypted link carries them.
 
 
 class Redirect(_Header):
-    """In the place of a welcome: play for another of the run's learners."""
+    """Learner to host, in place of a welcome: play for another of the run's learners."""
 
     kind: Literal["redirect"] = "redirect"
     host: Word  # Empty for the same machine.
@@ -67,9 +75,12 @@ class Redirect(_Header):
 
 
 class Pulse(_Header):
-    ready: bool
-    steps: int  # Changes whenever the actor makes progress.
+    """One actor's part of a heartbeat."""
+
+    ready: bool  # Whether its envs are built.
+    steps: int  # A counter that changes whenever it makes progress.
     waited: Amount  # Seconds with nothing to do, since the host started.
+    played: int = Field(0, ge=0, lt=2**62)  # Env steps since the welcome.
 
 
 class Heartbeat(_Header):
@@ -81,27 +92,27 @@ class Heartbeat(_Header):
 
 
 class Ack(_Header):
-    """Also what an actor tells its host once its envs are built."""
+    """Learner to host: it is still there. Actor to host: its envs are built."""
 
     kind: Literal["ack"] = "ack"
 
 
 class Fetch(_Header):
-    """Asks, on the host's second connection, for the next weights that it needs."""
+    """Host to learner, on its second connection: it is ready for the next weights that it needs."""
 
     kind: Literal["fetch"] = "fetch"
     host: Word
 
 
 class Weights(_Header):
-    """The payload is the agent's tensors."""
+    """Learner to host. The payload is the agent's tensors."""
 
     kind: Literal["weights"] = "weights"
     version: int = Field(ge=0, lt=2**62)
 
 
 class Grant(_Header):
-    """Leave to make one unroll with each env, once the weights are at least `min_version`."""
+    """Learner to host: this actor may play one unroll with each env, once its weights are at least `min_version`."""
 
     kind: Literal["grant"] = "grant"
     actor: Index
@@ -110,19 +121,19 @@ class Grant(_Header):
 
 
 class Delivery(_Header):
-    """The payload is the unroll's tensors, compressed."""
+    """Host to learner, for a grant. The payload is the unroll's tensors, compressed."""
 
     kind: Literal["delivery"] = "delivery"
     actor: Index
     ticket: int
-    version: Amount  # The mean over rows 1 to T, for an actor takes up new weights at any step.
-    signature: Word  # Of the tensors' names, types and shapes.
+    version: Amount  # The mean over the unroll's steps, because an actor takes up new weights at any step.
+    signature: Word  # A hash of the tensors' names, dtypes and shapes.
 
 
 class Failure(_Header):
-    """From a host: an actor ended. From the learner: end it.
+    """From a host: an actor has ended. From the learner: end it.
 
-    `unfit` means that it cannot play this run, and `crashed` that it has failed too often to be restarted.
+    The verdict `unfit` means that it cannot play this run, and `crashed` that it has failed too often to be restarted.
     """
 
     kind: Literal["failure"] = "failure"
@@ -132,11 +143,11 @@ class Failure(_Header):
 
 
 class Refusal(_Header):
-    """Why a message was refused. Its form is the same in every protocol version."""
+    """Learner to host: why a message was refused. Its form is the same in every protocol, so any host can show it."""
 
     kind: Literal["refusal"] = "refusal"
     text: Text
-    remedy: Literal["none", "rejoin", "leave"]
+    remedy: Remedy
 
 
 class Goodbye(_Header):
@@ -148,7 +159,7 @@ class Goodbye(_Header):
 Message = (
     Hello | Welcome | Redirect | Heartbeat | Ack | Fetch | Weights | Grant | Delivery | Failure | Refusal | Goodbye
 )
-_ANY: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+_ANY_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 
 def encode(message: Message) -> bytes:
@@ -157,21 +168,30 @@ def encode(message: Message) -> bytes:
 
 
 def decode(header: bytes | memoryview) -> Message:
+    """Raises BadMessage unless the header is a valid message of this protocol."""
     if len(header) > MAX_HEADER_BYTES:
         raise BadMessage("oversized", f"a header of {len(header)} bytes is over the limit of {MAX_HEADER_BYTES}")
     try:
-        # Unbounded, msgpack can expand seventyfold.
+        # Without these bounds, msgpack can expand seventyfold.
         fields = msgpack.unpackb(header, max_array_len=MAX_ACTORS_A_HOST, max_map_len=32, max_ext_len=0)
     except (ValueError, msgpack.UnpackException):
         raise BadMessage("malformed", "the header is not msgpack within the limits") from None
-    spoken = range(OLDEST_PROTOCOL, PROTOCOL + 1)
-    if isinstance(fields, dict) and fields.get("kind") == "hello" and fields.get("protocol") not in spoken:
-        theirs = fields.get("protocol") if isinstance(fields.get("protocol"), int) else "unknown"
-        raise BadMessage(
-            "protocol", f"the actor speaks protocol {theirs} and the learner {PROTOCOL}; upgrade the older"
-        )
+
+    if isinstance(fields, dict) and fields.get("kind") == "hello":
+        _check_protocol(fields.get("protocol"))  # First, because another protocol's hello may have other fields.
     try:
-        return _ANY.validate_python(fields)
+        return _ANY_MESSAGE.validate_python(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise BadMessage("malformed", f"{'.'.join(map(str, first['loc']))}: {first['msg']}"[:200]) from None
+        mistake = error.errors(include_input=False)[0]
+        where = ".".join(str(part) for part in mistake["loc"])
+        raise BadMessage("malformed", f"{where}: {mistake['msg']}"[:200]) from None
+
+
+def _check_protocol(theirs: object) -> None:
+    if theirs == PROTOCOL:
+        return
+    if not isinstance(theirs, int):
+        raise BadMessage("protocol", "the actor states no wire version; upgrade impala-rl on the actor's machine")
+    older = "actor" if theirs < PROTOCOL else "learner"
+    versions = f"the actor speaks wire version {theirs} and the learner {PROTOCOL}"
+    raise BadMessage("protocol", f"{versions}; upgrade impala-rl on the {older}'s machine")

@@ -9,105 +9,148 @@ import torch
 
 from impala.learner.data.buffer import Batch, UnrollBuffer
 from impala.spec import TASK, EnvSpec
-from impala.stats import ActorBatchStats, EnvStats
+from impala.stats import ActorBatchStats, EnvStats, Episode
 from impala.unroll import Unroll
 
-_OUTLIER = 200  # Times the usual size.
+_OUTLIER_FACTOR = 200  # An observation this many times the usual size is an outlier.
 
 
 class Entry(NamedTuple):
-    """One env's unroll: where it is stored, and what the logs need of it, so that none is read back from a GPU."""
+    """One env's unroll: where it is stored, and what the logs need of it, so that nothing is read back from a GPU."""
 
     slot: int
-    env: int
-    task: int
-    frames: int
-    confidence: float | None
-    rewarded: bool
+    stats: EnvStats
+    confidence: float | None  # The mean of the behaviour policy's highest action probability.
+    largest_reward: float
     outlier: float
-    episodes: list[tuple[float, int, list[float]]]  # Score, length and the values of `log_info`.
 
 
 class Arrival(NamedTuple):
+    """A delivery that is in the buffer, or the part of one that is not yet in a batch."""
+
     actor: str
     entries: list[Entry]
-    version: float
+    version: float  # Of the weights that played it, on average.
+
+
+class Batcher:
+    """A queue of arrivals, from which it takes `size` unrolls at a time."""
+
+    def __init__(self, size: int, buffer: UnrollBuffer) -> None:
+        self._size = size
+        self._buffer = buffer
+        self._waiting: deque[Arrival] = deque()
+        self._waiting_unrolls = 0
+
+    def add(self, arrival: Arrival) -> None:
+        self._waiting.append(arrival)
+        self._waiting_unrolls += len(arrival.entries)
+
+    def drop_older_than(self, version: float) -> list[int]:
+        """Drop the unrolls that older weights played, and return their slots."""
+        kept: deque[Arrival] = deque()
+        dropped: list[int] = []
+        for arrival in self._waiting:
+            if arrival.version < version:
+                dropped.extend(entry.slot for entry in arrival.entries)
+            else:
+                kept.append(arrival)
+        self._waiting = kept
+        self._waiting_unrolls -= len(dropped)
+        return dropped
+
+    def pop(self, version: int) -> Batch | None:
+        """Return a batch if there are enough unrolls for one. Its lag is measured against `version`."""
+        if self._waiting_unrolls < self._size:
+            return None
+        self._waiting_unrolls -= self._size
+
+        slots: list[int] = []
+        stats = []
+        while len(slots) < self._size:
+            arrival = self._pop_at_most(self._size - len(slots))
+            slots.extend(entry.slot for entry in arrival.entries)
+            stats.append(_actor_stats(arrival, version))
+        lag = fmean(part.lag for part in stats)
+        return Batch(self._buffer, np.array(slots), stats, lag)
+
+    def _pop_at_most(self, unrolls: int) -> Arrival:
+        arrival = self._waiting.popleft()
+        if len(arrival.entries) > unrolls:
+            self._waiting.appendleft(arrival._replace(entries=arrival.entries[unrolls:]))
+        return arrival._replace(entries=arrival.entries[:unrolls])
 
 
 def summarize(unroll: Unroll, slots: range, spec: EnvSpec) -> list[Entry]:
-    frames = unroll.valid.numpy().sum(0) * spec.frame_skip
-    confidences: list[float | None] = [None] * len(slots)
-    if sizes := list(spec.actions.discrete):
-        choices = unroll.logits[..., : sum(sizes)].split(sizes, -1)
-        confidences = torch.stack([logits.softmax(-1).amax(-1) for logits in choices]).mean((0, 1)).tolist()
-    envs, rewarded = range(len(slots)), unroll.reward.any(0).tolist()
-    tasks = unroll.observation[TASK][0].tolist() if spec.tasks > 1 else [0] * len(slots)
-    columns = zip(slots, envs, tasks, frames.tolist(), confidences, rewarded, _outliers(unroll), strict=True)
-    entries = [Entry._make([*parts, []]) for parts in columns]
-    # An episode that ended on row 0 was counted by the unroll before.
-    score, length, info = (rows.numpy()[1:] for rows in (unroll.score, unroll.length, unroll.info))
-    ended = np.nonzero(length > 0)
-    for env, *episode in zip(ended[1], *(rows[ended].tolist() for rows in (score, length, info)), strict=True):
-        entries[env].episodes.append(tuple(episode))
+    """Describe each env's part of a delivery that is on the CPU."""
+    frames = (unroll.valid.numpy().sum(0) * spec.frame_skip).tolist()
+    tasks = unroll.observation[TASK][0].tolist() if spec.tasks > 1 else [0] * unroll.width
+    largest_rewards = unroll.reward[1:].abs().amax(0).tolist()  # Row 0 was the last row of the unroll before.
+    episodes = _episodes(unroll)
+    confidences = _confidences(unroll, spec)
+    outliers = _outliers(unroll)
+
+    entries = []
+    for env, slot in enumerate(slots):
+        stats = EnvStats(env, tasks[env], frames[env], episodes[env])
+        entries.append(Entry(slot, stats, confidences[env], largest_rewards[env], outliers[env]))
     return entries
+
+
+def _episodes(unroll: Unroll) -> list[list[Episode]]:
+    """For each env, the episodes that ended. One that ended on row 0 was counted by the unroll before."""
+    lengths = unroll.length.numpy()[1:]
+    rows, envs = np.nonzero(lengths > 0)
+    ended = zip(
+        envs.tolist(),
+        unroll.score.numpy()[1:][rows, envs].tolist(),
+        lengths[rows, envs].tolist(),
+        unroll.info.numpy()[1:][rows, envs].tolist(),
+        strict=True,
+    )
+    episodes: list[list[Episode]] = [[] for _ in range(unroll.width)]
+    for env, score, length, info in ended:
+        episodes[env].append(Episode(score, length, info))
+    return episodes
+
+
+def _confidences(unroll: Unroll, spec: EnvSpec) -> list[float | None]:
+    """For each env, the mean probability of the likeliest action. It is None if idle, or with no discrete action."""
+    sizes = list(spec.actions.discrete)
+    if not sizes:
+        return [None] * unroll.width
+    choices = unroll.logits[..., : sum(sizes)].split(sizes, -1)
+    highest = torch.stack([logits.softmax(-1).amax(-1) for logits in choices]).mean(0)  # [T+1, B]
+    totals = (highest * unroll.real).sum(0).tolist()
+    counts = unroll.real.sum(0).tolist()
+    return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
 
 
 def _outliers(unroll: Unroll) -> list[float]:
     """For each env, its largest observation if that dwarfs those of the other steps, or else 0."""
     found = np.zeros(unroll.width)
-    for rows in (rows for rows in unroll.observation.values() if rows.is_floating_point()):
-        sizes = rows.flatten(2).abs().amax(2).numpy()  # [T+1, B]
-        usual = np.sort(sizes, None)[sizes.size * 3 // 4]
-        if sizes.max() > _OUTLIER * usual > 0:
-            found = np.maximum(found, (sizes * (sizes > _OUTLIER * usual)).max(0))
+    real = unroll.real.numpy()
+    for observation in unroll.observation.values():
+        if not (observation.is_floating_point() and real.any()):
+            continue
+        sizes = observation.flatten(2).abs().amax(2).numpy() * real  # [T+1, B]
+        ordered = np.sort(sizes[real])
+        limit = _OUTLIER_FACTOR * ordered[len(ordered) * 3 // 4]
+        if ordered[-1] > limit > 0:
+            found = np.maximum(found, np.where(sizes > limit, sizes, 0).max(0))
     return found.tolist()
 
 
-class Batcher:
-    def __init__(self, size: int, buffer: UnrollBuffer) -> None:
-        self._size = size
-        self._buffer = buffer
-        self._waiting: deque[Arrival] = deque()
-        self._width = 0  # Of all that is waiting.
-
-    def add(self, arrival: Arrival) -> None:
-        self._waiting.append(arrival)
-        self._width += len(arrival.entries)
-
-    def drop_older_than(self, version: float) -> list[int]:
-        """Return the slots of the unrolls that were dropped."""
-        dropped = [entry.slot for arrival in self._waiting if arrival.version < version for entry in arrival.entries]
-        self._waiting = deque(arrival for arrival in self._waiting if arrival.version >= version)
-        self._width -= len(dropped)
-        return dropped
-
-    def pop(self, version: int) -> tuple[Batch, list[ActorBatchStats]] | None:
-        """Return a batch if there is enough for one, with its lag measured against `version`."""
-        if self._width < self._size:
-            return None
-        self._width -= self._size
-        parts, room = [], self._size
-        while room:
-            arrival = self._waiting.popleft()
-            if len(arrival.entries) > room:
-                self._waiting.appendleft(arrival._replace(entries=arrival.entries[room:]))
-            parts.append(arrival._replace(entries=arrival.entries[:room]))
-            room -= len(parts[-1].entries)
-        slots = np.array([entry.slot for part in parts for entry in part.entries])
-        return Batch(self._buffer, slots), [_describe(part, version) for part in parts]
-
-
-def _describe(arrival: Arrival, version: int) -> ActorBatchStats:
-    episodes = [episode for entry in arrival.entries for episode in entry.episodes]
-    confidences = [entry.confidence for entry in arrival.entries if entry.confidence is not None]
+def _actor_stats(arrival: Arrival, version: int) -> ActorBatchStats:
+    entries = arrival.entries
+    confidences = [entry.confidence for entry in entries if entry.confidence is not None]
+    largest_reward = max(entry.largest_reward for entry in entries)
     return ActorBatchStats(
         actor=arrival.actor,
-        frames=sum(entry.frames for entry in arrival.entries),
         lag=max(0.0, version - arrival.version),
+        envs=[entry.stats for entry in entries],
         confidence=fmean(confidences) if confidences else None,
-        episodes=[(score, length) for score, length, _ in episodes],
-        infos=[info for *_, info in episodes],
-        by_env=[EnvStats(entry.env, entry.task, entry.frames, len(entry.episodes)) for entry in arrival.entries],
-        rewarded=any(entry.rewarded for entry in arrival.entries),
-        outlier=max(entry.outlier for entry in arrival.entries),
+        rewarded=largest_reward > 0,
+        outlier=max(entry.outlier for entry in entries),
+        largest_reward=largest_reward,
     )
