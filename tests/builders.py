@@ -1,15 +1,21 @@
-"""Shorthand for making the real parts."""
+"""Shorthand for building the real parts in tests."""
 
 import json
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from impala.build.factories import make_actor, make_learner, weights_snapshot
+from impala.actor.factory import make_actor
 from impala.build.resolve import resolve
 from impala.config.defaults import merge
 from impala.learner.data.batcher import summarize
 from impala.learner.data.buffer import stored
+from impala.learner.learner import make_learner
+from impala.stats import Progress
+from impala.wire.tensors import weights_codec
+
+# With these settings an actor's weights and arithmetic are exactly the learner's.
+EXACT = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
 
 
 def toy(name):
@@ -21,46 +27,60 @@ def cue(name):
 
 
 def played(actor):
+    """Let an actor play one unroll, and return it."""
     list(actor.play())
     return actor.buffer
 
 
 class Rig:
-    """A trainer and an actor that holds its weights."""
+    """A learner, and an actor that holds its weights."""
 
     def __init__(self, env, device="cpu", **settings):
-        exact = {"model": {"precision": "fp32"}, "fleet": {"weights": "fp32", "envs": 3, "batch": 3}}
-        self.config, self.spec, self.device = resolve(merge(exact, {"env": env, **settings}), device)
-        self.trainer = make_learner(self.config, self.spec, self.device)
-        self.agent = self.trainer.agent
-        self.actor, self.acting_agent, self.envs, self.codec, self.load_weights = make_actor(
-            self.config, self.spec, seed=1
-        )
+        self.config, self.spec, self.device = resolve(merge(EXACT, {"env": env, **settings}), device)
+        self.learner = make_learner(self.config, self.spec, self.device)
+        self.agent = self.learner.agent
+        self.parts = make_actor(self.config, self.spec, seed=1)
+        self.actor = self.parts.actor
+        self.acting_agent = self.parts.agent
+        self.envs = self.parts.envs
+        self.codec = self.parts.codec
         self.send_weights()
 
+    def close(self):
+        self.parts.close()
+
     def send_weights(self):
-        self.load_weights(weights_snapshot(self.config, self.agent)()())
+        payload = weights_codec(self.config, self.agent).encode(self.learner.weights().tensors)
+        self.parts.load_weights(payload)
 
     def unroll(self):
         """Play an unroll, and return it as the learner would receive it."""
         return self.codec.decode(self.codec.signature, self.codec.encode(played(self.actor)))
 
-    def steps(self, unroll, frames=0, lag=0):
-        """Train on it, and yield the figures of each gradient step."""
-        for _ in self.trainer.update(stored(unroll, self.spec, self.device), frames, lag):
-            yield self.trainer.metrics()
+    def batch(self, unroll, lag=0):
+        return stored(unroll, self.spec, self.device)._replace(lag=lag)
+
+    def update(self, unroll, frames=0, lag=0):
+        """Train on an unroll, and return the means of the metrics."""
+        return self.learner.update(self.batch(unroll, lag), Progress(frames=frames)).means()
+
+    def first_step(self, unroll, frames=0, lag=0):
+        """Take only the first gradient step on an unroll, and return its metrics."""
+        return self.learner.update(self.batch(unroll, lag), Progress(frames=frames), lambda: True).means()
 
     def loss(self, unroll):
-        return self.trainer.step.loss(unroll, self.trainer.step.transitions(unroll))
+        return self.learner.step.loss(unroll)
 
     def minibatches(self, unroll):
-        batch = stored(unroll, self.spec, self.device)
-        return [batch.buffer.gather(picks) for picks in self.trainer.deal(batch)]
+        batch = self.batch(unroll)
+        return [batch.buffer.gather(index) for index in self.learner.minibatches(batch)]
 
     def episodes(self, unroll):
-        """List the score and length of those that ended, for each env."""
-        entries = summarize(unroll, range(unroll.width), self.spec)
-        return [[(score, length) for score, length, _ in entry.episodes] for entry in entries]
+        """For each env, list the score and length of the episodes that ended."""
+        found = []
+        for entry in summarize(unroll, range(unroll.width), self.spec):
+            found.append([(episode.score, episode.length) for episode in entry.stats.episodes])
+        return found
 
     def shake(self):
         """Give the agent weights under which its logits depend strongly on what it sees."""
@@ -70,11 +90,17 @@ class Rig:
 
 
 def lines(path):
-    """Read the whole lines of a .jsonl file, which may be being written."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    """Read the complete lines of a .jsonl file, which another process may be writing."""
+    if not path.exists():
+        return []
+    complete = path.read_text().split("\n")[:-1]
+    return [json.loads(line) for line in complete]
 
 
 def charts(run, folder=""):
     """Read a run's scalars with TensorBoard's own loader, and with nothing purged."""
     events = EventAccumulator(str(run / "tensorboard" / folder), purge_orphaned_data=False).Reload()
-    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    found = {}
+    for tag in events.Tags()["scalars"]:
+        found[tag] = [(point.step, point.value) for point in events.Scalars(tag)]
+    return found

@@ -1,1 +1,1 @@
-"""The algorithms. Each is a loss, in a file of its own and a line of `registry.py`."""
+"""The algorithms. Each is a loss in a file of its own, and has a line in `registry.py`."""

@@ -1,4 +1,4 @@
-"""What every algorithm has. Subclass these two to write your own."""
+"""What every algorithm has. Subclass `Algorithm` and its `Settings` to write your own."""
 
 from typing import Any, ClassVar
 
@@ -11,11 +11,12 @@ from impala.nets.agent import Agent
 from impala.unroll import Transitions, Unroll
 
 Loss = tuple[Tensor, dict[str, Tensor]]
+"""The loss of each step, and the metrics to log. All are [T, B]."""
 
 
 class LossSettings(Section):
     discount: float = default("loss.discount", ge=0, le=1)
-    """γ."""
+    """γ, the discount on the next step's return."""
     reward_clip: RewardClip = default("loss.reward_clip")
     """How rewards are clipped for learning. Scores stay raw."""
     reward_ends_return: bool = default("loss.reward_ends_return")
@@ -30,7 +31,7 @@ class Algorithm(nn.Module):
     defaults: ClassVar[dict[str, Layer]] = {}
     """Where this algorithm departs from the defaults of a family of envs."""
     epsilon_greedy: ClassVar[bool] = False
-    """Whether actors take the action with the highest logit, rather than draw from the logits."""
+    """Whether actors take the action with the highest logit, instead of drawing one from the logits."""
 
     def __init__(self, agent: Agent, settings: Any) -> None:
         super().__init__()
@@ -38,14 +39,14 @@ class Algorithm(nn.Module):
         self.settings = settings
 
     def begin_batch(self, frames: int) -> None:
-        """Called before each batch, with the frames trained on so far."""
+        """Called before each batch, with the number of frames trained on so far."""
 
     def allow_for_lag(self, staleness: float) -> None:
-        """Called before each batch under `optim.follow_lag`: with 0 if it is fresh, and up to 1 if it is stale."""
+        """Called before each batch under `optim.follow_lag`, with 0 if the batch is fresh and up to 1 if it is stale."""
 
     def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
-        """Return the loss and the figures to log, all [T, B]. The trainer leaves out the invalid transitions.
+        """Return the loss and the metrics to log, all [T, B]. The learner leaves out the invalid transitions.
 
-        `moves` is the same unroll, with its rewards and discounts ready to learn from.
+        `transitions` is the same minibatch as `unroll`, with its rewards and discounts ready to learn from.
         """
         raise NotImplementedError

@@ -3,90 +3,119 @@
 from typing import Literal
 
 import torch
+from torch import Tensor
 
-from impala.algorithms.actor_critic import ActorCriticSettings, actor_critic_loss
-from impala.algorithms.base import Algorithm, Loss
+from impala.algorithms.actor_critic import ActorCritic, ActorCriticSettings
+from impala.algorithms.base import Loss
 from impala.algorithms.vtrace import vtrace
 from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.unroll import Transitions, Unroll
 
-# A stale batch is far from the policy before any step is taken. Limits that suit a fresh one would then hold the policy
-# back, and cut every trace short.
-_STALE_REGION = 5  # The trust region's bounds are raised to this power.
-_STALE_CLIPS = 1.25  # And V-trace's clips are this many times as high.
+# A stale batch is far from the policy before any step is taken. Limits that suit a fresh batch would then hold the
+# policy back, and cut every trace short.
+_STALE_REGION_POWER = 5  # The trust region's bounds are raised to this power.
+_STALE_CLIP_FACTOR = 1.25  # V-trace's clips are this many times as high.
 
 
 class ImpalaSettings(ActorCriticSettings):
     lam: float = default("loss.lam", ge=0, le=1)
-    """λ: below 1, returns lean more on the value."""
+    """λ. Below 1, returns rely more on the value and less on sampled rewards."""
     rho_max: float = default("loss.rho_max", gt=0, le=1000)
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = default("loss.c_max", gt=0, le=1000)
     """The clip on the importance ratio in the trace."""
     trust_region: float = default("loss.trust_region", ge=0)
-    """Stop pushing an action whose importance ratio is already this far from 1 that way; 0 never stops."""
+    """Stop moving an action's probability once its importance ratio is this far from 1. With 0 there is no limit."""
     entropy_boost: float = default("loss.entropy_boost", ge=1, le=1000)
-    """The entropy weight starts this many times higher, so that the agent tries much before it settles."""
+    """The entropy weight starts this many times as high, so that the agent explores before it settles."""
     boost_frames: Count = default("loss.boost_frames")
-    """Frames over which that boost falls to 1."""
+    """The frames over which the entropy boost falls to 1."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = default("loss.correction")
     """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
 
 
-class Impala(Algorithm):
+class Impala(ActorCritic):
     Settings = ImpalaSettings
     defaults = algorithm_defaults("impala")
 
-    boost: torch.Tensor
-    _region_power: torch.Tensor
-    _clip_factor: torch.Tensor
+    # These are tensors, so that they can change under a CUDA graph.
+    boost: Tensor
+    _region_power: Tensor
+    _clip_factor: Tensor
 
     def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
         super().__init__(agent, settings)
-        for name in ("boost", "_region_power", "_clip_factor"):
-            self.register_buffer(name, torch.ones(()), persistent=False)
+        self._has_trust_region = settings.correction == "vtrace" and settings.trust_region > 0
+        self.register_buffer("boost", torch.ones(()), persistent=False)
+        self.register_buffer("_region_power", torch.ones(()), persistent=False)
+        self.register_buffer("_clip_factor", torch.ones(()), persistent=False)
+
+    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
+        policy = self.agent.policy
+        settings = self.settings
+        output = self.agent(unroll)
+        logits = output.logits[:-1]
+        value = output.value[:-1]
+
+        log_prob = policy.log_prob(logits, transitions.action)
+        behaviour_log_prob = policy.log_prob(transitions.logits, transitions.action)
+        log_ratio = log_prob.detach() - behaviour_log_prob
+        ratio = log_ratio.clamp(max=20).exp()
+        rho_max, c_max = self._clips()
+        target, advantage = vtrace(
+            log_ratio=log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
+            reward=transitions.reward,
+            discount=transitions.discount,
+            value=output.value,
+            valid=transitions.valid,
+            lam=settings.lam,
+            rho_max=rho_max,
+            c_max=c_max,
+        )
+
+        if self._has_trust_region:
+            advantage = advantage * self._is_inside_trust_region(log_ratio, advantage)
+        elif settings.correction == "one-step":
+            advantage = advantage * ratio.clamp(max=rho_max)
+        elif settings.correction == "epsilon":
+            log_prob = torch.log(log_prob.exp() + 1e-6)
+
+        loss, metrics = self.actor_critic_loss(
+            policy_loss=log_prob * -advantage,
+            logits=logits,
+            value=value,
+            target=target,
+            log_ratio=log_ratio,
+            entropy_boost=self.boost,
+        )
+        return loss, metrics | _ratio_metrics(ratio, rho_max)
 
     def begin_batch(self, frames: int) -> None:
         remaining = max(0.0, 1 - frames / self.settings.boost_frames)
         self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
 
     def allow_for_lag(self, staleness: float) -> None:
-        self._region_power.fill_(1 + (_STALE_REGION - 1) * staleness)
-        is_held = self.settings.correction == "vtrace" and self.settings.trust_region > 0  # Or higher clips run away.
-        self._clip_factor.fill_(1 + (_STALE_CLIPS - 1) * staleness * is_held)
+        # Higher clips are safe only inside a trust region. Without one, the policy would run away.
+        if self._has_trust_region:
+            self._region_power.fill_(1 + (_STALE_REGION_POWER - 1) * staleness)
+            self._clip_factor.fill_(1 + (_STALE_CLIP_FACTOR - 1) * staleness)
 
-    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
-        policy, settings = self.agent.policy, self.settings
-        output = self.agent(unroll)
-        logits, value = output.logits[:-1], output.value[:-1]
-        log_prob = policy.log_prob(logits, transitions.action)
-        log_ratio = log_prob.detach() - policy.log_prob(transitions.logits, transitions.action)
-        ratio = log_ratio.clamp(max=20).exp()
-        rho_max = self._clip_factor * settings.rho_max
-        c_max = rho_max if settings.c_max == settings.rho_max else self._clip_factor * settings.c_max
+    def _clips(self) -> tuple[Tensor, Tensor]:
+        """Return ρ̄ and c̄. Equal clips are one and the same tensor, which saves `vtrace` some work."""
+        rho_max = self._clip_factor * self.settings.rho_max
+        if self.settings.c_max == self.settings.rho_max:
+            return rho_max, rho_max
+        return rho_max, self._clip_factor * self.settings.c_max
 
-        target, advantage = vtrace(
-            log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
-            transitions.reward,
-            transitions.discount,
-            output.value,
-            transitions.valid,
-            settings.lam,
-            rho_max,
-            c_max,
-        )
-        if settings.correction == "one-step":
-            advantage = advantage * ratio.clamp(max=rho_max)
-        elif settings.correction == "epsilon":
-            log_prob = torch.log(log_prob.exp() + 1e-6)
-        elif settings.correction == "vtrace" and settings.trust_region:
-            # The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy.
-            deviation = (log_ratio / self._region_power).expm1_()
-            advantage = advantage * (deviation * advantage.sign() <= settings.trust_region)
+    def _is_inside_trust_region(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        """The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy."""
+        deviation = (log_ratio / self._region_power).expm1_()
+        is_inside: Tensor = deviation * advantage.sign() <= self.settings.trust_region
+        return is_inside
 
-        cut = (ratio - rho_max).relu_()  # Its mean is the share of the importance weight that the clip takes.
-        metrics = {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}
-        terms = logits, value, log_prob * -advantage, target, log_ratio
-        return actor_critic_loss(self.agent, settings, *terms, self.boost, **metrics)
+
+def _ratio_metrics(ratio: Tensor, rho_max: Tensor) -> dict[str, Tensor]:
+    cut = (ratio - rho_max).relu_()  # Its mean is the share of the importance weight that the clip removes.
+    return {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}

@@ -1,7 +1,7 @@
-"""What the Q agents share (Mnih et al. 2016, arXiv:1602.01783). Each only says what its target is.
+"""What the Q agents share (Mnih et al. 2016, arXiv:1602.01783). Each subclass only says what its target is.
 
-The paper's workers shipped gradients; these ship unrolls. Q is in the duelling form (Wang et al. 2016): the agent's
-value plus its logits, so an actor needs the logits alone.
+The paper's workers send gradients, while these actors send unrolls. Q is the agent's value plus its centred logits,
+so an actor needs only the logits to choose an action.
 """
 
 import copy
@@ -15,15 +15,16 @@ from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.nets.heads import EpsilonGreedy
-from impala.spec import ILLEGAL
 from impala.unroll import Transitions, Unroll
+
+_NEVER = -(10**15)  # A frame so long ago that the first batch copies the agent.
 
 
 class QSettings(LossSettings):
     target_frames: Count = default("loss.target_frames")
-    """Frames between copies of the agent to the target network."""
+    """The frames between copies of the agent to the target network."""
     anneal_frames: Count = default("loss.anneal_frames")
-    """Frames over which each env's ε falls from 1 to its own final value: 0.1, 0.01 or 0.5."""
+    """The frames over which each env's ε falls from 1 to its own final value: 0.1, 0.01 or 0.5."""
     double: bool = default("loss.double")
     """Let the agent choose the best next action, and the target network only value it."""
 
@@ -33,51 +34,44 @@ class QLearning(Algorithm):
     epsilon_greedy = True
     defaults = algorithm_defaults("q")
 
-    copied_at: Tensor
+    copied_at: Tensor  # The frame at which the target network was last copied.
 
     def __init__(self, agent: Agent, settings: QSettings) -> None:
         super().__init__(agent, settings)
         self.target = copy.deepcopy(agent).requires_grad_(False).eval()
-        self._copied_at = -(10**15)  # So that the first batch makes a copy.
-        self.register_buffer("copied_at", torch.tensor(self._copied_at))
-        self.register_load_state_dict_post_hook(QLearning._note_copy)  # type: ignore[no-untyped-call]
-
-    def _note_copy(self, _: object) -> None:
-        """Keep the number at hand as well, for reading it from a GPU at each batch would wait for the GPU."""
-        self._copied_at = int(self.copied_at)
-
-    def begin_batch(self, frames: int) -> None:
-        cast(EpsilonGreedy, self.agent.policy).annealed.fill_(min(1.0, frames / self.settings.anneal_frames))
-        if frames - self._copied_at >= self.settings.target_frames:
-            self.target.load_state_dict(self.agent.state_dict())
-            self.copied_at.fill_(frames)
-            self._copied_at = frames
+        # The host keeps the number too, because reading the buffer at each batch would wait for a GPU.
+        self._copied_at = _NEVER
+        self.register_buffer("copied_at", torch.tensor(_NEVER))
+        self.register_load_state_dict_post_hook(QLearning._after_loading)  # type: ignore[no-untyped-call]
 
     def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
-        q = action_values(self.agent, unroll)
+        q = self.agent.action_values(unroll)
         with torch.no_grad():
-            frozen = action_values(self.target, unroll)
-            best = pick(frozen, (q if self.settings.double else frozen).argmax(-1))
-            target = self.td_target(transitions, best, taken=pick(frozen, unroll.action))
+            target_q = self.target.action_values(unroll)
+            ranking = q if self.settings.double else target_q
+            best = _value_of(target_q, ranking.argmax(-1))
+            taken = _value_of(target_q, unroll.action)
+            target = self.td_target(transitions, best, taken)
         self.agent.value.rescale(target)
-        loss = 0.5 * self.agent.value.in_units(target - pick(q[:-1], transitions.action)).square()
+        error = target - _value_of(q[:-1], transitions.action)
+        loss = 0.5 * self.agent.value.normalize(error).square()
         return loss, {"value_loss": loss, "value_target": target}
 
     def td_target(self, transitions: Transitions, best: Tensor, taken: Tensor) -> Tensor:
         """Return [T, B] targets, from the target network's [T+1, B] values of the best action and of the one taken."""
         raise NotImplementedError
 
+    def begin_batch(self, frames: int) -> None:
+        policy = cast(EpsilonGreedy, self.agent.policy)
+        policy.anneal(min(1.0, frames / self.settings.anneal_frames))
+        if frames - self._copied_at >= self.settings.target_frames:
+            self.target.load_state_dict(self.agent.state_dict())
+            self.copied_at.fill_(frames)
+            self._copied_at = frames
 
-def action_values(agent: Agent, unroll: Unroll) -> Tensor:  # [T+1, B, A]
-    logits, value, _ = agent(unroll)
-    if agent.spec.masked:
-        legal = logits > ILLEGAL
-        usual = (logits * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
-    else:
-        usual = logits.mean(-1, keepdim=True)
-    q: Tensor = value.unsqueeze(-1) + agent.value.scale.unsqueeze(-1) * (logits - usual)
-    return q
+    def _after_loading(self, _: object) -> None:
+        self._copied_at = int(self.copied_at)
 
 
-def pick(q: Tensor, action: Tensor) -> Tensor:
+def _value_of(q: Tensor, action: Tensor) -> Tensor:
     return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)

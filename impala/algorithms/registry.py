@@ -1,4 +1,4 @@
-"""The algorithms. Each is a loss, in a file of its own and a line of this dict."""
+"""Finds an algorithm by its name, and builds the agent that it trains."""
 
 import torch
 
@@ -11,7 +11,8 @@ from impala.algorithms.ppo import PPO
 from impala.algorithms.sarsa import Sarsa
 from impala.config.schema import Config
 from impala.errors import UsageError
-from impala.nets.agent import Agent
+from impala.nets.agent import Agent, build_agent
+from impala.nets.all_reduce import AllReduce
 from impala.spec import EnvSpec
 from impala.system.plugins import choose
 
@@ -26,11 +27,16 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def find_algorithm(name: str) -> type[Algorithm]:
+    """Return a built-in algorithm, or a user's `module:name`."""
     found = choose("algo", name, ALGORITHMS)
-    if not (isinstance(found, type) and issubclass(found, Algorithm) and found.loss is not Algorithm.loss):
+    if not isinstance(found, type) or not issubclass(found, Algorithm) or found.loss is Algorithm.loss:
         raise UsageError(f"algo {name!r} should be a subclass of impala.Algorithm with a `loss` method")
     return found
 
 
-def make_agent(config: Config, spec: EnvSpec, device: torch.device | None = None) -> Agent:
-    return Agent(spec, config.model, device or torch.device("cpu"), find_algorithm(config.algo).epsilon_greedy)
+def make_agent(
+    config: Config, spec: EnvSpec, device: torch.device | None = None, all_reduce: AllReduce | None = None
+) -> Agent:
+    """Build a run's agent with new weights, on the CPU unless a device is given."""
+    epsilon_greedy = find_algorithm(config.algo).epsilon_greedy
+    return build_agent(spec, config.model, device or torch.device("cpu"), epsilon_greedy, all_reduce)

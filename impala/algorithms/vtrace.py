@@ -1,4 +1,4 @@
-"""Returns and rewards, as pure functions of time-major tensors."""
+"""V-trace, λ-returns and reward clipping, as pure functions of time-major tensors."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 RewardClip = Literal["sign", "unit", "soft", "none"]
 
-_LONGEST_TABLE = 128  # Steps; its memory grows with their square.
+_LONGEST_TABLE = 128  # In steps. The table's memory grows with their square.
 
 
 @torch.no_grad()
@@ -33,39 +33,52 @@ def vtrace(
     if set(shapes) != {(len(value) - 1, *value.shape[1:])}:
         raise ValueError(f"value must be [T+1, B] and the rest [T, B], not {tuple(value.shape)} and {shapes}")
 
-    invalid, ratio, now = valid.logical_not(), log_ratio.exp(), value[:-1]
+    invalid = valid.logical_not()
+    ratio = log_ratio.exp()
     rho = ratio.clamp(max=rho_max)
-    delta = (rho * (reward + discount * value[1:] - now)).masked_fill_(invalid, 0)
-    onward = rho * discount
-    trace = (lam * (onward if c_max is rho_max else ratio.clamp(max=c_max) * discount)).masked_fill_(invalid, 0)
-    gap = _sum_back(delta, trace)  # v − V
-    return now + gap, delta.addcmul(onward, _next(gap)).masked_fill_(invalid, 0)
+    current_value = value[:-1]
+    delta = (rho * (reward + discount * value[1:] - current_value)).masked_fill_(invalid, 0)
+
+    discounted_rho = rho * discount
+    discounted_c = discounted_rho if c_max is rho_max else ratio.clamp(max=c_max) * discount
+    trace = (lam * discounted_c).masked_fill_(invalid, 0)
+    correction = _discounted_sum(delta, trace)  # v − V
+
+    target = current_value + correction
+    advantage = delta.addcmul(discounted_rho, _next_rows(correction)).masked_fill_(invalid, 0)
+    return target, advantage
 
 
-def _sum_back(term: Tensor, decay: Tensor) -> Tensor:
+def _discounted_sum(term: Tensor, decay: Tensor) -> Tensor:
     """Solve x[t] = term[t] + decay[t] × x[t+1], with x[T] = 0.
 
-    It is summed as a table of every pair of steps, which takes a dozen operations where a loop takes one a step.
+    It is summed as a table of every pair of steps. That takes a dozen operations, where a loop takes one for each step.
     """
-    if (steps := len(term)) > _LONGEST_TABLE:
+    steps = len(term)
+    if steps > _LONGEST_TABLE:
         half = steps // 2
-        later, earlier = _sum_back(term[half:], decay[half:]), term[:half].clone()
-        earlier[-1] += decay[half - 1] * later[0]
-        return torch.cat([_sum_back(earlier, decay[:half]), later])
+        later = _discounted_sum(term[half:], decay[half:])
+        earlier_terms = term[:half].clone()
+        earlier_terms[-1] += decay[half - 1] * later[0]
+        return torch.cat([_discounted_sum(earlier_terms, decay[:half]), later])
+
+    batch_axes = (1,) * (term.ndim - 1)
     row = torch.arange(steps, device=term.device)
-    past = row.view(-1, *[1] * term.ndim) > row.view(-1, *[1] * (term.ndim - 1))  # [t, s, 1]
-    reach = decay.masked_fill(past, 1).cumprod(1)  # [t, s, B]; decay[t] × … × decay[s]
-    return term + (reach * _next(term)).masked_fill_(past, 0).sum(1)
+    is_past = row.view(-1, 1, *batch_axes) > row.view(-1, *batch_axes)  # [t, s, 1]; whether s is before t
+    products = decay.masked_fill(is_past, 1).cumprod(1)  # [t, s, B]; decay[t] × … × decay[s]
+    return term + (products * _next_rows(term)).masked_fill_(is_past, 0).sum(1)
 
 
-def _next(rows: Tensor) -> Tensor:
+def _next_rows(rows: Tensor) -> Tensor:
     """Move each row up by one, and end with zeros."""
-    return functional.pad(rows, (0, 0) * (rows.ndim - 1) + (-1, 1))
+    no_padding = (0, 0) * (rows.ndim - 1)
+    return functional.pad(rows, (*no_padding, -1, 1))
 
 
 def lambda_return(value: Tensor, reward: Tensor, discount: Tensor, valid: Tensor, lam: float) -> Tensor:
-    """Return targets that blend one-step bootstraps (λ = 0) with sampled returns (λ = 1): V-trace on its own policy."""
-    return vtrace(torch.zeros_like(reward), reward, discount, value, valid, lam)[0]
+    """Return targets that blend one-step bootstraps (λ = 0) with sampled returns (λ = 1). This is on-policy V-trace."""
+    target, _ = vtrace(torch.zeros_like(reward), reward, discount, value, valid, lam)
+    return target
 
 
 def clip_reward(reward: Tensor, mode: RewardClip) -> Tensor:

@@ -9,69 +9,75 @@ from torch import nn
 
 from impala.errors import RunError
 from impala.learner.data.buffer import MinibatchIndex, UnrollBuffer
-from impala.learner.step import StepMetrics
+from impala.learner.metric_sums import StepMetrics
 from impala.learner.timing import StageTimer
 
-Train = Callable[[UnrollBuffer, MinibatchIndex], StepMetrics]
+TrainStep = Callable[[UnrollBuffer, MinibatchIndex], StepMetrics]
+"""Gathers a minibatch from the buffer, and takes a gradient step on it."""
+
+# A graph serves one buffer and one shape. A batch that does not divide evenly has minibatches of two shapes.
+_GraphKey = tuple[UnrollBuffer, tuple[int, int]]
 
 _WARM_UP_STEPS = 3  # cuDNN and cuBLAS choose kernels and allocate on their first calls, which cannot be captured.
 
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    picks: MinibatchIndex
-    metrics: StepMetrics
+    index: MinibatchIndex  # The graph's input.
+    metrics: StepMetrics  # The graph's output.
 
 
-class Graphed:
-    """Stands in for `train`. The figures that it returns hold until its next call."""
+class GraphedStep:
+    """Captures `train` and then replays it. The metrics that it returns are valid only until its next call."""
 
-    def __init__(self, train: Train, nets: nn.Module, timer: StageTimer) -> None:
+    def __init__(self, train: TrainStep, nets: nn.Module, timer: StageTimer) -> None:
         self._train = train
         self._nets = nets
         self._timer = timer
         self._stream = torch.cuda.Stream()
-        # By store and shape. A batch that does not divide evenly has minibatches of two shapes.
-        self._calls: Counter[tuple[UnrollBuffer, tuple[int, int]]] = Counter()
-        self._captures: dict[tuple[UnrollBuffer, tuple[int, int]], _Capture] = {}
+        self._calls: Counter[_GraphKey] = Counter()
+        self._captures: dict[_GraphKey, _Capture] = {}
 
-    def __call__(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
-        key = buffer, picks.shape
+    def __call__(self, buffer: UnrollBuffer, index: MinibatchIndex) -> StepMetrics:
+        key = (buffer, index.shape)
         if key not in self._captures:
             self._calls[key] += 1
             if self._calls[key] <= _WARM_UP_STEPS:
-                return self._warm_up(buffer, picks)
-            self._captures[key] = self._capture(buffer, picks._replace(places=picks.places.clone()))
-        graph, static, metrics = self._captures[key]
-        static.places.copy_(picks.places)
+                return self._warm_up(buffer, index)
+            self._captures[key] = self._capture(buffer, index._replace(places=index.places.clone()))
+        capture = self._captures[key]
+        capture.index.places.copy_(index.places)
         with self._timer.timing("step"):
-            graph.replay()
-        return metrics
+            capture.graph.replay()
+        return capture.metrics
 
-    def _warm_up(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
-        """A real step, on the stream that will be captured."""
+    def _warm_up(self, buffer: UnrollBuffer, index: MinibatchIndex) -> StepMetrics:
+        """Take a real step, on the stream that will be captured."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            metrics = self._in_place(buffer, picks)
+            metrics = self._train_in_place(buffer, index)
         torch.cuda.current_stream().wait_stream(self._stream)
         return metrics
 
-    def _capture(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> _Capture:
+    def _capture(self, buffer: UnrollBuffer, index: MinibatchIndex) -> _Capture:
         graph = torch.cuda.CUDAGraph()
         try:
             # Other threads go on copying unrolls meanwhile, which the default mode would take for an error.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                metrics = self._in_place(buffer, picks)
+                metrics = self._train_in_place(buffer, index)
         except RuntimeError as error:
             raise RunError(f"this step cannot be a CUDA graph; use --optim.cuda-graph false\n{error}") from error
-        return _Capture(graph, picks, metrics)
+        return _Capture(graph, index, metrics)
 
-    def _in_place(self, buffer: UnrollBuffer, picks: MinibatchIndex) -> StepMetrics:
-        """Step, and move any buffer that was replaced back to its old memory, which is where a replay reads it."""
-        modules = self._nets.modules()
-        buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
-        metrics = self._train(buffer, picks)
-        for module, name, old in buffers:
-            if (new := getattr(module, name)) is not old:
+    def _train_in_place(self, buffer: UnrollBuffer, index: MinibatchIndex) -> StepMetrics:
+        """Take a step. If a user's loss replaces a module's buffer, move it back to the memory that a replay reads."""
+        before = []
+        for module in self._nets.modules():
+            for name, tensor in module.named_buffers(recurse=False):
+                before.append((module, name, tensor))
+        metrics = self._train(buffer, index)
+        for module, name, old in before:
+            new = getattr(module, name)
+            if new is not old:
                 setattr(module, name, old.copy_(new.detach()))
         return metrics

@@ -1,9 +1,11 @@
-"""One gradient step. Its shapes are fixed, it reads nothing back, and what changes between steps is in tensors."""
+"""One gradient step on a minibatch.
 
-from collections import defaultdict
-from collections.abc import Container
-from functools import reduce
-from typing import NamedTuple
+So that it can be a CUDA graph, its shapes are fixed, it reads nothing back from the device, and whatever changes
+between steps is kept in tensors.
+"""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,106 +15,139 @@ from impala.algorithms.curiosity import Curiosity
 from impala.algorithms.vtrace import clip_reward
 from impala.config.schema import Config
 from impala.errors import UsageError
-from impala.nets.agent import Torsos
+from impala.learner.gradients import FlatGradients
+from impala.learner.interface import Roles
+from impala.learner.metric_sums import SQUARES, StepMetrics
+from impala.learner.roles import agents_in, bounded_weights, hidden_matrices, trained_parameters
 from impala.nets.all_reduce import AllReduce
-from impala.optim.action_preconditioner import Joystick
-from impala.optim.optimizers import make_optimizer
+from impala.optim.action_preconditioner import ActionPreconditioner
+from impala.optim.registry import make_optimizer
 from impala.stats import metric_name
 from impala.unroll import Transitions, Unroll
 
-SPREADS = {"value_target": "value_target²", "value_error": "value_error²"}  # For the explained variance.
-
-
-class StepMetrics(NamedTuple):
-    names: tuple[str, ...]
-    values: Tensor  # One for each name, and then the gradient's norm for each net.
-
 
 class GradientStep:
-    def __init__(self, algorithm: Algorithm, config: Config, device: torch.device, saved: Container[str]) -> None:
-        """`saved` names the tensors of the checkpoint that will be restored, if any."""
-        self.all_reduce = AllReduce()
-        self.lr = torch.zeros((), device=device)
+    """Computes the loss, backpropagates it, clips the gradient and steps the optimiser.
+
+    `nets` holds every module that training changes. If `stored_roles` are given, Muon steps the matrices that they
+    name, so that a resumed run's optimiser state fits.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        config: Config,
+        device: torch.device,
+        all_reduce: AllReduce,
+        stored_roles: Roles | None = None,
+    ) -> None:
+        agent = algorithm.agent
         self._algorithm = algorithm.to(device)
-        self._curiosity = Curiosity(algorithm.agent, config.icm).to(device) if config.curiosity == "icm" else None
+        self._agents = agents_in(algorithm)
         self._optim = config.optim
-        self.nets = nn.ModuleDict({"algorithm": algorithm} | ({"icm": self._curiosity} if self._curiosity else {}))
-        trained = {name: parameter for name, parameter in self.nets.named_parameters() if parameter.requires_grad}
-        # Muon takes the torsos' matrices, and a resumed run keeps whichever it had.
-        in_torsos = {p for m in self.nets.modules() if isinstance(m, Torsos) for p in m.parameters() if p.ndim > 1}
-        hidden = [n for n, p in trained.items() if (f"optimizer.momentum.{n}" in saved if saved else p in in_torsos)]
-        stepped, self._joystick = dict[str, Tensor](trained), None
-        if config.optim.joystick and (actions := algorithm.agent.spec.joystick):
-            head = {name: p for name, p in stepped.items() if name.startswith("algorithm.agent.policy.linear.")}
-            self._joystick = Joystick(actions, head, device)
-            stepped |= self._joystick.stand_ins
-        self.optimizer = make_optimizer(config.optim, stepped, hidden, algorithm.agent.dtype)
-        # Clipped apart, so that curiosity's large gradient does not shrink the agent's.
-        self._gradients = [_joined_gradients(net) for net in self.nets.values()]
-        self._own_gradients = {parameter: parameter.grad for parameter in trained.values()}
+        self._all_reduce = all_reduce
+        self._lr = torch.zeros((), device=device)
+
+        self.nets = nn.ModuleDict({"algorithm": algorithm})
+        self._curiosity = None
+        if config.curiosity == "icm":
+            self._curiosity = Curiosity(agent, config.icm).to(device)
+            self.nets["icm"] = self._curiosity
+        # Each network is clipped by itself, so that curiosity's large gradient does not shrink the agent's.
+        self._gradients = [FlatGradients(net, all_reduce) for net in self.nets.values()]
+        if config.model.compile:
+            self._compile_torsos()
+
+        self.roles = Roles(
+            muon=stored_roles.muon if stored_roles else hidden_matrices(self.nets),
+            bounded=bounded_weights(self.nets),
+            epsilon_greedy=algorithm.epsilon_greedy,
+        )
+        parameters = trained_parameters(self.nets)
+        self._preconditioner = None
+        if config.optim.joystick and agent.spec.joystick:
+            head = trained_parameters(self.nets, among=agent.policy_parameters())
+            self._preconditioner = ActionPreconditioner(agent.spec.joystick, head, device)
+            parameters |= self._preconditioner.proxies
+        self.optimizer = make_optimizer(config.optim, parameters, self.roles.muon, agent.dtype)
 
     def __call__(self, minibatch: Unroll) -> StepMetrics:
-        transitions = self.transitions(minibatch)
-        losses, metrics = self.loss(minibatch, transitions)
-        metrics = {"loss": losses} | {metric_name(name): value for name, value in metrics.items()}
-        if wrong := [
-            name for name, value in metrics.items() if getattr(value, "shape", None) != transitions.valid.shape
-        ]:
-            raise UsageError(f"the algorithm's {wrong[0]!r} should be a tensor with a value for each step, [T, B]")
-        if metrics.keys() >= SPREADS.keys():
-            metrics |= {square: metrics[name].square() for name, square in SPREADS.items()}
-        shares = transitions.valid / self.all_reduce.sum(transitions.valid.sum()).clamp_(min=1)
+        valid = minibatch.valid
+        shares = valid / self._all_reduce.sum(valid.sum()).clamp_(min=1)  # Each step's share in a mean.
+        with self._learning_from(minibatch):
+            losses, loss_metrics = self.loss(minibatch)
+            metrics = _checked_metrics(losses, loss_metrics, valid.shape)
+            for gradients in self._gradients:
+                gradients.zero()
+            losses.backward(shares if self._optim.reduction == "mean" else valid.float())
 
-        for parameter, gradient in self._own_gradients.items():
-            parameter.grad = gradient  # A user's `zero_grad` would have taken it away.
-        torch._foreach_zero_([gradient for of_net in self._gradients for gradient in of_net])
-        losses.backward(shares if self._optim.reduction == "mean" else transitions.valid.float())
         with torch.no_grad():
-            norms = [self._clip([self.all_reduce.sum(part) for part in of_net]) for of_net in self._gradients]
-            self._algorithm.agent.keep_outputs()
-            if self._joystick:
-                self._joystick.lend_gradients()
-            self.optimizer.step(self.lr)
-            if self._joystick:
-                self._joystick.collect_steps()
-            means = torch.stack(list(metrics.values())).masked_fill_(minibatch.first[1:], 0).mul_(shares).sum((1, 2))
-            return StepMetrics(tuple(metrics), torch.cat([self.all_reduce.sum(means), *norms]))
+            norms = [gradients.reduce_and_clip(self._optim.max_grad_norm) for gradients in self._gradients]
+            self._step_optimizer()
+            # Invalid steps are overwritten, because their values may be NaN, which a share of zero would not remove.
+            values = torch.stack(list(metrics.values())).masked_fill_(minibatch.first[1:], 0)
+            means = self._all_reduce.sum(values.mul_(shares).sum((1, 2)))
+            return StepMetrics(tuple(metrics), torch.cat([means, *norms]))
 
-    def allow_for_lag(self, staleness: float) -> None:
-        self._algorithm.allow_for_lag(staleness)
-        if self._joystick:
-            self._joystick.allow_for_lag(staleness)
+    def begin_batch(self, frames: int, lr: float, staleness: float) -> None:
+        """Set what holds for all the steps on one batch."""
+        self._lr.fill_(lr)
+        if self._optim.follow_lag:
+            self._algorithm.allow_for_lag(staleness)
+            if self._preconditioner:
+                self._preconditioner.allow_for_lag(staleness)
+        self._algorithm.begin_batch(frames)
 
-    def transitions(self, unroll: Unroll) -> Transitions:
-        settings = self._algorithm.settings
-        transitions = unroll.transitions(settings.discount)
-        if settings.reward_ends_return:
-            transitions = transitions._replace(discount=transitions.discount * (transitions.reward == 0))
-        return transitions._replace(reward=clip_reward(transitions.reward, settings.reward_clip))
-
-    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
+    def loss(self, minibatch: Unroll) -> Loss:
+        """Return the algorithm's loss, together with curiosity's if that is on."""
+        transitions = self.transitions(minibatch)
         if self._curiosity is None:
-            return self._algorithm.loss(unroll, transitions)
-        reward, (own_loss, own_metrics) = self._curiosity(self._algorithm.agent, unroll, transitions)
-        loss, metrics = self._algorithm.loss(unroll, transitions._replace(reward=reward))
-        return loss + own_loss, metrics | own_metrics
+            return self._algorithm.loss(minibatch, transitions)
+        policy = self._algorithm.agent.policy
+        reward, (curiosity_loss, curiosity_metrics) = self._curiosity(policy, minibatch, transitions)
+        loss, metrics = self._algorithm.loss(minibatch, transitions._replace(reward=reward))
+        return loss + curiosity_loss, metrics | curiosity_metrics
 
-    def _clip(self, gradients: list[Tensor]) -> Tensor:
-        norm: Tensor = reduce(torch.hypot, [torch.linalg.vector_norm(part, dim=0, keepdim=True) for part in gradients])
-        excess = (norm / self._optim.max_grad_norm).clamp_(min=1)
-        for gradient in gradients:
-            gradient.div_(excess).nan_to_num_()  # So that the weights stay finite until the norm is read.
-        return norm
+    def transitions(self, minibatch: Unroll) -> Transitions:
+        """Return the transitions with the rewards and discounts that the loss settings ask for."""
+        settings = self._algorithm.settings
+        transitions = minibatch.transitions(settings.discount)
+        discount = transitions.discount
+        if settings.reward_ends_return:
+            discount = discount * (transitions.reward == 0)
+        reward = clip_reward(transitions.reward, settings.reward_clip)
+        return transitions._replace(reward=reward, discount=discount)
+
+    @contextlib.contextmanager
+    def _learning_from(self, minibatch: Unroll) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for agent in self._agents:
+                stack.enter_context(agent.learning_from(minibatch))
+            yield
+
+    def _step_optimizer(self) -> None:
+        if self._preconditioner:
+            self._preconditioner.before_step()
+        self.optimizer.step(self._lr)
+        if self._preconditioner:
+            self._preconditioner.after_step()
+
+    def _compile_torsos(self) -> None:
+        for encoder in self._algorithm.agent.encoders():
+            encoder.compile_torsos()
+        if self._curiosity is not None:
+            self._curiosity.encoders.compile_torsos()
 
 
-def _joined_gradients(net: nn.Module) -> list[Tensor]:
-    """Give the parameters gradients that lie end to end, a tensor for each type, so that one operation serves all."""
-    by_type = defaultdict(list)
-    for parameter in net.parameters():
-        if parameter.requires_grad:
-            by_type[parameter.dtype].append(parameter)
-    joined = [group[0].new_zeros(sum(p.numel() for p in group)) for group in by_type.values()]
-    for group, gradients in zip(by_type.values(), joined, strict=True):
-        for parameter, part in zip(group, gradients.split([p.numel() for p in group]), strict=True):
-            parameter.grad = part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-    return joined
+def _checked_metrics(losses: Tensor, loss_metrics: dict[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
+    """Return all that a step logs, by the names that it is logged under. A user's loss may have got a shape wrong."""
+    metrics = {"loss": losses}
+    for name, value in loss_metrics.items():
+        metrics[metric_name(name)] = value
+    for name, value in metrics.items():
+        if getattr(value, "shape", None) != shape:
+            raise UsageError(f"the algorithm's {name!r} should be a tensor with a value for each step, [T, B]")
+    if metrics.keys() >= SQUARES.keys():
+        for name, square in SQUARES.items():
+            metrics[square] = metrics[name].square()
+    return metrics

@@ -1,4 +1,4 @@
-"""Where the learner's time goes."""
+"""Measures where the learner's time goes."""
 
 import contextlib
 import threading
@@ -10,11 +10,12 @@ Stage = Literal["wait", "decode", "copy", "gather", "step", "publish"]
 
 
 class StageTimer:
-    """Adds up the time of every thread, so the shares of stages that overlap come to more than 1."""
+    """Adds up the seconds of every thread, so the shares of stages that overlap can come to more than 1."""
 
     def __init__(self) -> None:
         self.totals = dict.fromkeys(get_args(Stage), 0.0)
-        self._drained = dict(self.totals), time.monotonic()
+        self._drained_totals = dict(self.totals)
+        self._drained_at = time.monotonic()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -28,5 +29,10 @@ class StageTimer:
 
     def drain(self) -> dict[str, float]:
         """Return each stage's share of the time since the last call."""
-        (before, since), self._drained = self._drained, (totals := dict(self.totals), now := time.monotonic())
-        return {f"time/{stage}": (spent - before[stage]) / max(now - since, 1e-9) for stage, spent in totals.items()}
+        totals = dict(self.totals)
+        now = time.monotonic()
+        elapsed = max(now - self._drained_at, 1e-9)
+        shares = {f"time/{stage}": (total - self._drained_totals[stage]) / elapsed for stage, total in totals.items()}
+        self._drained_totals = totals
+        self._drained_at = now
+        return shares

@@ -1,1 +1,1 @@
-"""The agent, and the parts that it is made of."""
+"""The agent's network and the parts that it is made of."""

@@ -1,24 +1,24 @@
-"""The agent: inputs, torsos, a core and heads. Actors and the learner build the same one."""
+"""The agent: an encoder, an optional recurrent core, and heads. The actors and the learner build the same one."""
 
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from impala.config.schema import ModelConfig
+from impala.errors import UsageError
+from impala.nets.all_reduce import AllReduce
 from impala.nets.center import Center
 from impala.nets.cores import LSTM
-from impala.nets.delta_conv.acting import StepByStep
-from impala.nets.delta_conv.training import OverTime
-from impala.nets.encoders import PLAIN_TORSOS, ImageTorso, make_torso, output_size
-from impala.nets.heads import EpsilonGreedy, make_policy
-from impala.nets.normalizers import Normalizer, OneHot
-from impala.nets.popart import TaskValues, Value
-from impala.spec import ILLEGAL, MASK, TASK, EnvSpec
+from impala.nets.encoders import Encoder, concatenate, make_encoder
+from impala.nets.heads import EpsilonGreedy, PolicyHead, make_policy
+from impala.nets.normalizers import Inputs
+from impala.nets.popart import ValueHead
+from impala.spec import ILLEGAL, MASK, EnvSpec
 from impala.system import machine
 from impala.unroll import Unroll
-
-Shortcut = TypeVar("Shortcut", OverTime, StepByStep)
 
 
 class Output(NamedTuple):
@@ -27,61 +27,46 @@ class Output(NamedTuple):
     state: Tensor  # [B, S]; after the last row
 
 
-class Torsos(nn.ModuleList):
-    """One for each input."""
-
-
 class Agent(nn.Module):
-    def __init__(self, spec: EnvSpec, config: ModelConfig, device: torch.device, epsilon_greedy: bool = False) -> None:
+    """Maps observations to a policy and a value. `build_agent` makes one.
+
+    `initial_state` starts an episode, `act` takes one step, and calling the agent evaluates a whole unroll.
+
+    The heads read the encoder's features as well as the core's output, so that an LSTM does not slow the learning of
+    what needs no memory.
+    """
+
+    def __init__(
+        self,
+        *,
+        spec: EnvSpec,
+        dtype: torch.dtype,
+        inputs: Inputs,
+        encoder: Encoder,
+        center: Center | None,
+        value_encoder: Encoder | None,
+        value_center: Center | None,
+        core: LSTM | None,
+        policy: PolicyHead,
+        value: ValueHead,
+    ) -> None:
         super().__init__()
         self.spec = spec
-        self._inputs = [
-            OneHot(item) if item.kind == "discrete" else Normalizer(item, config.normalize_input)
-            for item in spec.inputs.values()
-        ]
-        self.inputs = nn.ModuleList(self._inputs)
-        self.input_shapes = [item.shape for item in self._inputs]
-        self.torsos = self._make_torsos(config)
-        self.value_torsos = self._make_torsos(config) if config.separate_value else None
-        features = sum(map(output_size, self.torsos, self.input_shapes))
-        center = Center if config.center_features else nn.Identity
-        self.center = center(features)
-        self.value_center = center(features) if config.separate_value else nn.Identity()
-        memory = config.core_size if config.core == "lstm" else 0
-        # The heads see the torso as well as the core, so that an LSTM does not slow the learning of what needs none.
-        self.policy = make_policy(features + memory, spec, epsilon_greedy, config.initial_std)
-        kind = config.scale_value, config.center_features, epsilon_greedy
-        is_one = spec.tasks == 1
-        self.value = Value(features + memory, *kind) if is_one else TaskValues(features + memory, spec.tasks, *kind)
-        self.core = LSTM(features + self.policy.code_size + 1, memory) if memory else None
-        self.state_size = self.core.state_size if self.core else 0
+        self.dtype = dtype  # What the torsos compute in.
+        self.state_size = core.state_size if core else 0
+        # Checkpoints name tensors after these attributes. Their order is that of the sum in the gradient's norm.
+        self.inputs = inputs
+        self.torsos = encoder
+        self.value_torsos = value_encoder  # If the value does not share the policy's encoder.
+        self.center = center
+        self.value_center = value_center
+        self.policy = policy
+        self.value = value
+        self.core = core
 
-        self.dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
-        has_volumes = any(tensor.ndim == 5 for tensor in self.state_dict().values())  # Which have no such format.
-        form = torch.preserve_format if has_volumes else torch.channels_last
-        self.to(device, memory_format=form)  # type: ignore[call-overload]
-
-        self._skips = config.skip_unchanged and config.torso in PLAIN_TORSOS
-        self._plainly = _plainly
-        self._over_time = self._shortcuts(OverTime)
-        self._step_by_step: dict[nn.Module, StepByStep] = {}
-
-    def forward(self, unroll: Unroll) -> Output:
-        """Evaluate every row of a restacked unroll, starting from its recurrent state."""
-        features = value_features = self.center(self.encode(self.torsos, unroll))
-        if self.value_torsos is not None:
-            value_features = self.value_center(self.encode(self.value_torsos, unroll))
-        memory, state = self._remember(features, unroll)
-        if isinstance(self.value, TaskValues):
-            self.value.select(unroll.observation[TASK][0], unroll.valid)
-        logits, value = self._logits([features, *memory], unroll), self.value(_join([value_features, *memory]))
-        return Output(logits, value.view(unroll.first.shape), state)
-
-    def policy_logits(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
-        """Return the logits and the state after them, with no value computed."""
-        features = self.center(self.encode(self.torsos, unroll))
-        memory, state = self._remember(features, unroll)
-        return self._logits([features, *memory], unroll), state
+    def initial_state(self, width: int) -> Tensor:  # [B, S]
+        """Return the recurrent state that an episode starts with."""
+        return self.value.scales.new_zeros(width, self.state_size)
 
     def act(self, row: Unroll, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Return the action, the behaviour logits and the next state for an unroll of one row."""
@@ -89,87 +74,167 @@ class Agent(nn.Module):
         logits = self.policy.behaviour(logits, generator)
         return self.policy.sample(logits, generator), logits, state
 
-    def observe(self, unroll: Unroll) -> None:
-        """Update the running statistics of the inputs."""
-        for key, item in zip(self.spec.inputs, self._inputs, strict=True):
-            item.update(unroll.observation[key].flatten(0, 1))
+    def forward(self, unroll: Unroll) -> Output:
+        """Evaluate every row of a restacked unroll, starting from its recurrent state."""
+        features = _encode(self.torsos, self.center, unroll)
+        value_features = features
+        if self.value_torsos is not None:
+            value_features = _encode(self.value_torsos, self.value_center, unroll)
+        memory, state = self._run_core(features, unroll)
+        logits = self._masked_logits(concatenate([features, *memory]), unroll)
+        value = self.value(concatenate([value_features, *memory]), unroll)
+        return Output(logits, value, state)
 
-    def keep_outputs(self) -> None:
-        """Complete a change of the value's scale, which a Q agent's logits are in units of too."""
-        self.value.keep_outputs(*[self.policy.linear] if isinstance(self.policy, EpsilonGreedy) else ())
+    def policy_logits(self, unroll: Unroll) -> tuple[Tensor, Tensor]:
+        """Return the logits and the state after them, without computing the value."""
+        features = _encode(self.torsos, self.center, unroll)
+        memory, state = self._run_core(features, unroll)
+        return self._masked_logits(concatenate([features, *memory]), unroll), state
+
+    def action_values(self, unroll: Unroll) -> Tensor:  # [T+1, B, A]
+        """Return a Q agent's values, in the duelling form (Wang et al. 2016): the value plus the centred logits."""
+        logits, value, _ = self(unroll)
+        if self.spec.masked:
+            legal = logits > ILLEGAL
+            mean = (logits * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
+        else:
+            mean = logits.mean(-1, keepdim=True)
+        q: Tensor = value.unsqueeze(-1) + self.value.scale_for(unroll).unsqueeze(-1) * (logits - mean)
+        return q
 
     def for_acting(self) -> Self:
-        """Give up training, and keep weights as they are computed with, rather than cast them at every step."""
-        self._step_by_step = self._shortcuts(StepByStep)
-        self.register_load_state_dict_post_hook(Agent._forget)  # type: ignore[no-untyped-call]
-        for module in self.torsos.modules():
-            if isinstance(module, nn.Conv2d | nn.Linear):
-                module.to(self.dtype)
+        """Give up training, in exchange for faster steps."""
+        self.torsos.prepare_for_acting()
         return self.requires_grad_(False).eval()
 
-    def compile_torsos(self) -> None:
-        """Have torch.compile fuse each torso with its normaliser, on their first use."""
-        self._plainly = torch.compile(_plainly)
+    def learning_from(self, minibatch: Unroll) -> AbstractContextManager[None]:
+        """Enclose a loss and its backward pass. See `ValueHead.learning_from`."""
+        # A Q agent's logits are in units of the value's scale too.
+        scaled_layers = [self.policy] if isinstance(self.policy, EpsilonGreedy) else []
+        return self.value.learning_from(minibatch, scaled_layers)
 
-    def encode(self, torsos: nn.ModuleList, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
-        """Give each input to its torso."""
-        inputs = zip(torsos, self._inputs, (unroll.observation[key] for key in self.spec.inputs), strict=True)
-        return _join([self._encode_one(*parts) for parts in inputs])
+    def encoders(self) -> list[Encoder]:
+        if self.value_torsos is None:
+            return [self.torsos]
+        return [self.torsos, self.value_torsos]
 
-    def _logits(self, features: list[Tensor], unroll: Unroll) -> Tensor:
-        logits: Tensor = self.policy(_join(features)).view(*unroll.first.shape, -1)
-        return logits.where(unroll.observation[MASK], ILLEGAL) if self.spec.masked else logits
+    def hidden_matrices(self) -> set[Tensor]:
+        """Return the weights of the hidden layers, which are the ones that suit Muon."""
+        return {parameter for encoder in self.encoders() for parameter in encoder.parameters() if parameter.ndim > 1}
 
-    def _encode_one(self, torso: nn.Module, prepare: nn.Module, x: Tensor) -> Tensor:  # [T+1, B, ...]
-        may_skip, features = x.is_cpu and not torch.compiler.is_compiling(), None
-        if may_skip and len(x) == 1 and torso in self._step_by_step:
-            features = self._step_by_step[torso](x)
-        if features is not None:
-            return features
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            if may_skip and len(x) > 1 and torso in self._over_time:
-                features = self._over_time[torso](x)
-            if features is None:
-                features = self._plainly(torso, prepare, x.flatten(0, 1), self.dtype)
-        return features.flatten(1).float()
+    def policy_parameters(self) -> set[Tensor]:
+        """Return the policy head's parameters. With one discrete action, each has a row for each option."""
+        return set(self.policy.parameters())
 
-    def _shortcuts(self, kind: type[Shortcut]) -> dict[nn.Module, Shortcut]:
-        return {
-            torso: kind(prepare, torso)
-            for torsos in (self.torsos, self.value_torsos or nn.ModuleList())
-            for torso, prepare, item in zip(torsos, self._inputs, self.spec.inputs.values(), strict=False)
-            if self._skips and item.stacked and isinstance(torso, ImageTorso) and isinstance(prepare, Normalizer)
-        }
+    def unbounded_parameters(self) -> set[Tensor]:
+        """Return the parameters that are in the units of the reward, and so may be large in a healthy run."""
+        return set(self.value.parameters())
 
-    def _forget(self, _: object) -> None:
-        for shortcut in self._step_by_step.values():
-            shortcut.forget()
+    @torch.no_grad()
+    def copy_from(self, source: "Agent", *, policy: bool, value: bool) -> None:
+        """Take over another agent's normalisers and encoders, and those of its heads that are asked for.
 
-    def _remember(self, features: Tensor, unroll: Unroll) -> tuple[list[Tensor], Tensor]:
+        The core goes with the policy, because it reads the previous action.
+        """
+        pairs: list[tuple[nn.Module | None, nn.Module | None]] = [
+            (self.inputs, source.inputs),
+            (self.torsos, source.torsos),
+            (self.value_torsos, source.value_torsos),
+            (self.center, source.center),
+            (self.value_center, source.value_center),
+        ]
+        if value:
+            pairs.append((self.value, source.value))
+        if policy:
+            pairs.append((self.core, source.core))
+            # Only the parameters, because a Q agent's ε belongs to its run and a new run explores anew.
+            for parameter, other in zip(self.policy.parameters(), source.policy.parameters(), strict=True):
+                parameter.copy_(other)
+        for part, other_part in pairs:
+            if part is not None and other_part is not None:
+                part.load_state_dict(other_part.state_dict())
+
+    def _masked_logits(self, features: Tensor, unroll: Unroll) -> Tensor:
+        logits: Tensor = self.policy(features).view(*unroll.first.shape, -1)
+        if self.spec.masked:
+            return logits.where(unroll.observation[MASK], ILLEGAL)
+        return logits
+
+    def _run_core(self, features: Tensor, unroll: Unroll) -> tuple[list[Tensor], Tensor]:
+        """Return the core's output in a list, which is empty if there is no core, and the state after it."""
         if self.core is None:
             return [], unroll.state
-        action = self.policy.code(torch.cat([unroll.previous_action[None], unroll.action[:-1]]))
-        before = torch.cat([action, unroll.reward.clamp(-1, 1).unsqueeze(-1)], -1) * ~unroll.first.unsqueeze(-1)
-        inputs = torch.cat([features.unflatten(0, unroll.first.shape), before], -1)
+        previous_action = self.policy.code(torch.cat([unroll.previous_action[None], unroll.action[:-1]]))
+        previous_reward = unroll.reward.clamp(-1, 1).unsqueeze(-1)
+        previous_step = torch.cat([previous_action, previous_reward], -1) * ~unroll.first.unsqueeze(-1)
+        inputs = torch.cat([features.unflatten(0, unroll.first.shape), previous_step], -1)
         memory, state = self.core(inputs, unroll.first, unroll.state)
         return [memory.flatten(0, 1)], state
 
-    def _make_torsos(self, config: ModelConfig) -> Torsos:
-        """The chosen torso takes the images, or everything if there are none."""
-        names = [
-            config.torso if item.kind == "image" or not self.spec.has_images else "mlp"
-            for item in self.spec.inputs.values()
-        ]
-        return Torsos(make_torso(n, shape, config) for n, shape in zip(names, self.input_shapes, strict=True))
+
+def build_agent(
+    spec: EnvSpec,
+    config: ModelConfig,
+    device: torch.device,
+    epsilon_greedy: bool = False,
+    all_reduce: AllReduce | None = None,
+) -> Agent:
+    """Build an agent with new weights. Its running statistics are shared with other learners through `all_reduce`."""
+    all_reduce = all_reduce or AllReduce()
+    dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
+
+    inputs = Inputs(spec.inputs, config.normalize_input, all_reduce)
+    encoder = make_encoder(inputs, config, dtype)
+    value_encoder = make_encoder(inputs, config, dtype) if config.separate_value else None
+    center = Center(encoder.size, all_reduce) if config.center_features else None
+    value_center = Center(encoder.size, all_reduce) if config.center_features and config.separate_value else None
+
+    memory_size = config.core_size if config.core == "lstm" else 0
+    policy = make_policy(encoder.size + memory_size, spec, epsilon_greedy, config.initial_std)
+    value = ValueHead(
+        encoder.size + memory_size,
+        spec.tasks,
+        all_reduce,
+        adaptive=config.scale_value,
+        centred=config.center_features,
+        around_zero=epsilon_greedy,
+    )
+    # The core also reads the previous action and reward.
+    core = LSTM(encoder.size + policy.code_size + 1, memory_size) if memory_size else None
+
+    agent = Agent(
+        spec=spec,
+        dtype=dtype,
+        inputs=inputs,
+        encoder=encoder,
+        center=center,
+        value_encoder=value_encoder,
+        value_center=value_center,
+        core=core,
+        policy=policy,
+        value=value,
+    )
+    # The kernels of a 3D convolution, which a user's torso may hold, have no channels-last format.
+    has_volumes = any(tensor.ndim == 5 for tensor in agent.state_dict().values())
+    memory_format = torch.preserve_format if has_volumes else torch.channels_last
+    agent.to(device, memory_format=memory_format)  # type: ignore[call-overload]
+    return agent
 
 
-def _plainly(torso: nn.Module, prepare: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
-    features: Tensor = torso(prepare(x, dtype))
+def check_fit(saved: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> None:
+    """Refuse saved tensors that are not the needed ones, as happens after a change to the code of a user's torso."""
+    for name in sorted(saved.keys() | needed.keys()):
+        was = list(saved[name].shape) if name in saved else "absent"
+        now = list(needed[name].shape) if name in needed else "absent"
+        if was != now:
+            raise UsageError(f"the model's code has changed since the checkpoint: {name} was {was} and is now {now}")
+
+
+def _encode(encoder: Encoder, center: Center | None, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
+    features: Tensor = encoder(unroll)
+    if center is not None:
+        features = center(features)
     return features
-
-
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def _has_bf16(device: torch.device) -> bool:

@@ -1,18 +1,24 @@
-"""Where running statistics and gradients meet those of other learners. A learner on its own has this one."""
+"""The interface through which gradients and running statistics are summed over learners."""
+
+from typing import Self
 
 from torch import Tensor
 
 
 class AllReduce:
-    learners = 1  # That have data for this update.
-    has_data = True
+    """The all-reduce of a learner that trains alone. Data parallelism supplies a subclass."""
+
+    learners = 1  # How many learners have data for the current update.
+    has_data = True  # Whether this learner is one of them. If it is not, it adds nothing to the sums.
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Replace `x` with its sum over the learners that have data, and return it."""
         return x
 
     def mean(self, x: Tensor) -> Tensor:
+        """Return the mean of `x` over the learners that have data. It may overwrite `x`."""
         return x
 
-    def moments(self, variance: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-        return variance, mean
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of an agent, such as a target network, belongs to the same group of learners."""
+        return self

@@ -1,33 +1,49 @@
-"""Keeps the features that the heads see centred on zero."""
+"""Keeps the features that the heads read centred on zero."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
 
+_RATE = 0.03  # How far the running mean moves toward each minibatch's mean.
+
 
 class Center(nn.Module):
-    """Batch normalisation of the mean alone, and by its running value, so that actors compute what the learner does.
+    """Subtracts each feature's running mean.
 
-    Rectified features are mostly their mean. Every step on a head then moves its output alike in all states, and the
-    policy wanders: on Pong, that was half of its distance from the actors' policy.
+    This is batch normalisation of the mean alone. It uses the running mean in training too, so that the actors compute
+    what the learner does.
+
+    Rectified features consist mostly of their mean. Without centring, every gradient step on a head therefore moves
+    its output in the same way in all states, and the policy drifts away from the one that the actors play.
     """
 
-    _RATE = 0.03  # For each minibatch.
-
-    all_reduce = AllReduce()
     mean: Tensor
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int, all_reduce: AllReduce) -> None:
         super().__init__()
+        self._all_reduce = all_reduce
         self.register_buffer("mean", torch.zeros(features))
 
     def forward(self, features: Tensor) -> Tensor:  # [N, features]
         if not (self.training and features.requires_grad):
             return features - self.mean
         with torch.no_grad():
-            self.mean.lerp_(self.all_reduce.mean(features.mean(0)), self._RATE)
-        centred = features - self.mean
-        # Or the torso would chase a shift that the running mean takes away again.
-        centred.register_hook(lambda gradient: gradient - self.all_reduce.mean(gradient.mean(0)))
+            self.mean.lerp_(self._all_reduce.mean(features.mean(0)), _RATE)
+        centred: Tensor = _SubtractMean.apply(features, self.mean, self._all_reduce)
         return centred
+
+
+class _SubtractMean(torch.autograd.Function):
+    """Centres the gradient too. Otherwise the encoder keeps learning an offset that the running mean removes."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, mean: Tensor, all_reduce: AllReduce) -> Tensor:
+        context.all_reduce = all_reduce
+        return features - mean
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient - context.all_reduce.mean(gradient.mean(0)), None, None

@@ -7,113 +7,157 @@ from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
 from impala.spec import Input
+from impala.unroll import Unroll
 
-_CACHED_NUMBERS = 2**18
+_CACHED_NUMBERS = 2**18  # About as many floats as stay in a CPU's cache.
+_OUTLIER_DEVIATIONS = 30.0
+
+
+class Inputs(nn.ModuleList):
+    """A normaliser for each input of an observation, or a one-hot code if the input is discrete."""
+
+    def __init__(self, specs: dict[str, Input], adaptive: bool, all_reduce: AllReduce) -> None:
+        parts: list[Normalizer | OneHot] = []
+        for spec in specs.values():
+            parts.append(OneHot(spec) if spec.kind == "discrete" else Normalizer(spec, adaptive, all_reduce))
+        super().__init__(parts)
+        self.specs = specs
+        self.shapes = [part.shape for part in parts]  # As the torsos get them.
+
+    def update(self, unroll: Unroll) -> None:
+        """Add an unroll's observations to the running statistics."""
+        for key, part in zip(self.specs, self, strict=True):
+            if isinstance(part, Normalizer):
+                part.update(unroll.observation[key].flatten(0, 1))
+
+    def limit_count(self, rows: int) -> None:
+        """Let the statistics so far weigh no more than `rows` observations."""
+        for part in self:
+            if isinstance(part, Normalizer):
+                part.limit_count(rows)
 
 
 class Normalizer(nn.Module):
-    """Standardises each element by its mean and variance over the run. Never updated, it scales images to 0–1.
+    """Standardises each element by its mean and variance over the run, and clamps the result to ±LIMIT.
 
-    An image's output is (x − mean) × scale, clamped to ±LIMIT.
+    If it is not `adaptive`, it only scales images to the range from 0 to 1.
     """
 
     LIMIT = 5.0
-    _REACH = 30.0  # Deviations.
 
-    all_reduce = AllReduce()
     count: Tensor
     mean: Tensor
     variance: Tensor
-    scale: Tensor
-    shift: Tensor
+    scale: Tensor  # 1 ÷ the deviation
+    shift: Tensor  # −mean × scale
 
-    def __init__(self, item: Input, adaptive: bool) -> None:
+    def __init__(self, spec: Input, adaptive: bool, all_reduce: AllReduce) -> None:
         super().__init__()
-        self._is_image = item.kind == "image"
+        self._is_image = spec.kind == "image"
         self._adaptive = adaptive
-        self._may_be_new = True
-        self._span = item.span
-        # One grey level squared, so that a pixel which never changed does not amplify noise.
-        self._floor = (item.span / 255) ** 2 if self._is_image else 1e-8
-        self.shape = (item.shape[2], *item.shape[:2]) if self._is_image else item.shape
+        self._all_reduce = all_reduce
+        self._may_be_empty = True  # Known on the host, because reading `count` would wait for the device.
+        self._span = spec.span
+        # An image's floor is one grey level squared, so that a pixel which never changed does not amplify noise.
+        self._variance_floor = (spec.span / 255) ** 2 if self._is_image else 1e-8
+        self.shape = (spec.shape[2], *spec.shape[:2]) if self._is_image else spec.shape
+
         self.register_buffer("count", torch.zeros((), dtype=torch.int64), persistent=adaptive)
-        self.register_buffer("mean", torch.zeros(item.shape), persistent=adaptive)
-        self.register_buffer("variance", torch.full(item.shape, item.span**2), persistent=adaptive)
-        self.register_buffer("scale", torch.empty(item.shape), persistent=False)
-        self.register_buffer("shift", torch.empty(item.shape), persistent=False)
-        self.register_load_state_dict_post_hook(lambda module, _: module._derive_scale())  # type: ignore[no-untyped-call]
+        self.register_buffer("mean", torch.zeros(spec.shape), persistent=adaptive)
+        self.register_buffer("variance", torch.full(spec.shape, spec.span**2), persistent=adaptive)
+        self.register_buffer("scale", torch.empty(spec.shape), persistent=False)
+        self.register_buffer("shift", torch.empty(spec.shape), persistent=False)
+        self.register_load_state_dict_post_hook(Normalizer._after_loading)  # type: ignore[no-untyped-call]
         self._derive_scale()
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
+        is_plain_cpu = x.is_cpu and not torch.compiler.is_compiling()
+        piece_rows = max(1, _CACHED_NUMBERS // self.mean.numel())
+        if x.dtype == torch.uint8 and not (x.is_cpu or torch.compiler.is_compiling()):
+            out = self._standardize_at_once(x, dtype)
+        elif is_plain_cpu and len(x) > piece_rows:
+            # A CPU is faster in pieces that stay in its cache.
+            out = torch.empty_like(x, dtype=dtype)
+            for source, target in zip(x.split(piece_rows), out.split(piece_rows), strict=True):
+                target.copy_(self._standardize(source))
+        else:
+            out = self._standardize(x).to(dtype)
+        return out.permute(0, 3, 1, 2) if self._is_image else out
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:  # [N, *shape]
+        """Add observations to the running mean and variance."""
         if not self._adaptive:
             return
         if x.is_floating_point():
-            x = self._tamed(x)
-        mean = x.mean(0, dtype=torch.float32)
-        variance, mean = self.all_reduce.moments((x - mean).square_().mean(0), mean)
-        self.count += (rows := len(x) * self.all_reduce.learners)
+            x = self._clamp_outliers(x)
+        mean = self._all_reduce.mean(x.mean(0, dtype=torch.float32))
+        variance = self._all_reduce.mean((x - mean).square_().mean(0))
+
+        rows = len(x) * self._all_reduce.learners
+        self.count += rows
         share = rows / self.count
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)
         self._derive_scale()
 
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, *shape]
-        # In fp32, for bf16 arithmetic is slower on a CPU, and there in pieces that stay in the cache.
-        piece = max(1, _CACHED_NUMBERS // self.mean.numel())
-        if x.dtype == torch.uint8 and not (x.is_cpu or torch.compiler.is_compiling()):
-            out = self._standardize_at_once(x, dtype)
-        elif not x.is_cpu or torch.compiler.is_compiling() or len(x) <= piece:
-            out = self._standardize(x).to(dtype)
-        else:
-            out = torch.empty_like(x, dtype=dtype)
-            for source, target in zip(x.split(piece), out.split(piece), strict=True):
-                target.copy_(self._standardize(source))
-        return out.permute(0, 3, 1, 2) if self._is_image else out
+    def limit_count(self, rows: int) -> None:
+        self.count.clamp_(max=rows)
 
-    def _tamed(self, x: Tensor) -> Tensor:
-        """Pull outliers in, or one would flatten its feature for good. A lasting change still comes through."""
-        middle, spread = self.mean, self.variance.sqrt()
-        if self._may_be_new:
-            self._may_be_new, is_new = False, self.count == 0
-            middle = x.median(0).values.where(is_new, middle)
-            spread = (x - middle).abs_().median(0).values.where(is_new, spread)
-        # Of a feature that has hardly varied yet, only its size is known.
-        reach = self._REACH * spread.where(spread.square() > self._floor, middle.abs().clamp_(min=self._span))
+    def _clamp_outliers(self, x: Tensor) -> Tensor:
+        """Pull outliers in, because a single one would flatten its feature for good. A lasting change gets through."""
+        middle = self.mean
+        spread = self.variance.sqrt()
+        if self._may_be_empty:
+            # With no statistics yet, the median and the median deviation stand in for them.
+            self._may_be_empty = False
+            is_empty = self.count == 0
+            middle = x.median(0).values.where(is_empty, middle)
+            spread = (x - middle).abs_().median(0).values.where(is_empty, spread)
+        # Of a feature that has hardly varied yet, only the size is known.
+        size = middle.abs().clamp_(min=self._span)
+        reach = _OUTLIER_DEVIATIONS * spread.where(spread.square() > self._variance_floor, size)
         return x.clamp(middle - reach, middle + reach)
 
     def _standardize(self, x: Tensor) -> Tensor:
+        """Compute in float32, because bfloat16 arithmetic is slower on a CPU."""
         x = x.to(torch.float32, copy=True)
         if not self._adaptive:
             return x.div_(self._span)
         return x.sub_(self.mean).mul_(self.scale).clamp_(-self.LIMIT, self.LIMIT)
 
     def _standardize_at_once(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """A GPU converts as it reads and writes, and so moves a fifth of the bytes. Only bytes are exact enough."""
+        """Let a GPU convert as it reads and writes, which moves a fifth of the bytes.
+
+        This form is exact enough only for inputs that are bytes.
+        """
         out = torch.addcmul(self.shift, x, self.scale, out=torch.empty_like(x, dtype=dtype))
         return out.clamp_(-self.LIMIT, self.LIMIT) if self._adaptive else out
 
+    def _after_loading(self, _: object) -> None:
+        self._derive_scale()
+
     def _derive_scale(self) -> None:
-        """In place, for a CUDA graph goes on reading the memory that it was captured with."""
+        """Work in place, because a CUDA graph goes on reading the memory that it was captured with."""
         if self._adaptive:
-            torch.rsqrt(self.variance + self._floor, out=self.scale)
+            torch.rsqrt(self.variance + self._variance_floor, out=self.scale)
         else:
             self.scale.fill_(1 / self._span)
         torch.mul(self.mean, -self.scale, out=self.shift)
 
 
 class OneHot(nn.Module):
+    """Gives each entry of a discrete input a one-hot code, and lays the codes end to end."""
+
     offsets: Tensor
 
-    def __init__(self, item: Input) -> None:
+    def __init__(self, spec: Input) -> None:
         super().__init__()
-        *offsets, total = itertools.accumulate(item.classes, initial=0)
-        self.shape = (total,)
+        *offsets, total = itertools.accumulate(spec.classes, initial=0)
+        self.shape: tuple[int, ...] = (total,)
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
 
-    def update(self, x: Tensor) -> None:
-        """There is nothing to learn about a one-hot code."""
-
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, entries]
-        return x.new_zeros((x.shape[0], *self.shape), dtype=dtype).scatter_(1, x + self.offsets, 1)
+        codes = x.new_zeros((x.shape[0], *self.shape), dtype=dtype)
+        return codes.scatter_(1, x + self.offsets, 1)

@@ -1,7 +1,11 @@
-"""Torsos: each maps [N, *shape] to [N, features]. Images arrive as [N, C, H, W], channels last in memory."""
+"""Torsos: each maps one input, [N, *shape], to [N, features].
+
+Images arrive as [N, C, H, W], with the channels last in memory.
+"""
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,37 +15,56 @@ from impala.errors import UsageError
 from impala.system.plugins import choose
 
 Shape = tuple[int, ...]
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 def shallow(shape: Shape, config: ModelConfig) -> nn.Module:
-    """The IMPALA paper's small net."""
-    return _image_torso(shape, config, 256, *_conv(shape[0], 16, 8, 4), *_conv(16, 32, 4, 2))
+    """The IMPALA paper's small network."""
+    layers = [
+        *_conv_relu(shape[0], 16, kernel=8, stride=4),
+        *_conv_relu(16, 32, kernel=4, stride=2),
+    ]
+    return _image_torso(shape, config, layers, default_width=256)
 
 
 def nature(shape: Shape, config: ModelConfig) -> nn.Module:
-    """The net of DQN (Mnih et al. 2015)."""
-    return _image_torso(shape, config, 512, *_conv(shape[0], 32, 8, 4), *_conv(32, 64, 4, 2), *_conv(64, 64, 3, 1))
+    """The network of DQN (Mnih et al. 2015)."""
+    layers = [
+        *_conv_relu(shape[0], 32, kernel=8, stride=4),
+        *_conv_relu(32, 64, kernel=4, stride=2),
+        *_conv_relu(64, 64, kernel=3, stride=1),
+    ]
+    return _image_torso(shape, config, layers, default_width=512)
 
 
 def deep(shape: Shape, config: ModelConfig) -> nn.Module:
-    """The IMPALA paper's residual net."""
+    """The IMPALA paper's residual network."""
     layers: list[nn.Module] = []
-    for before, channels in ((shape[0], 16), (16, 32), (32, 32)):
-        layers += [nn.Conv2d(before, channels, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
-        layers += [_Residual(channels), _Residual(channels)]
-    return _image_torso(shape, config, 256, *layers, nn.ReLU())
+    for in_channels, channels in ((shape[0], 16), (16, 32), (32, 32)):
+        layers.append(nn.Conv2d(in_channels, channels, 3, padding=1))
+        layers.append(nn.MaxPool2d(3, 2, padding=1))
+        layers.append(_Residual(channels))
+        layers.append(_Residual(channels))
+    layers.append(nn.ReLU())
+    return _image_torso(shape, config, layers, default_width=256)
 
 
 def small(shape: Shape, config: ModelConfig) -> nn.Module:
-    """The net of the curiosity paper (Pathak et al. 2017): 288 features from a 42×42 image."""
-    layers = [(orthogonal(nn.Conv2d(before, 32, 3, 2, 1), gain=1), nn.ELU()) for before in (shape[0], 32, 32, 32)]
-    return nn.Sequential(*(layer for pair in layers for layer in pair), _FlattenPixels())
+    """The network of the curiosity paper (Pathak et al. 2017), which makes 288 features of a 42×42 image."""
+    layers: list[nn.Module] = []
+    for in_channels in (shape[0], 32, 32, 32):
+        layers.append(orthogonal(nn.Conv2d(in_channels, 32, 3, stride=2, padding=1), gain=1))
+        layers.append(nn.ELU())
+    return nn.Sequential(*layers, _FlattenPixels())
 
 
 def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
+    """Two linear layers with tanh."""
     width = config.width or 64
-    first, second = nn.Linear(math.prod(shape), width), orthogonal(nn.Linear(width, width))
-    # It keeps its random bias: a constant observation is normalised to zero, and would leave every feature zero.
+    first = nn.Linear(math.prod(shape), width)
+    second = orthogonal(nn.Linear(width, width))
+    # The first layer keeps its random bias, because a constant observation is normalised to zero and would otherwise
+    # leave every feature zero.
     nn.init.orthogonal_(first.weight, math.sqrt(2))
     return nn.Sequential(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh())
 
@@ -54,22 +77,24 @@ TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "mlp": mlp,
 }
 PLAIN_TORSOS = ("shallow", "nature")
-"""Those whose convolutions are unpadded, each followed by a ReLU, the first with a stride of 4."""
+"""The torsos that suit delta convolution: their convolutions are unpadded, have a ReLU each, and start at stride 4."""
 
 
 def make_torso(name: str, shape: Shape, config: ModelConfig) -> nn.Module:
+    """Build a built-in torso, or a user's `module:name`, which is tried once so that a mistake in it shows at once."""
     if name in TORSOS:
         return TORSOS[name](shape, config)
-    make = choose("model.torso", name, TORSOS)
+    factory = choose("model.torso", name, TORSOS)
     try:
-        torso: nn.Module = make(shape)
+        torso: nn.Module = factory(shape)
         output_size(torso, shape)
     except Exception as error:
         raise UsageError(f"model.torso {name!r} fails on inputs of {shape}: {type(error).__name__}: {error}") from error
     return torso
 
 
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    """Give a layer orthogonal weights and a zero bias, and return it."""
     nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
@@ -78,24 +103,16 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 
 @torch.no_grad()
 def output_size(module: nn.Module, shape: Shape) -> int:
+    """Count the features that a module makes of one input."""
     example = torch.zeros(2, *shape[1:], shape[0]).movedim(-1, 1)  # Channels last, as the real inputs will be.
     size: int = module.eval()(example)[0].numel()
     module.train()
     return size
 
 
-def _conv(before: int, channels: int, kernel: int, stride: int) -> list[nn.Module]:
-    return [orthogonal(nn.Conv2d(before, channels, kernel, stride)), nn.ReLU(inplace=True)]
-
-
-def _image_torso(shape: Shape, config: ModelConfig, features: int, *layers: nn.Module) -> nn.Module:
-    convolutions, features = nn.Sequential(*layers, _FlattenPixels()), config.width or features
-    linear = orthogonal(nn.Linear(output_size(convolutions, shape), features))
-    norm = nn.LayerNorm(features) if config.layer_norm else nn.Identity()
-    return ImageTorso(convolutions, nn.Sequential(linear, norm, nn.ReLU()))
-
-
 class ImageTorso(nn.Module):
+    """Convolutions, and then a linear layer."""
+
     def __init__(self, convolutions: nn.Sequential, dense: nn.Sequential) -> None:
         super().__init__()
         self.convolutions = convolutions
@@ -104,6 +121,18 @@ class ImageTorso(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         features: Tensor = self.dense(self.convolutions(x))
         return features
+
+
+def _conv_relu(in_channels: int, channels: int, kernel: int, stride: int) -> list[nn.Module]:
+    return [orthogonal(nn.Conv2d(in_channels, channels, kernel, stride)), nn.ReLU(inplace=True)]
+
+
+def _image_torso(shape: Shape, config: ModelConfig, layers: list[nn.Module], default_width: int) -> ImageTorso:
+    convolutions = nn.Sequential(*layers, _FlattenPixels())
+    width = config.width or default_width
+    linear = orthogonal(nn.Linear(output_size(convolutions, shape), width))
+    norm = nn.LayerNorm(width) if config.layer_norm else nn.Identity()
+    return ImageTorso(convolutions, nn.Sequential(linear, norm, nn.ReLU()))
 
 
 class _FlattenPixels(nn.Module):
@@ -116,8 +145,12 @@ class _FlattenPixels(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        self.branch = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+        self.branch = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, channels, 3, padding=1),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return x.add(self.branch(x))

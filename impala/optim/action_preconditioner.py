@@ -1,7 +1,7 @@
 """Lets Atari's actions learn from one another: what is found out about UP also counts for UPLEFT and UPFIRE.
 
-The policy's head is stepped as if its logits were a fixed mix of other ones. The mix goes into the step and not into
-the net, so actors and checkpoints hold plain logits.
+The policy head is stepped as if its logits were a fixed mix of other logits. The mix is part of the optimiser's step
+and not of the network, so actors and checkpoints hold plain logits. The setting is `optim.joystick`.
 """
 
 from collections.abc import Sequence
@@ -10,39 +10,54 @@ from typing import cast
 import torch
 from torch import Tensor
 
-_GAIN = 2.5  # The policy's head otherwise lags the torso, and an update moves the policy very little.
+from impala.optim.base import Parameters, zeros_like
+
+_GAIN = 2.5  # Without it the policy head lags behind the torso, and an update moves the policy very little.
 
 
-def mixing(names: Sequence[str]) -> Tensor:  # [A, A]
+def mixing_matrix(action_names: Sequence[str]) -> Tensor:  # [A, A]
     """Each action counts once for itself, and for the others as far as they push the stick and the button alike."""
-    parts = [[("UP" in n) - ("DOWN" in n), ("LEFT" in n) - ("RIGHT" in n), "FIRE" in n] for n in names]
-    moves = torch.tensor(parts, dtype=torch.float32)
-    moves -= moves.mean(0)
-    mix = torch.eye(len(names)) + moves @ moves.T
+    controls = torch.tensor([_controls(name) for name in action_names], dtype=torch.float32)
+    controls -= controls.mean(0)
+    mix = torch.eye(len(action_names)) + controls @ controls.T
     return _GAIN * mix / mix.diag().mean().sqrt()
 
 
-class Joystick:
-    """The optimiser is given `stand_ins` in the place of the head's parameters. They are zero between steps."""
+def _controls(action_name: str) -> list[int]:
+    vertical = ("UP" in action_name) - ("DOWN" in action_name)
+    horizontal = ("LEFT" in action_name) - ("RIGHT" in action_name)
+    return [vertical, horizontal, "FIRE" in action_name]
 
-    def __init__(self, names: Sequence[str], head: dict[str, Tensor], device: torch.device) -> None:
-        self._full, plain = mixing(names).to(device), torch.eye(len(names), device=device)
-        # Gradients have one size whether mixed or not, so that the optimiser's memory of it holds as the lag varies.
-        self._plain = torch.stack([plain * self._full.square().sum(1).mean().sqrt(), plain])
-        self._mixes = self._full.repeat(2, 1, 1)
-        self._of_gradients, self._of_steps = self._mixes
-        self.stand_ins = {name: torch.zeros_like(parameter) for name, parameter in head.items()}
-        self._pairs = list(zip(head.values(), self.stand_ins.values(), strict=True))
+
+class ActionPreconditioner:
+    """Mixes the head's gradients before the optimiser's step, and its steps afterwards.
+
+    The optimiser is given `proxies` in place of the head's parameters. They are zero between steps, so after a step
+    they hold that step.
+    """
+
+    def __init__(self, action_names: Sequence[str], head: Parameters, device: torch.device) -> None:
+        self.proxies = zeros_like(head)
+        self._pairs = list(zip(head.values(), self.proxies.values(), strict=True))
+        self._mix = mixing_matrix(action_names).to(device)
+
+        # Unmixed gradients are scaled to the size of mixed ones, so that the optimiser's memory of their size holds
+        # while the lag varies.
+        identity = torch.eye(len(action_names), device=device)
+        mixed_size = self._mix.square().sum(1).mean().sqrt()
+        self._unmixed = torch.stack([identity * mixed_size, identity])
+        self._current = self._mix.repeat(2, 1, 1)
+        self._gradient_mix, self._step_mix = self._current
 
     def allow_for_lag(self, staleness: float) -> None:
-        """Longer steps carry the policy further from the one that played a stale batch, so those get plain ones."""
-        torch.lerp(self._full, self._plain, staleness, out=self._mixes)
+        """Fade the mix out for a stale batch, because longer steps take the policy further from the one that played."""
+        torch.lerp(self._mix, self._unmixed, staleness, out=self._current)
 
-    def lend_gradients(self) -> None:
-        for parameter, stand_in in self._pairs:
-            stand_in.grad = self._of_gradients @ cast(Tensor, parameter.grad)
+    def before_step(self) -> None:
+        for parameter, proxy in self._pairs:
+            proxy.grad = self._gradient_mix @ cast(Tensor, parameter.grad)
 
-    def collect_steps(self) -> None:
-        for parameter, stand_in in self._pairs:
-            parameter.add_(self._of_steps @ stand_in)
-            stand_in.zero_()
+    def after_step(self) -> None:
+        for parameter, proxy in self._pairs:
+            parameter.add_(self._step_mix @ proxy)
+            proxy.zero_()

@@ -1,95 +1,122 @@
-"""An actor's side: one step at a time, with no gradient."""
+"""Delta convolution for an actor: one step at a time, with no gradient."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from impala.nets.delta_conv.layers import RUN, Array, Layers, as_linear
-from impala.nets.encoders import ImageTorso
+from impala.nets.delta_conv.layers import RUN, Array, DeltaLayers, as_linear
 from impala.nets.normalizers import Normalizer
+from impala.nets.torsos import ImageTorso
 from impala.spec import STACK
 
-_CALLS_A_START = 1000  # A running sum gathers rounding errors, about 1e-7 a call.
-_REST = 32  # Calls left to the plain layers after a busy step, for starting again costs several steps' work.
+_CALLS_BETWEEN_REBUILDS = 1000  # A running sum gathers rounding errors, about 1e-7 with each call.
+# After a step with many changes, this many calls go to the plain layers, because a rebuild costs several steps' work.
+_PAUSE = 32
 
 
-class StepByStep(Layers):
-    """It keeps whole tables, and overwrites what changed since its last call.
+class _Convolution(NamedTuple):
+    table: Array  # [places × B, channels]; its inputs
+    sources: Array  # [outputs × B, k]; the rows of the table that each output is made from
+    weight: Tensor  # [k × channels, output channels]
+    bias: Tensor
 
-    It uses NumPy where it can: the emulator leaves the caches cold, and a call to torch then costs 10 to 20 µs.
+
+class StepByStep(DeltaLayers):
+    """Keeps whole tables, and overwrites what has changed since its last call.
+
+    It uses NumPy where it can, because the emulator leaves the caches cold and a call to torch then costs 10 to 20 µs.
     """
 
     def __init__(self, normalizer: Normalizer, torso: ImageTorso) -> None:
         super().__init__(normalizer, torso)
-        self._linear, self._after_linear = cast(nn.Linear, torso.dense[0]), torso.dense[1:]
-        self._before = np.empty(0, np.int32)  # The pixels of the last call.
-        self._calls_left = 0  # Until the tables are made anew.
-        self._resting = 0
-        self._sums = torch.empty(0)  # The linear layer's output.
+        self._linear = cast(nn.Linear, torso.dense[0])
+        self._after_linear = torso.dense[1:]
+        self._previous_pixels = np.empty(0, np.int32)
+        self._calls_until_rebuild = 0
+        self._paused_calls = 0
+        self._linear_outputs = torch.empty(0)
 
     def forget(self) -> None:
-        """Call it when the weights have changed."""
-        self._calls_left = 0
+        """Call this when the weights have changed."""
+        self._calls_until_rebuild = 0
 
     def __call__(self, images: Tensor) -> Tensor | None:
-        """Map [1, B, H, W, 4] to [B, features], or return None to leave it to the plain layers."""
-        self._resting = max(0, self._resting - 1)
-        if self._resting > 1:
+        """Map [1, B, H, W, 4] to [B, features], or return None to leave the images to the plain layers."""
+        self._paused_calls = max(0, self._paused_calls - 1)
+        if self._paused_calls > 1:
             return None
         pixels = self._pixels(images)[0]
-        count = len(pixels)
-        before, self._before = self._before, pixels.copy()
-        if self._resting:  # Its last call only notes the pixels.
+        previous = self._previous_pixels
+        self._previous_pixels = pixels.copy()
+        if self._paused_calls:  # The last call of a pause only notes the pixels.
             return None
-        if before.shape != pixels.shape:
-            before, self._calls_left = pixels, 0
-        if (changes := self._spread(self._differences(pixels, before).T)) is None:
-            self._resting, self._calls_left = _REST, 0
-            return None
-        if not self._calls_left:
-            self._start(count)
-            changes = [np.ones_like(changed) for changed in changes]
-        self._calls_left -= 1
+        if previous.shape != pixels.shape:
+            previous = pixels
+            self.forget()
 
+        changes = self._propagate(self._changed_runs(pixels, previous).T)
+        if changes is None:
+            self._paused_calls = _PAUSE
+            self.forget()
+            return None
+        if self._calls_until_rebuild == 0:
+            self._rebuild(len(pixels))
+            changes = [np.ones_like(changed) for changed in changes]
+        self._calls_until_rebuild -= 1
+        return self._convolve(pixels, changes)
+
+    def _convolve(self, pixels: Array, changes: list[Array]) -> Tensor:
+        count = len(pixels)
         where = np.flatnonzero(changes[0])
         place, image = np.divmod(where, count)
-        rows = self._runs(pixels, image, place, *self._statistics)
-        for (table, sources, weight, bias), changed in zip(self._timer, changes[1:], strict=True):
+        rows = self._normalized_runs(pixels, image, place, *self._statistics)
+        for (table, sources, weight, bias), changed in zip(self._layers, changes[1:], strict=True):
             table[where] = rows
             where = np.flatnonzero(changed)
-            patches = table.take(sources.take(where, 0), 0)
-            # By torch, whose threads are held to this process's share of the cores; NumPy's are not.
-            rows = torch.addmm(bias, torch.from_numpy(patches.reshape(len(where), len(weight))), weight).numpy()
+            patches = table.take(sources.take(where, 0), 0).reshape(len(where), len(weight))
+            # Torch multiplies, because its threads are held to this process's share of the cores and NumPy's are not.
+            rows = torch.addmm(bias, torch.from_numpy(patches), weight).numpy()
             np.maximum(rows, 0, out=rows)
-        return self._add_changes(rows, *np.divmod(where, count))
+        place, image = np.divmod(where, count)
+        return self._update_linear(rows, place, image)
 
-    def _add_changes(self, rows: Array, place: Array, image: Array) -> Tensor:
-        """The linear layer is too large for the cache, so read only the weights of the inputs that differ."""
-        change = np.zeros_like(self._inputs)
-        change[image, place] = rows - self._inputs[image, place]
-        self._inputs[image, place] = rows
-        found, size = np.flatnonzero(change != 0), change[0].size
-        bounds = found.searchsorted(np.arange(0, change.size, size))
-        inputs, starts, amounts = map(torch.from_numpy, (found % size, bounds, change.take(found)))
-        added = functional.embedding_bag(inputs, self._columns, starts, mode="sum", per_sample_weights=amounts)
-        self._sums = added.add_(self._sums)
-        features: Tensor = self._after_linear(self._sums)
+    def _update_linear(self, rows: Array, place: Array, image: Array) -> Tensor:
+        """The linear layer is too large for the cache, so read only the weights of the inputs that have changed."""
+        change = np.zeros_like(self._linear_inputs)
+        change[image, place] = rows - self._linear_inputs[image, place]
+        self._linear_inputs[image, place] = rows
+
+        changed = np.flatnonzero(change != 0)
+        image_size = change[0].size
+        image_starts = changed.searchsorted(np.arange(0, change.size, image_size))
+        added = functional.embedding_bag(
+            torch.from_numpy(changed % image_size),
+            self._linear_columns,
+            torch.from_numpy(image_starts),
+            mode="sum",
+            per_sample_weights=torch.from_numpy(change.take(changed)),
+        )
+        self._linear_outputs = added.add_(self._linear_outputs)
+        features: Tensor = self._after_linear(self._linear_outputs)
         return features
 
-    def _start(self, count: int) -> None:
-        self._calls_left = _CALLS_A_START
-        self._statistics = self._standardizer()
-        self._timer = []
-        places, channels = self._places, RUN * STACK
+    def _rebuild(self, count: int) -> None:
+        """Make empty tables for `count` images, and read the weights anew."""
+        self._calls_until_rebuild = _CALLS_BETWEEN_REBUILDS
+        self._statistics = self._run_statistics()
+        self._layers: list[_Convolution] = []
+        places = self._places
+        channels = RUN * STACK
         for layer, windows in zip(self._convolutions, self._windows, strict=True):
             table = np.empty((places * count, channels), np.float32)
-            places, channels = len(windows), layer.out_channels
+            places = len(windows)
+            channels = layer.out_channels
             sources = (windows[:, None] * count + np.arange(count)[:, None]).reshape(places * count, -1)
             weight, bias = as_linear(layer)
-            self._timer.append((table, sources, weight.T.contiguous(), bias))
-        self._inputs = np.zeros((count, places, channels), np.float32)
-        self._columns = self._linear.weight.T.contiguous().float()
-        self._sums = self._linear.bias.float().repeat(count, 1)
+            self._layers.append(_Convolution(table, sources, weight.T.contiguous(), bias))
+        self._linear_inputs = np.zeros((count, places, channels), np.float32)
+        self._linear_columns = self._linear.weight.T.contiguous().float()
+        self._linear_outputs = self._linear.bias.float().repeat(count, 1)

@@ -1,4 +1,4 @@
-"""The learner's side: all the steps of a minibatch at once, with gradients."""
+"""Delta convolution for the learner: all the steps of a minibatch at once, with gradients."""
 
 from typing import Any
 
@@ -7,56 +7,65 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from impala.nets.delta_conv.layers import Layers, as_linear
+from impala.nets.delta_conv.layers import DeltaLayers, as_linear
 
-_PIECE = 1024  # Patches for each thread at a time: they stay in the cache, and are worth a call.
+_PATCHES_PER_THREAD = 1024  # This many at a time stay in the cache, and are still worth a call.
 
 
-class OverTime(Layers):
-    """A table has rows only for what changed, and an index says which row each place and step uses."""
+class OverTime(DeltaLayers):
+    """A table has rows only for what changed, and an index says which row each place uses at each step."""
 
     def __call__(self, images: Tensor) -> Tensor | None:
-        """Map [T, B, H, W, 4] to [T × B, features], or return None to leave it to the plain layers."""
+        """Map [T, B, H, W, 4] to [T × B, features], or return None to leave the images to the plain layers."""
         pixels = self._pixels(images)
         steps, width = pixels.shape[:2]
-        # With time as the last axis, and every first step counted as a change, a running count finds the latest row.
-        changed = np.ones((self._places, width, steps), bool)
-        changed[..., 1:] = self._differences(pixels[1:], pixels[:-1]).T
-        if (changes := self._spread(changed.reshape(self._places, -1))) is None:
-            return None
         count = steps * width
-        order = np.arange(count).reshape(steps, width).T.ravel()
+        # Time is the last axis, and every first step counts as a change. A running count of the changes therefore
+        # gives each place's latest row.
+        changed_runs = np.ones((self._places, width, steps), bool)
+        changed_runs[..., 1:] = self._changed_runs(pixels[1:], pixels[:-1]).T
+        changes = self._propagate(changed_runs.reshape(self._places, -1))
+        if changes is None:
+            return None
         indexes = [changed.cumsum(dtype=np.int32) - 1 for changed in changes]
+        time_major = np.arange(count).reshape(steps, width).T.ravel()  # Each image's position in `images`.
 
         place, image = np.divmod(np.flatnonzero(changes[0]), count)
-        table = torch.from_numpy(self._runs(pixels, order[image], place, *self._standardizer()))
-        timer = zip(self._convolutions, self._windows, indexes[:-1], changes[1:], strict=True)
-        for layer, windows, index, changed in timer:
+        table = torch.from_numpy(self._normalized_runs(pixels, time_major[image], place, *self._run_statistics()))
+        layers = zip(self._convolutions, self._windows, indexes[:-1], changes[1:], strict=True)
+        for layer, windows, index, changed in layers:
             place, image = np.divmod(np.flatnonzero(changed), count)
-            rows = torch.from_numpy(index.take((windows * count).take(place, 0) + image[:, None]))
+            sources = (windows * count).take(place, 0) + image[:, None]
+            rows = torch.from_numpy(index.take(sources))
             table = _Convolve.apply(table, rows, *as_linear(layer)).relu_()
-        rows = torch.from_numpy(indexes[-1].reshape(-1, count).T[order.argsort()])
+
+        rows = torch.from_numpy(indexes[-1].reshape(-1, count).T[time_major.argsort()])
         features: Tensor = self._torso.dense(_Gather.apply(table, rows))
         return features
 
 
 def _gather(table: Tensor, rows: Tensor) -> Tensor:
-    """Lay a table's rows end to end: [N, k] numbers give [N, k × channels]."""
+    """Lay a table's rows end to end: [N, k] row numbers give [N, k × channels]."""
     return table.index_select(0, rows.flatten()).view(len(rows), -1)
 
 
 def _scatter(gradient: Tensor, rows: Tensor, size: int) -> Tensor:
-    """The gradient of `_gather`. Sorting and then summing takes half the time of torch's `index_add`."""
+    """Return the gradient of `_gather`. Sorting and then summing takes half the time of torch's `index_add`."""
     rows = rows.flatten()
     starts = functional.pad(rows.bincount(minlength=size).cumsum(0), (1, 0))
     parts = gradient.reshape(len(rows), -1)
     return functional.embedding_bag(rows.argsort(), parts, starts, mode="sum", include_last_offset=True)
 
 
+def _piece_size() -> int:
+    return _PATCHES_PER_THREAD * torch.get_num_threads()
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, table: Tensor, rows: Tensor) -> Tensor:
-        context.rows, context.size = rows, len(table)
+        context.rows = rows
+        context.size = len(table)
         return _gather(table, rows)
 
     @staticmethod
@@ -70,16 +79,21 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, table: Tensor, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(table, rows, weight)
-        output, transposed, size = table.new_empty(len(rows), len(weight)), weight.T, _PIECE * torch.get_num_threads()
-        for piece, out in zip(rows.split(size), output.split(size), strict=True):
-            torch.addmm(bias, _gather(table, piece), transposed, out=out)
+        output = table.new_empty(len(rows), len(weight))
+        transposed = weight.T
+        size = _piece_size()
+        for piece, piece_output in zip(rows.split(size), output.split(size), strict=True):
+            torch.addmm(bias, _gather(table, piece), transposed, out=piece_output)
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor]:
         table, rows, weight = context.saved_tensors
-        of_weight, size = torch.zeros_like(weight), _PIECE * torch.get_num_threads()
-        for piece, part in zip(rows.split(size), gradient.T.split(size, 1), strict=True):
-            of_weight.addmm_(part, _gather(table, piece))
-        of_table = _scatter(gradient @ weight, rows, len(table)) if context.needs_input_grad[0] else None
-        return of_table, None, of_weight, gradient.sum(0)
+        weight_grad = torch.zeros_like(weight)
+        size = _piece_size()
+        for piece, piece_grad in zip(rows.split(size), gradient.T.split(size, 1), strict=True):
+            weight_grad.addmm_(piece_grad, _gather(table, piece))
+        table_grad = None
+        if context.needs_input_grad[0]:
+            table_grad = _scatter(gradient @ weight, rows, len(table))
+        return table_grad, None, weight_grad, gradient.sum(0)
