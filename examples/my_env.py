@@ -15,13 +15,16 @@ class Corridor(gymnasium.Env[np.ndarray, int]):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.position = self.steps = 0
+        self.position = 0
+        self.steps = 0
         return self.observe(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.position = max(0, self.position + (1 if action else -1))
         self.steps += 1
-        return self.observe(), -1.0, self.position == self.length, self.steps == 100, {"position": self.position}
+        terminated = self.position == self.length
+        truncated = self.steps == 100
+        return self.observe(), -1.0, terminated, truncated, {"position": self.position}
 
     def observe(self) -> np.ndarray:
         return np.array([self.position], np.float32)

@@ -1,21 +1,104 @@
-"""An env's spaces as the agent sees them: all that a net, an unroll and a checkpoint need to know of an env."""
+"""The spec of an env: everything that gives an observation or an action its meaning.
 
-from typing import Literal, NamedTuple
+A run describes its env once, and stores the result in every checkpoint. From then on, envs and policies are built
+from the spec. The parts of a Dict or Tuple space are matched by name, never by order, because two processes may list
+the keys of one Dict differently.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
 
 STACK = 4
 """Frames in a stacked image. Four bytes make a pixel's whole stack one int32, which keeps restacking cheap."""
-MASK, TASK = "<mask>", "<task>"
-"""Keys of what travels with an observation and no torso sees: which logits are legal, and the task's index."""
+
+MASK = "<mask>"
+"""The key of the legal logits, which travel with an observation. No encoder sees them."""
+
+TASK = "<task>"
+"""The key of the task's index, which travels with an observation. No encoder sees it."""
+
 ILLEGAL = -1e9
-"""The logit of an action that is ruled out. With −∞, an entropy would be NaN."""
+"""The logit of an illegal action. It is finite, because the entropy would be NaN with −∞."""
+
+Path = tuple[str | int, ...]
+"""The keys and indexes that lead to one part of a nested observation or action."""
 
 
-class Input(BaseModel):
-    """One array of an observation."""
+def part_name(path: Path, root: str) -> str:
+    """Name a part by its path, as in `arm.0.gear`. A space that is not nested is named `root`."""
+    return ".".join(str(key) for key in path) or root
 
-    model_config = ConfigDict(frozen=True)
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class SpaceSpec(_Frozen):
+    """A Gymnasium space as plain data. `Ignored` stands for a part of an observation that the agent does not read."""
+
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Ignored"]
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    # Inclusive bounds: one for each entry of the flattened array, or a single one that holds for all entries.
+    low: tuple[int | float, ...] = ()
+    high: tuple[int | float, ...] = ()
+    exact: bool = True  # If false, the dtype and bounds are only approximate, and are not compared.
+    children: tuple[tuple[str | int, "SpaceSpec"], ...] = ()  # The keys and parts of a Dict or a Tuple.
+
+    @property
+    def is_nested(self) -> bool:
+        return self.kind in ("Dict", "Tuple")
+
+    def leaves(self, path: Path = ()) -> Iterator[tuple[Path, "SpaceSpec"]]:
+        """Yield each part that is not nested any further, with its path."""
+        if not self.is_nested:
+            yield path, self
+        for key, child in self.children:
+            yield from child.leaves((*path, key))
+
+    def differences(self, other: "SpaceSpec", name: str) -> list[str]:
+        """Describe each part that differs from its namesake in `other`. The order of a Dict's keys is no difference."""
+        if "Ignored" in (self.kind, other.kind):
+            return []
+        if self.is_nested and self.kind == other.kind:
+            return self._child_differences(other, name)
+        if (self.kind, self.shape) != (other.kind, other.shape):
+            return [_difference(name, self, other)]
+        if not (self.exact and other.exact) or self == other:
+            return []
+        if str(self) != str(other):
+            return [_difference(name, self, other)]
+        return [f"{name}: the bounds of {self} differ"]
+
+    def _child_differences(self, other: "SpaceSpec", name: str) -> list[str]:
+        ours = dict(self.children)
+        theirs = dict(other.children)
+        found = []
+        for key in ours | theirs:
+            if key in ours and key in theirs:
+                found += ours[key].differences(theirs[key], f"{name}.{key}")
+            elif (ours | theirs)[key].kind != "Ignored":
+                found.append(_difference(f"{name}.{key}", ours.get(key, "absent"), theirs.get(key, "absent")))
+        return found
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "Dict" | "Tuple":
+                return f"{self.kind}({', '.join(f'{key}: {child}' for key, child in self.children)})"
+            case "Discrete":
+                start = f", start={self.low[0]}" if self.low[0] else ""
+                return f"Discrete({self.high[0] - self.low[0] + 1}{start})"
+            case "Box" | "MultiDiscrete":
+                return f"{self.kind}({_bounds(self.low)}, {_bounds(self.high)}, {self.shape}, {self.dtype})"
+            case "MultiBinary":
+                return f"MultiBinary({self.shape})"
+        return "ignored"
+
+
+class Input(_Frozen):
+    """One part of an observation, as the agent takes it."""
 
     kind: Literal["image", "vector", "discrete"]
     shape: tuple[int, ...]  # (height, width, channels) for an image, else (length,)
@@ -36,83 +119,163 @@ class Input(BaseModel):
         return f"{self.dtype} {self.kind} {'×'.join(map(str, self.shape))}"
 
 
-class Actions(BaseModel):
-    """An action is flat, however the env nests it: its choices, and then its amounts."""
-
-    model_config = ConfigDict(frozen=True)
+class Actions(_Frozen):
+    """An action as the agent gives it. It is flat: first the discrete choices, and then the continuous values."""
 
     kind: Literal["Discrete", "MultiDiscrete", "Box", "Mixed"]
-    sizes: tuple[int, ...]  # The options of each choice and then, if there are any, the number of amounts.
+    sizes: tuple[int, ...]  # The options of each choice and then, if there are any, the number of continuous values.
 
     @property
     def continuous(self) -> int:
+        """The number of continuous values."""
         return self.sizes[-1] if self.kind in ("Box", "Mixed") else 0
 
     @property
     def discrete(self) -> tuple[int, ...]:
+        """The number of options of each discrete choice."""
         return self.sizes[:-1] if self.kind in ("Box", "Mixed") else self.sizes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return () if self.kind == "Discrete" else (len(self.discrete) + self.continuous,)
+        if self.kind == "Discrete":
+            return ()
+        return (len(self.discrete) + self.continuous,)
 
     @property
     def logits(self) -> int:
+        """The size of the policy's output: a logit for each option, and a mean and a deviation for each value."""
         return sum(self.discrete) + 2 * self.continuous
 
     def __str__(self) -> str:
-        parts = "×".join(map(str, self.discrete)), f"{self.continuous} continuous" * bool(self.continuous)
-        return f"{' and '.join(filter(None, parts))} actions"
+        parts = []
+        if self.discrete:
+            parts.append("×".join(map(str, self.discrete)))
+        if self.continuous:
+            parts.append(f"{self.continuous} continuous")
+        return f"{' and '.join(parts)} actions"
 
 
-class Reading(NamedTuple):
-    """What it takes to build an env as a run has it. The fields are those of its layout."""
+class ActionPart(_Frozen):
+    """One part of the action space. The env receives `offset + scale × action`, clipped to the part's bounds."""
 
-    masked: bool = False
-    tasks: int = 1
-    group: int = 1
-    edition: int = 2
+    name: str
+    offset: tuple[int | float, ...]  # One for each entry of the flattened part.
+    scale: tuple[int | float, ...]
 
 
-class EnvSpec(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class EnvSpec(_Frozen):
+    """All that a network, an unroll, a checkpoint and a policy need to know about an env."""
 
+    # What the agent takes and gives. The network has an encoder for each input, in this order.
     inputs: dict[str, Input]
     actions: Actions
+
+    # What the env gives and takes, and how that is converted.
+    observation_space: SpaceSpec = SpaceSpec(kind="Ignored")
+    action_space: SpaceSpec = SpaceSpec(kind="Ignored")
+    # For each image with channels: its height's axis, its width's, and then the others, all counted from the end.
+    image_axes: dict[str, tuple[int, ...]] = {}
+    ignored: tuple[str, ...] = ()  # The parts of an observation that the user chose to leave out.
+    action_parts: tuple[ActionPart, ...] = ()  # In the order of the agent's flat action.
+
     frame_skip: int = 1
     masked: bool = False
+    # False for a run that was stored before these were refused, and so goes on ignoring them: a part that is no array,
+    # a mask that the first reset did not give, and signs that a vector env resets within a step.
+    strict: bool = True
     tasks: int = 1
     group: int = 1  # An actor's envs come in multiples of this, as the agents of one game do.
-    edition: int = 1  # 1 reads the env as the first release did. It is 2 only for an env where that would differ.
-    spaces: str | None = Field(None, exclude=True)  # The env's own, as JSON, so that a policy can act without the env.
-    is_atari: bool = Field(False, exclude=True)  # Behind any wrappers.
-    joystick: tuple[str, ...] = Field(
-        (), exclude=True
-    )  # The names of an Atari game's actions, if no wrapper hides them.
-    time_limit: int | None = Field(None, exclude=True)  # In steps, if the env states one.
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, EnvSpec) and self._essentials() == other._essentials()
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.masked, self.tasks, self.group, self.edition)
+    agents: tuple[str, ...] = ()  # The agents of a PettingZoo env. Column c belongs to agents[c % len(agents)].
+    is_vector: bool = False  # Whether the env is a Gymnasium vector env.
+    is_atari: bool = False  # Whether the env is an Atari game, behind any wrappers.
+    joystick: tuple[str, ...] = ()  # The names of an Atari game's actions, if no wrapper hides them.
+    time_limit: int | None = None  # In steps, if the env states one.
 
     @property
     def has_images(self) -> bool:
         return any(item.kind == "image" for item in self.inputs.values())
 
     def __str__(self) -> str:
-        actions = f"{self.actions}{' with a mask' * self.masked}"
-        return ", ".join([*(f"{key}: {item}" for key, item in self.inputs.items()), actions])
+        parts = [f"{name}: {item}" for name, item in self.inputs.items()]
+        parts.append(f"{self.actions} with a mask" if self.masked else str(self.actions))
+        return ", ".join(parts)
 
-    def beside(self, other: "EnvSpec") -> str:
-        """Describe it, with whatever else it takes to tell it from the other."""
-        ours, theirs = self._essentials(), other._essentials()
-        hidden = [f"{key} {value}" for key, value in ours.items() if value != theirs.get(key)]
-        return f"{self} ({', '.join(hidden)})" if str(self) == str(other) else str(self)
+    def differences(self, other: "EnvSpec") -> list[str]:
+        """Describe whatever gives observations or actions another meaning in `other`, as "name: ours versus theirs".
 
-    def _essentials(self) -> dict[str, object]:
-        inputs = {f"{key}'s {name}": value for key, item in self.inputs.items() for name, value in item}
-        rest = {"actions": self.actions.kind, "sizes": self.actions.sizes, "masked": self.masked, "tasks": self.tasks}
-        return inputs | rest | {"frame skip": self.frame_skip}
+        How many envs or agents come together, and how long their episodes may last, is no such difference.
+        """
+        found = self.observation_space.differences(other.observation_space, "observation")
+        found += self.action_space.differences(other.action_space, "action")
+        if not found:
+            found += _input_differences(self.inputs, other.inputs)
+            found += self._action_differences(other)
+        for name in ("frame_skip", "masked", "tasks"):
+            ours = getattr(self, name)
+            theirs = getattr(other, name)
+            if ours != theirs:
+                found.append(_difference(name.replace("_", " "), ours, theirs))
+        return found
+
+    def input_differences(self, other: "EnvSpec") -> list[str]:
+        """Describe whatever keeps an encoder that was trained on `other` from taking these inputs."""
+        found = _input_differences(self._encoder_inputs(), other._encoder_inputs())
+        if not found and list(self.inputs) != list(other.inputs):
+            found.append(_difference("the order of the inputs", list(self.inputs), list(other.inputs)))
+        return found
+
+    def read_like(self, source: "EnvSpec") -> "EnvSpec":
+        """Order and read the parts as `source` does, where the env has the same ones, so that its network fits."""
+        update: dict[str, object] = {}
+        if self.inputs.keys() == source.inputs.keys():
+            update["inputs"] = {name: self.inputs[name] for name in source.inputs}
+            is_stacked = any(item.stacked for item in [*self.inputs.values(), *source.inputs.values()])
+            if not is_stacked and not self.observation_space.differences(source.observation_space, "observation"):
+                update |= {"inputs": source.inputs, "image_axes": source.image_axes}
+        if source.action_parts and not self.action_space.differences(source.action_space, "action"):
+            update |= {"actions": source.actions, "action_parts": source.action_parts}
+        return self.model_copy(update=update)
+
+    def _encoder_inputs(self) -> dict[str, Input]:
+        """An Atari game's frames look the same to an encoder, whether the actor or the env stacks them."""
+        inputs = dict(self.inputs)
+        for name, item in self.inputs.items():
+            if item.flipped:
+                inputs[name] = item.model_copy(update={"stacked": True, "flipped": False})
+        return inputs
+
+    def _action_differences(self, other: "EnvSpec") -> list[str]:
+        ours = {part.name: part for part in self.action_parts}
+        theirs = {part.name: part for part in other.action_parts}
+        if ours != theirs:
+            return [_difference("the scaling of the actions", list(ours.values()), list(theirs.values()))]
+        if not ours and self.actions != other.actions:
+            return [_difference("action", self.actions, other.actions)]
+        return []
+
+
+def _input_differences(ours: Mapping[str, Input], theirs: Mapping[str, Input]) -> list[str]:
+    found = []
+    for name in {**ours, **theirs}:
+        mine = ours.get(name)
+        other = theirs.get(name)
+        if mine is None or other is None or str(mine) != str(other):
+            found.append(_difference(name, mine or "absent", other or "absent"))
+            continue
+        for field, value in mine:
+            if value != getattr(other, field):
+                found.append(_difference(name, f"{field} {value}", f"{field} {getattr(other, field)}"))
+    return found
+
+
+def _difference(name: str, ours: object, theirs: object) -> str:
+    return f"{name}: {ours} versus {theirs}"
+
+
+def _bounds(values: tuple[int | float, ...]) -> str:
+    shown = [str(round(value, 6)) for value in values[:8]]
+    if len(values) == 1:
+        return shown[0]
+    if len(values) > len(shown):
+        shown.append("…")
+    return f"[{', '.join(shown)}]"

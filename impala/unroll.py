@@ -6,8 +6,11 @@ each transition t → t+1 is in exactly one unroll.
 
 An episode's final observation has a row of its own, so that a time limit can bootstrap from it. The transition from
 there to the next episode's `first` row is not valid. A lost life is `terminal` with no `first` after it.
+
+A column is idle while no env plays in it, as when an agent has left its game. Its rows have `first` and not `real`.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -20,7 +23,7 @@ from impala.spec import MASK, STACK, TASK, EnvSpec
 
 
 class Step(NamedTuple):
-    """What a batch of envs shows after one action each. The arrays hold until the next step."""
+    """What a batch of envs shows after one action each. The arrays stay valid until the next step."""
 
     observation: dict[str, NDArray[Any]]  # [B, ...]
     reward: NDArray[Any]  # [B]; raw
@@ -28,14 +31,23 @@ class Step(NamedTuple):
     terminal: NDArray[Any]  # [B]
     last: NDArray[Any]  # [B]; the episode ended, by its rules or by a time limit
     info: NDArray[Any]  # [B, K]; where `last`, the values of `log_info`, or NaN for those that the env did not give
+    real: NDArray[Any]  # [B]; an env showed this observation, so the column is not idle
 
     @classmethod
     def blank(cls, spec: EnvSpec, count: int, infos: int) -> Self:
-        """Of envs that are idle. Such a column has `first` on every row, and so no valid transition."""
+        """Return a step of idle columns. An idle column has `first` on every row, and so no valid transition."""
         observation = {key: np.zeros((count, *item.step_shape), item.dtype) for key, item in spec.inputs.items()}
-        observation |= {MASK: np.ones((count, spec.actions.logits), bool)} if spec.masked else {}
-        terminal, last = np.zeros((2, count), bool)
-        return cls(observation, np.zeros(count), np.ones(count, bool), terminal, last, np.zeros((count, infos)))
+        if spec.masked:
+            observation[MASK] = np.ones((count, spec.actions.logits), bool)
+        return cls(
+            observation=observation,
+            reward=np.zeros(count),
+            first=np.ones(count, bool),
+            terminal=np.zeros(count, bool),
+            last=np.zeros(count, bool),
+            info=np.zeros((count, infos)),
+            real=np.zeros(count, bool),
+        )
 
 
 class Envs(Protocol):
@@ -60,7 +72,7 @@ class Transitions(NamedTuple):
     valid: Tensor
 
 
-ROW_FIELDS = ("reward", "first", "terminal", "action", "logits", "score", "length", "info")
+ROW_FIELDS = ("reward", "first", "terminal", "real", "action", "logits", "score", "length", "info")
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,7 @@ class Unroll:
     reward: Tensor  # [T+1, B]; raw
     first: Tensor  # [T+1, B]
     terminal: Tensor  # [T+1, B]
+    real: Tensor  # [T+1, B]; an env showed this row. Idle rows must count in no statistic.
     action: Tensor  # [T+1, B, ...]; as it was drawn, before any bounds
     logits: Tensor  # [T+1, B, A]
     score: Tensor  # [T+1, B]; the raw return of the episode whose last row this is
@@ -92,21 +105,28 @@ class Unroll:
         segments: int = 1,
         device: str = "cpu",
     ) -> Self:
+        """Allocate an unroll of `steps` transitions. Every row is `real`, and all else is zero."""
+
         def zeros(dtype: torch.dtype, *shape: int, rows: int = steps + 1) -> Tensor:
             return torch.zeros(rows, width, *shape, dtype=dtype, device=device)
 
-        action = zeros(torch.float32 if spec.actions.continuous else torch.int64, *spec.actions.shape)
-        observation = {
-            key: zeros(getattr(torch, item.dtype), *item.step_shape, rows=steps + (STACK if item.stacked else 1))
-            for key, item in spec.inputs.items()
-        }
-        observation |= {MASK: zeros(torch.bool, spec.actions.logits)} if spec.masked else {}
-        observation |= {TASK: zeros(torch.int64)} if spec.tasks > 1 else {}
+        observation = {}
+        for key, item in spec.inputs.items():
+            rows = steps + STACK if item.stacked else steps + 1
+            observation[key] = zeros(getattr(torch, item.dtype), *item.step_shape, rows=rows)
+        if spec.masked:
+            observation[MASK] = zeros(torch.bool, spec.actions.logits)
+        if spec.tasks > 1:
+            observation[TASK] = zeros(torch.int64)
+
+        action_dtype = torch.float32 if spec.actions.continuous else torch.int64
+        action = zeros(action_dtype, *spec.actions.shape)
         return cls(
             observation=observation,
             reward=zeros(torch.float32),
             first=zeros(torch.bool),
             terminal=zeros(torch.bool),
+            real=~zeros(torch.bool),
             action=action,
             logits=zeros(torch.float32, spec.actions.logits),
             score=zeros(torch.float64),
@@ -119,14 +139,18 @@ class Unroll:
 
     def tensors(self) -> dict[str, Tensor]:
         """Flatten to named tensors; `from_tensors` undoes it."""
-        observation = {f"observation/{key}": value for key, value in self.observation.items()}
-        later = {} if self.later_states is None else {"later_states": self.later_states}
-        return observation | {name: getattr(self, name) for name in (*ROW_FIELDS, "previous_action", "state")} | later
+        tensors = {f"observation/{key}": value for key, value in self.observation.items()}
+        for name in (*ROW_FIELDS, "previous_action", "state"):
+            tensors[name] = getattr(self, name)
+        if self.later_states is not None:
+            tensors["later_states"] = self.later_states
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         observation = {name.partition("/")[2]: value for name, value in tensors.items() if "/" in name}
-        return cls(observation, **{name: value for name, value in tensors.items() if "/" not in name})
+        fields = {name: value for name, value in tensors.items() if "/" not in name}
+        return cls(observation, **fields)
 
     @property
     def width(self) -> int:
@@ -138,6 +162,7 @@ class Unroll:
 
     @property
     def valid(self) -> Tensor:  # [T, B]
+        """Which transitions an env made, as opposed to those across a reset or in an idle column."""
         return ~self.first[1:]
 
     def transitions(self, discount: float) -> Transitions:
@@ -166,7 +191,8 @@ def push_frame(stack: NDArray[Any], frame: NDArray[Any], first: NDArray[Any], ou
 def restack(frames: Tensor, first: Tensor) -> Tensor:
     """Turn frames [T+4, B, H, W] into stacks [T+1, B, H, W, 4], on a CPU: row by row, which stays in the cache."""
     stacks = frames.new_empty(*first.shape, *frames.shape[2:], STACK)
-    rows, planes = stacks.numpy(), frames.numpy()
+    rows = stacks.numpy()
+    planes = frames.numpy()
     for age in range(STACK):
         rows[0, ..., age] = planes[STACK - 1 - age]
     for t, (frame, starts) in enumerate(zip(planes[STACK:], first[1:].numpy(), strict=True)):
@@ -175,9 +201,12 @@ def restack(frames: Tensor, first: Tensor) -> Tensor:
 
 
 def segment_count(steps: int, longest: int) -> int:
-    """Into how many segments of up to `longest` steps to cut an unroll. Segment n starts at n × steps // count.
+    """Return the number of segments of up to `longest` steps in an unroll. Segment n starts at n × steps // count.
 
-    They divide it evenly if that leaves them nearly as long. Otherwise some overlap by a step.
+    The count divides the unroll evenly if that leaves the segments nearly as long. Otherwise some overlap by a step.
     """
-    fewest = -(-steps // longest)
-    return next((count for count in range(fewest, fewest * 3 // 2 + 1) if steps % count == 0), fewest)
+    fewest = math.ceil(steps / longest)
+    for count in range(fewest, fewest * 3 // 2 + 1):
+        if steps % count == 0:
+            return count
+    return fewest

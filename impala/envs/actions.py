@@ -1,156 +1,273 @@
-"""Maps an agent's flat actions to a Gymnasium action space, and the env's masks to the agent's logits."""
+"""Turns an agent's flat actions into those of a Gymnasium action space, and the env's masks into flat ones.
+
+`describe_actions` decides once where each part lies in the flat action and how it is scaled. `ActionMap` then does the
+converting, from the spec, for training, evaluation, `load_policy` and ONNX alike.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from impala.envs.spaces import MAX_CLASSES, Path, Space, as_array, walk
+from impala.envs.observations import Array
+from impala.envs.spaces import MAX_CLASSES, Space, as_array, leaves, to_gymnasium
 from impala.errors import UsageError
-from impala.spec import Actions
+from impala.spec import ActionPart, Actions, EnvSpec, Path, SpaceSpec, part_name
 
-_FAR = 1e9  # A bound beyond this stands for none.
+UNBOUNDED = 1e9
+"""A bound beyond this stands for no bound."""
 
 
 class Part(NamedTuple):
-    """A leaf of the action space."""
+    """A part of the action space that is not nested any further."""
 
+    name: str
     path: Path
     space: Space
-    span: slice  # Of the flat action.
-    classes: list[int]  # Of each of its choices.
+    span: slice  # Its place in the agent's flat action.
+    classes: list[int]  # The number of options of each of its choices. A Box has none.
 
 
 class ActionMap:
-    """The env's action is `offset + scale × action`, kept between `low` and `high`, all flat."""
+    """The env's action is `offset + scale × action`, clipped between `low` and `high`. All four are flat."""
 
-    def __init__(self, space: Space, edition: int = 2) -> None:
-        self.space, leaves = space, list(walk(space))
-        self.is_tree = isinstance(space, spaces.Dict | spaces.Tuple)
-        self.is_off_centre = False
-        parts, bounds, place = {}, [], 0
-        for path, leaf in sorted(leaves, key=lambda pair: isinstance(pair[1], spaces.Box)):
-            bounds.append(self._amounts(leaf, edition) if isinstance(leaf, spaces.Box) else _choices(leaf, path))
-            low, high, *_ = bounds[-1]
-            classes = [] if isinstance(leaf, spaces.Box) else (high - low + 1).tolist()
-            parts[path] = Part(path, leaf, slice(place, place := place + len(low)), classes)
-        if not place:
-            raise UsageError(f"the env's actions are {space}, which leaves nothing to choose")
-        self.parts = [parts[path] for path, _ in leaves]
-        self.low, self.high, self.offset, self.scale = map(np.concatenate, zip(*bounds, strict=True))
+    def __init__(self, spec: EnvSpec, space: Space | None = None) -> None:
+        """`space` is that of an env that fits the spec. It may list the keys of a Dict in another order."""
+        self.spec = spec.actions
+        self.space = to_gymnasium(spec.action_space) if space is None else space
 
-        choices = [size for part in self.parts for size in part.classes]
-        if sum(choices) > MAX_CLASSES:
-            raise UsageError(f"the env's {sum(choices)} actions are over the limit of {MAX_CLASSES}")
-        if amounts := place - len(choices):
-            self.spec = Actions(kind="Mixed" if choices else "Box", sizes=(*choices, amounts))
-        else:
-            is_one = len(leaves) == 1 and isinstance(leaves[0][1], spaces.Discrete)
-            self.spec = Actions(kind="Discrete" if is_one else "MultiDiscrete", sizes=tuple(choices))
-        self._starts = np.cumsum([0, *choices[:-1]])
+        spans = {}
+        start = 0
+        for stored in spec.action_parts:
+            spans[stored.name] = slice(start, start + len(stored.offset))
+            start += len(stored.offset)
+
+        self.parts: list[Part] = []  # In the order of `space`.
+        for path, leaf in leaves(self.space):
+            name = part_name(path, "action")
+            self.parts.append(Part(name, path, leaf, spans[name], _classes(leaf)))
+
+        in_flat_order = sorted(self.parts, key=lambda part: part.span.start)
+        bounds = [_bounds(part.space) for part in in_flat_order]
+        self.low = np.concatenate([low for low, _ in bounds])
+        self.high = np.concatenate([high for _, high in bounds])
+        self.offset = np.array([value for stored in spec.action_parts for value in stored.offset])
+        self.scale = np.array([value for stored in spec.action_parts for value in stored.scale])
+
+        self._choice_starts = np.cumsum([0, *self.spec.discrete[:-1]])
+        self._mask_order = self._find_mask_order()
 
     def to_env(self, actions: NDArray[Any]) -> list[Any]:
         """Turn [B, ...] actions into a new object for each env."""
         if isinstance(self.space, spaces.Discrete):
             return list((actions + self.offset).tolist())
-        arrays = self.split(actions)
-        return [self.nest(arrays, index) for index in range(len(actions))]
+        batches = self.split(actions)
+        return [self.nest(batches, index) for index in range(len(actions))]
 
     def split(self, actions: NDArray[Any]) -> list[NDArray[Any]]:
-        """Turn [B, ...] actions into a batch for each part."""
-        values = np.clip(self.offset + self.scale * actions.reshape(len(actions), -1), self.low, self.high)
-        batches = [(values[:, part.span].reshape(-1, *part.space.shape or ()), part.space) for part in self.parts]
-        return [(batch.round() if is_whole(space) else batch).astype(space.dtype) for batch, space in batches]
+        """Turn [B, ...] actions into a batch for each of `parts`, in the env's units and dtypes."""
+        batches = self.rescale(actions.reshape(len(actions), -1))
+        return [batch.astype(part.space.dtype) for batch, part in zip(batches, self.parts, strict=True)]
+
+    def rescale(self, flat: Array) -> list[Array]:
+        """Do what `split` does to actions [B, N], but for the dtypes. It takes tensors too, so ONNX can trace it."""
+        constants: list[Any] = [self.offset, self.scale, self.low, self.high]
+        if isinstance(flat, torch.Tensor):
+            constants = [torch.from_numpy(constant).to(flat.dtype) for constant in constants]
+        offset, scale, low, high = constants
+        values = (offset + scale * flat).clip(low, high)
+
+        batches = []
+        for part in self.parts:
+            batch = values[:, part.span].reshape((-1, *(part.space.shape or ())))
+            if isinstance(part.space, spaces.Box) and is_whole(part.space):
+                batch = batch.round()
+            batches.append(batch)
+        return batches
 
     def nest(self, batches: Sequence[NDArray[Any]], index: int | None = None) -> Any:
-        """Arrange the parts as the space does: whole batches, or one env's action."""
+        """Arrange the parts as the space does: whole batches, or else the action of the env at `index`."""
         if index is None:
             return _nest(self.space, iter(batches))
-        pairs = zip(self.parts, batches, strict=True)
-        return _nest(
-            self.space, (int(b[index]) if isinstance(p.space, spaces.Discrete) else b[index, ...] for p, b in pairs)
-        )
+        values: list[Any] = []
+        for part, batch in zip(self.parts, batches, strict=True):
+            is_number = isinstance(part.space, spaces.Discrete)
+            values.append(int(batch[index]) if is_number else batch[index, ...])
+        return _nest(self.space, iter(values))
 
     def read_mask(self, mask: Any, count: int = 1) -> NDArray[np.bool_]:
-        """Return [count, options]. A mask is flat, or nested as the space is. One that allows nothing allows all."""
+        """Return which options are legal, as [count, options]. A choice with no legal option allows them all.
+
+        A mask is nested as the space is, or has the space's choices end to end. Raises ValueError for any other.
+        """
         sizes = self.spec.discrete
-        if isinstance(mask, np.ndarray) and mask.dtype == object and len(mask) == count:  # As vector envs batch some.
-            return np.concatenate([np.ones((1, sum(sizes)), bool) if m is None else self.read_mask(m) for m in mask])
-        if isinstance(mask, Mapping) and not mask.keys() & {part.path[0] for part in self.parts if part.path}:
-            raise ValueError(f"its keys, {list(mask)}, name no part of the actions")
-        try:
-            legal = np.concatenate([as_array(piece).reshape(count, -1) for piece in self._pieces(mask, count)], 1)
-        except (LookupError, TypeError):
-            raise ValueError("it is not nested as the actions are") from None
+        if isinstance(mask, np.ndarray) and mask.dtype == object and len(mask) == count:
+            # A vector env batches masks that are no arrays in this way.
+            return np.concatenate([self._read_optional_mask(own) for own in mask])
+
+        legal = self._flatten_mask(mask, count)
         if legal.shape[1] != sum(sizes) or legal.dtype.kind not in "biuf":
             raise ValueError(f"it should have {sum(sizes)} numbers, one for each option, not {legal.shape[1]}")
         if legal.dtype != bool and not (legal >= 0).all():
             raise ValueError("it should be 1 for what is legal and 0 for the rest, and not be added to logits")
         legal = legal != 0
-        has_any = np.logical_or.reduceat(legal, self._starts, 1)
-        return legal if has_any.all() else legal | ~has_any.repeat(sizes, 1)  # type: ignore[no-any-return]
+        if self._mask_order is not None:
+            legal = legal[:, self._mask_order]
+        has_legal_option = np.logical_or.reduceat(legal, self._choice_starts, 1)
+        if not has_legal_option.all():
+            legal |= ~has_legal_option.repeat(sizes, 1)
+        return legal
 
-    def _pieces(self, mask: Any, count: int) -> Iterator[Any]:
-        is_nested = isinstance(mask, Mapping) or (isinstance(mask, tuple | list) and not np.isscalar(mask[0]))
-        if not (self.is_tree and is_nested):
-            yield from _arrays(mask) if isinstance(mask, tuple) or count == 1 else [mask]
-            return
-        for part in (part for part in self.parts if part.classes):
-            piece = mask
-            for key in part.path:
-                piece = piece if piece is None else piece.get(key) if isinstance(piece, Mapping) else piece[key]
-            yield from [np.ones((count, sum(part.classes)), bool)] if piece is None else _arrays(piece)
+    def _read_optional_mask(self, mask: Any) -> NDArray[np.bool_]:
+        if mask is None:
+            return np.ones((1, sum(self.spec.discrete)), bool)
+        return self.read_mask(mask)
 
-    def _amounts(self, space: spaces.Box, edition: int) -> tuple[NDArray[Any], ...]:
-        """An action of ±1 reaches the bounds. With one bound, 0 is at least a step of 1 inside it."""
-        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
-        reach = np.maximum(abs(low), abs(high))
-        plain = _spanning(low, high, reach < _FAR, 0, 1)
-        nearest = np.clip(0, low, high)
-        step = np.maximum(1, abs(nearest) / 1000)  # Any finer would be lost to rounding.
-        is_closed = (reach < _FAR) | ((abs(nearest) >= _FAR) & np.isfinite(reach))
-        anchored = _spanning(low, high, is_closed, np.clip(0, low + step, high - step), step)
-        self.is_off_centre |= not np.array_equal(plain, anchored)
-        return low, high, *(anchored if edition > 1 else plain)
+    def _flatten_mask(self, mask: Any, count: int) -> NDArray[Any]:
+        """Put the choices end to end, in the order of `space`."""
+        if isinstance(mask, Mapping) and not any(part.path and part.path[0] in mask for part in self.parts):
+            raise ValueError(f"its keys, {list(mask)}, name no part of the actions")
+        try:
+            pieces = [as_array(piece).reshape(count, -1) for piece in self._mask_pieces(mask, count)]
+        except (LookupError, TypeError):
+            raise ValueError("it is not nested as the actions are") from None
+        return np.concatenate(pieces, 1)
+
+    def _mask_pieces(self, mask: Any, count: int) -> list[Any]:
+        is_nested = isinstance(mask, Mapping) or _is_list_of_arrays(mask)
+        if not (is_nested and isinstance(self.space, spaces.Dict | spaces.Tuple)):
+            # In a batch, a list has a row for each env, while a tuple has an array for each choice.
+            return _arrays(mask) if isinstance(mask, tuple) or count == 1 else [mask]
+
+        pieces = []
+        for part in self.parts:
+            if not part.classes:
+                continue
+            piece = _follow(mask, part.path)
+            if piece is None:
+                piece = np.ones((count, sum(part.classes)), bool)
+            pieces += _arrays(piece)
+        return pieces
+
+    def _find_mask_order(self) -> NDArray[np.int64] | None:
+        """Return where each of the agent's options is in a flattened mask, or None if the orders are the same."""
+        places = []
+        start = 0
+        for part in self.parts:
+            places.append((part.span.start, range(start, start + sum(part.classes))))
+            start += sum(part.classes)
+        places.sort(key=lambda place: place[0])
+        order = [index for _, indexes in places for index in indexes]
+        return None if order == sorted(order) else np.array(order)
+
+
+class FlatActions(NamedTuple):
+    """The fields of an `EnvSpec` that say how actions are converted."""
+
+    actions: Actions
+    action_parts: tuple[ActionPart, ...]
+
+
+def describe_actions(space: SpaceSpec) -> FlatActions:
+    """Lay out the agent's flat action: the discrete parts in the order of the space, and then the Boxes."""
+    discrete_parts = []
+    box_parts = []
+    choices = []
+    for path, stored in space.leaves():
+        name = part_name(path, "action")
+        leaf = to_gymnasium(stored)
+        low, high = _bounds(leaf)
+        if stored.kind == "Box":
+            offset, scale = _box_scaling(low, high)
+            box_parts.append(ActionPart(name=name, offset=offset.tolist(), scale=scale.tolist()))
+        else:
+            discrete_parts.append(ActionPart(name=name, offset=low.tolist(), scale=(1,) * len(low)))
+            choices += _classes(leaf)
+
+    continuous = sum(len(part.offset) for part in box_parts)
+    if not choices and not continuous:
+        raise UsageError(f"the env's actions are {space}, which leaves nothing to choose")
+    if sum(choices) > MAX_CLASSES:
+        raise UsageError(f"the env's {sum(choices)} actions are over the limit of {MAX_CLASSES}")
+
+    if continuous:
+        actions = Actions(kind="Mixed" if choices else "Box", sizes=(*choices, continuous))
+    elif [stored.kind for _, stored in space.leaves()] == ["Discrete"]:
+        actions = Actions(kind="Discrete", sizes=tuple(choices))
+    else:
+        actions = Actions(kind="MultiDiscrete", sizes=tuple(choices))
+    return FlatActions(actions, (*discrete_parts, *box_parts))
 
 
 def is_whole(space: Space) -> bool:
+    """Say whether the space holds only whole numbers."""
     return not np.issubdtype(space.dtype or int, np.floating)
 
 
-def _spanning(low: NDArray[Any], high: NDArray[Any], is_closed: Any, middle: Any, step: Any) -> list[NDArray[Any]]:
-    low, high = np.where(is_closed, low, middle - step), np.where(is_closed, high, middle + step)
-    return [(high + low) / 2, (high - low) / 2]
+def _box_scaling(low: NDArray[Any], high: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the offset and the scale. ±1 reach the bounds. With only one bound, 0 is at least a step inside it."""
+    reach = np.maximum(abs(low), abs(high))
+    nearest_to_zero = np.clip(0, low, high)
+    is_far_from_zero = (abs(nearest_to_zero) >= UNBOUNDED) & np.isfinite(reach)
+    is_bounded = (reach < UNBOUNDED) | is_far_from_zero
+
+    step = np.maximum(1, abs(nearest_to_zero) / 1000)  # A finer step would be lost to rounding.
+    middle = np.clip(0, low + step, high - step)
+    bottom = np.where(is_bounded, low, middle - step)
+    top = np.where(is_bounded, high, middle + step)
+    return (top + bottom) / 2, (top - bottom) / 2
 
 
-def _choices(space: Space, path: Path) -> tuple[NDArray[Any], ...]:
+def _bounds(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the lowest and the highest value of each entry, flat."""
+    if isinstance(space, spaces.Box):
+        return space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
+    classes = np.array(_classes(space), np.int64)
+    low = np.zeros_like(classes)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        low = np.ravel(space.start).astype(np.int64)
+    return low, low + classes - 1
+
+
+def _classes(space: Space) -> list[int]:
     match space:
         case spaces.Discrete():
-            classes, start = np.ravel(space.n), np.ravel(space.start)
+            return [int(space.n)]
         case spaces.MultiDiscrete():
-            classes, start = space.nvec.ravel(), space.start.ravel()
+            return [int(count) for count in space.nvec.ravel()]
         case spaces.MultiBinary():
-            classes, start = np.full(size := math.prod(space.shape), 2), np.zeros(size, int)
-        case _:
-            what = f"action {'.'.join(map(str, path))} is" if path else "actions are"
-            raise UsageError(f"the env's {what} {space}; wrap it to take Discrete, MultiDiscrete or Box")
-    low = start.astype(np.int64)
-    return low, low + classes.astype(np.int64) - 1, low, np.ones_like(low)
+            return [2] * math.prod(space.shape)
+    return []
+
+
+def _is_list_of_arrays(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
 
 
 def _arrays(mask: Any) -> list[Any]:
-    """A MultiDiscrete's mask may be an array for each choice."""
-    is_nested = isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0])
-    return [array for piece in mask for array in _arrays(piece)] if is_nested else [mask]
+    """The mask of a MultiDiscrete may hold an array for each choice."""
+    if not _is_list_of_arrays(mask):
+        return [mask]
+    return [array for piece in mask for array in _arrays(piece)]
 
 
-def _nest(space: Space, leaves: Iterator[Any]) -> Any:
+def _follow(mask: Any, path: Path) -> Any:
+    """Return the piece of a nested mask at `path`, or None if the mask says nothing about that part."""
+    for key in path:
+        if mask is None:
+            break
+        mask = mask.get(key) if isinstance(mask, Mapping) else mask[key]
+    return mask
+
+
+def _nest(space: Space, values: Iterator[Any]) -> Any:
     match space:
         case spaces.Dict():
-            return {key: _nest(child, leaves) for key, child in space.spaces.items()}
+            return {key: _nest(child, values) for key, child in space.spaces.items()}
         case spaces.Tuple():
-            return tuple(_nest(child, leaves) for child in space.spaces)
-    return next(leaves)
+            return tuple(_nest(child, values) for child in space.spaces)
+    return next(values)

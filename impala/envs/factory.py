@@ -1,9 +1,14 @@
-"""From an env's name to running envs. Each family is a file with three functions, and a line of this dict."""
+"""From an env's name to its spec, and from a spec to running envs.
+
+There are two families of envs: the built-in Atari games, and everything else that Gymnasium's interfaces cover.
+"""
 
 import contextlib
 import logging
 import math
-from typing import Any, cast
+from collections.abc import Iterator
+from inspect import Parameter, signature
+from typing import Any
 
 import numpy as np
 
@@ -11,123 +16,296 @@ from impala.config.defaults import Layer, merge
 from impala.config.schema import Config
 from impala.envs import gym_family
 from impala.envs.atari import family as atari_family
-from impala.envs.gym import GymEnvs
-from impala.envs.gym import close as close
+from impala.envs.base import EnvBatch
+from impala.envs.base import close as close
+from impala.envs.facts import (
+    EnvFacts,
+    check_facts,
+    check_ignored,
+    inspect_env,
+    new_spec,
+    refuse_differences,
+    with_grouping,
+)
 from impala.envs.isolation import isolated
 from impala.envs.joined import Joined
 from impala.envs.multitask import ATARI57, task_names
-from impala.envs.space_json import forms
+from impala.envs.normalizing import check_not_normalizing
+from impala.envs.observations import NotFinite
+from impala.envs.wrappers import layers
 from impala.errors import UsageError
-from impala.spec import EnvSpec, Reading
-from impala.unroll import Envs, Step
+from impala.spec import EnvSpec
+from impala.system.redaction import redact_error
+from impala.unroll import Envs
 
 log = logging.getLogger(__name__)
 
-FAMILIES = {
-    "atari": atari_family,
-    "gymnasium": gym_family,  # Last, for it takes any name. Its defaults are those of pixels or of vector.
-}
+_RESET_ATTEMPTS = 3
 
 
 def identify(env: str) -> tuple[str, Layer]:
-    """Return the env's family, and the settings that its name implies. `env` among them is its one usual spelling.
+    """Return the env's family, and the settings that its name implies. Among them, `env` is its usual spelling.
 
-    Several tasks keep the names that they were given, which is what their scores are logged under.
+    Several tasks keep the names that they were given, because their scores are logged under those.
     """
-    if len(names := task_names(env)) == 1:
-        return next((name, implied) for name, family in FAMILIES.items() if (implied := family.identify(names[0])))
-    found: dict[str, tuple[str, Layer]] = {}
-    for name in names:
-        if (usual := (known := identify(name))[1]["env"]) in [implied["env"] for _, implied in found.values()]:
-            raise UsageError(f"--env names {usual} twice")
-        found[name] = known
-    family, implied = found[names[0]]
-    for name, (_, other) in found.items():
-        if "atari" in implied and other.get("atari", implied["atari"]) != implied["atari"]:
+    names = task_names(env)
+    identities = [_identify_task(name) for name in names]
+    family, implied = identities[0]
+    if len(names) == 1:
+        return family, implied
+
+    seen = set()
+    for name, (_, other) in zip(names, identities, strict=True):
+        if other["env"] in seen:
+            raise UsageError(f"--env names {other['env']} twice")
+        seen.add(other["env"])
+        if "atari" in implied and "atari" in other and other["atari"] != implied["atari"]:
             raise UsageError(f"{names[0]} and {name} differ in frame skip or sticky actions; use ids of one kind")
-    shared = {"atari": {"full_action_space": True}} if family == "atari" else {}
-    return family, merge(implied, shared, {"env": ATARI57 if env.lower() == ATARI57 else ",".join(names)})
+    if family == "atari":
+        implied = merge(implied, {"atari": {"full_action_space": True}})
+    spelling = ATARI57 if env.lower() == ATARI57 else ",".join(names)
+    return family, merge(implied, {"env": spelling})
 
 
-def make_envs(config: Config, count: int, seed: int, like: Reading = Reading()) -> Envs:
-    """Build the envs of one task."""
-    # Drawn rather than counted up, which would overlap with the next actor's; and they fit the emulator's int32.
-    seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
+def describe(config: Config, like: EnvSpec | None = None) -> EnvSpec:
+    """Build one env of each task, and decide how a new run reads them. Raises UsageError for an unsuitable env.
+
+    With `like`, the spec of a run whose network the new one starts from, what they share is read as that run read it.
+    """
+    names = task_names(config.env)
+    specs = [_describe_task(_task_config(config, task), len(names)) for task in range(len(names))]
+    check_ignored(specs, config.env, config.env_ignore)
+    spec = _join_tasks(names, specs)
+    return spec if like is None else spec.read_like(like)
+
+
+def check_env(config: Config, spec: EnvSpec) -> EnvSpec:
+    """Refuse unless every task of the config still fits a stored spec. Return the spec to go on with.
+
+    That differs from the stored one only in how the envs are grouped and in their time limit.
+    """
+    if tuple(config.env_ignore) != spec.ignored:
+        check_ignored([spec], config.env, config.env_ignore)
+    specs = []
+    masks = []
+    for task in range(len(task_names(config.env))):
+        own = _task_config(config, task)
+        with _one_env(own, spec.tasks) as env:
+            specs.append(_fit_spec(env, own, spec))
+            if spec.masked or spec.strict:
+                masks.append(_gives_mask(env, own, specs[-1]))
+    if masks and None not in masks and any(masks) != spec.masked:
+        difference = "one versus none" if spec.masked else "none versus one"
+        refuse_differences([f"action mask: {difference}"], config.env)
+    return specs[0].model_copy(update={"time_limit": _longest_time_limit(specs)})
+
+
+def spec_for(config: Config, spec: EnvSpec, task: int = 0) -> EnvSpec:
+    """Return the spec with which a trained policy plays one task of the config, which may be another env altogether.
+
+    Its spaces and its frame skip must be the stored ones. Its grouping and its mask are its own.
+    """
+    own = _task_config(config, task)
+    with _one_env(own, spec.tasks) as env:
+        fitted = _fit_spec(env, own, spec)
+        masked = _gives_mask(env, own, fitted)
+    return fitted.model_copy(update={"masked": spec.masked or masked is not False})
+
+
+def make_env(config: Config, spec: EnvSpec, render_mode: str | None = None, task: int = 0) -> Any:
+    """Build one env that fits the spec: a Gymnasium env, or whatever else its factory returns."""
+    own = _task_config(config, task)
+    with isolated(), contextlib.ExitStack() as on_error:
+        with _building(own.env):
+            env = _build(own, spec.tasks, render_mode)
+        on_error.callback(close, env)
+        _fit_spec(env, own, spec)
+        on_error.pop_all()
+    return env
+
+
+def make_envs(config: Config, spec: EnvSpec, count: int, seed: int, task: int = 0, render: bool = False) -> EnvBatch:
+    """Build envs of one task that fit the spec. They have `count` columns, rounded up to whole groups."""
+    own = _task_config(config, task)
+    width = math.ceil(count / spec.group) * spec.group
+    # The seeds are drawn, because counting up would overlap with the next actor's. They fit the emulator's int32.
+    seeds = np.random.default_rng(seed).integers(2**31, size=width).tolist()
+    render_mode = "rgb_array" if render else None
     with isolated():
-        return FAMILIES[identify(config.env)[0]].make_envs(config, seeds, like)  # type: ignore[no-any-return]
+        if atari_family.identify(own.env):
+            return atari_family.make_envs(own, spec, seeds, render_mode)
+        _check_stacking(own, spec)
+        return gym_family.make_envs(own, spec, seeds, render_mode)
 
 
-def make_teams(config: Config, spec: EnvSpec, seed: int) -> list[Envs]:
-    """Build an actor's envs, with as many for each task. If they do not fit in one unroll, teams take turns."""
-    count, names = config.fleet.envs, task_names(config.env)
-    each = max(1, count // len(names))
+def make_actor_envs(config: Config, spec: EnvSpec, seed: int) -> list[Envs]:
+    """Build an actor's envs, with as many for each task. If they do not fit in one batch, the batches take turns."""
+    width = config.fleet.envs
+    names = task_names(config.env)
+    per_task = max(1, width // len(names))
+    parts = []
     with contextlib.ExitStack() as on_error:
-        parts = []
-        for index, name in enumerate(names):
-            parts.append(part := make_envs(config.model_copy(update={"env": name}), each, seed + index, spec.reading))
+        for task, name in enumerate(names):
+            part = make_envs(config, spec, per_task, seed + task, task)
             on_error.callback(close, part)
-            if (own := part.spec.model_copy(update={"tasks": spec.tasks, "masked": spec.masked})) != spec:
-                raise UsageError(f"here {name} has {own.beside(spec)}; the learner's has {spec.beside(own)}")
-            if each % own.group:
-                raise UsageError(f"here {name} has envs or agents in groups of {own.group}, and an actor needs {each}")
+            if part.width != per_task:
+                raise UsageError(f"here {name} has {part.width} envs or agents together, and an actor needs {per_task}")
+            parts.append(part)
         on_error.pop_all()
     if len(parts) == 1:
-        return parts
-    turns = math.ceil(len(parts) / count)
-    teams = [range(turn, len(parts), turns) for turn in range(turns)]
-    blanks = (Step.blank(spec, count, len(config.log_info)) for _ in teams)
-    return [Joined([parts[n] for n in team], each, next(blanks), spec, team) for team in teams]
+        return [parts[0]]
+
+    turns = math.ceil(len(parts) / width)
+    batches: list[Envs] = []
+    for turn in range(turns):
+        tasks = range(turn, len(parts), turns)
+        batches.append(Joined([parts[task] for task in tasks], len(config.log_info), width, tasks))
+    return batches
 
 
-def make_env(config: Config, render_mode: str | None = None, like: Reading = Reading()) -> Any:
-    """Build one env of the first task: a Gymnasium env, or what else its factory returns."""
-    config = config.model_copy(update={"env": task_names(config.env)[0]})
-    with isolated():
-        return FAMILIES[identify(config.env)[0]].make_env(config, render_mode, like)
+def inspect_task(config: Config) -> EnvFacts:
+    """Build one env of the config's first task, and return what it says about itself."""
+    own = _task_config(config, 0)
+    with _one_env(own, len(task_names(config.env))) as env:
+        return _inspect(env, own)
 
 
-def probe(config: Config, like: Reading = Reading(masked=True)) -> EnvSpec:
-    """Build one env of each task to learn the layout. If it may be `masked`, reset it to see whether it is."""
-    names = task_names(config.env)
-    like = like._replace(tasks=len(names), group=1)
-    specs = [probe_task(config.model_copy(update={"env": name}), like) for name in names]
-    if len(specs) == 1:
-        return specs[0]
-    masked = any(spec.masked for spec in specs)
-    first, *_ = specs = [each.model_copy(update={"masked": masked, "tasks": len(names)}) for each in specs]
-    for name, spec in zip(names, specs, strict=True):
-        if spec.group > 1:
-            raise UsageError(f"{name} cannot be one of several tasks, for its envs or agents come in groups")
-        ours, theirs = (first.beside(spec), spec.beside(first)) if spec != first else map(forms, (first, spec))
-        if ours != theirs:
-            remedy = "give them the same spaces with an --env-wrapper"
-            raise UsageError(f"one agent cannot play both {names[0]}, with {ours}, and {name}, with {theirs}; {remedy}")
-    limits = [spec.time_limit or 0 for spec in specs]
-    joystick = first.joystick if all(spec.joystick == first.joystick for spec in specs) else ()
-    shared = {"time_limit": max(limits) if all(limits) else None, "joystick": joystick}
-    return first.model_copy(update={"edition": 2, **shared})
+def atari_joystick(config: Config) -> tuple[str, ...]:
+    """Name the actions that the config's built-in Atari games share. It is empty if they differ."""
+    tasks = len(task_names(config.env))
+    joysticks = {atari_family.joystick(_task_config(config, task), tasks) for task in range(tasks)}
+    return joysticks.pop() if len(joysticks) == 1 else ()
 
 
-def probe_task(config: Config, like: Reading) -> EnvSpec:
+def _identify_task(name: str) -> tuple[str, Layer]:
+    implied = atari_family.identify(name)
+    if implied is not None:
+        return "atari", implied
+    return "gymnasium", gym_family.identify(name)
+
+
+def _task_config(config: Config, task: int) -> Config:
+    return config.model_copy(update={"env": task_names(config.env)[task]})
+
+
+def _build(config: Config, tasks: int, render_mode: str | None = None) -> Any:
+    if atari_family.identify(config.env):
+        return atari_family.make_env(config, tasks, render_mode)
+    return gym_family.make_env(config, render_mode)
+
+
+def _inspect(env: Any, config: Config) -> EnvFacts:
+    if atari_family.identify(config.env):
+        return inspect_env(env, config.env)
+    return gym_family.inspect(env, config)
+
+
+@contextlib.contextmanager
+def _building(env_name: str) -> Iterator[None]:
+    """Report any failure to build an env as a mistake in its name or its arguments."""
     try:
-        envs = make_envs(config, 1, 0, like)
+        yield
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"cannot build env {config.env!r}: {type(error).__name__}: {error}") from error
-    try:
-        if not envs.spec.masked:
-            return envs.spec
-        with isolated():
-            envs.reset()
-    except UsageError:
-        raise
-    except Exception as error:  # It may be one that can play only where the actors are.
-        if isinstance(error, TypeError) and "unexpected keyword argument 'seed'" in str(error):
+        redact_error(error)
+        raise UsageError(f"cannot build env {env_name!r}: {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def _one_env(config: Config, tasks: int) -> Iterator[Any]:
+    with isolated(), _building(config.env):
+        env = _build(config, tasks)
+        try:
+            yield env
+        finally:
+            close(env)
+
+
+def _describe_task(config: Config, tasks: int) -> EnvSpec:
+    with _one_env(config, tasks) as env:
+        check_not_normalizing(env, config.env)
+        spec = new_spec(_inspect(env, config), config.env, config.env_ignore)
+        if atari_family.is_native(config):
+            return atari_family.native_spec(spec, env)
+        # An env that cannot play here may have a mask where the actors are, so it is given a place for one.
+        masked = _gives_mask(env, config, spec) is not False
+        return spec.model_copy(update={"masked": masked})
+
+
+def _join_tasks(names: list[str], specs: list[EnvSpec]) -> EnvSpec:
+    if len(specs) == 1:
+        return specs[0]
+    first = specs[0]
+    for name, spec in zip(names, specs, strict=True):
+        if spec.group > 1:
+            raise UsageError(f"{name} cannot be one of several tasks, because its envs or agents come in groups")
+        differences = first.differences(spec.model_copy(update={"masked": first.masked}))
+        if differences:
+            raise UsageError(
+                f"one agent cannot play both {names[0]} and {name}, which differ in {'; '.join(differences)}; "
+                "give them the same spaces with an --env-wrapper"
+            )
+    has_one_joystick = all(spec.joystick == first.joystick for spec in specs)
+    shared = {
+        "tasks": len(specs),
+        "masked": any(spec.masked for spec in specs),
+        "time_limit": _longest_time_limit(specs),
+        "joystick": first.joystick if has_one_joystick else (),
+        "agents": (),
+    }
+    return first.model_copy(update=shared)
+
+
+def _longest_time_limit(specs: list[EnvSpec]) -> int | None:
+    limits = [spec.time_limit or 0 for spec in specs]
+    return max(limits) if all(limits) else None
+
+
+def _fit_spec(env: Any, config: Config, spec: EnvSpec) -> EnvSpec:
+    """Check one env against a stored spec, and return that with the env's own grouping."""
+    facts = _inspect(env, config)
+    check_facts(facts, spec, config.env)
+    _check_stacking(config, spec)
+    return with_grouping(spec, facts)
+
+
+def _check_stacking(config: Config, spec: EnvSpec) -> None:
+    if any(item.stacked for item in spec.inputs.values()) and not atari_family.is_native(config):
+        refuse_differences(["frames: those of a built-in Atari game with no wrapper versus whole stacks"], config.env)
+
+
+def _gives_mask(env: Any, config: Config, spec: EnvSpec) -> bool | None:
+    """Reset the env to see whether it has a mask. Return None if it cannot be reset on this machine."""
+    if not spec.actions.discrete or atari_family.is_native(config):
+        return False
+    batch = gym_family.as_batch(env, config, spec.model_copy(update={"masked": True}), seed=0)
+    for attempt in range(1, _RESET_ATTEMPTS + 1):
+        try:
+            batch.reset()
+        except UsageError:
+            raise
+        except NotFinite:  # The mask has been read by then. Playing will report the observation.
+            pass
+        except Exception as error:
+            if isinstance(error, TypeError):
+                _check_reset_takes_seed(env, config.env)
+            redact_error(error)
+            if attempt == _RESET_ATTEMPTS:
+                log.warning("%s fails to reset here, so it is unknown whether it has a mask: %r", config.env, error)
+            continue
+        return batch.has_seen_mask()
+    return None
+
+
+def _check_reset_takes_seed(env: Any, env_name: str) -> None:
+    """Explain a reset that has raised TypeError, if the cause is that the env or a wrapper takes no seed."""
+    for layer in layers(env):
+        try:
+            parameters = signature(layer.reset).parameters
+        except ValueError:  # A method that is written in C may not say.
+            continue
+        takes_any_keyword = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters.values())
+        if "seed" not in parameters and not takes_any_keyword:
             remedy = "declare it as def reset(self, *, seed=None, options=None)"
-            raise UsageError(f"the reset of {config.env} takes no seed; {remedy}") from error
-        log.warning("%s fails to reset here, so it is taken to have no mask: %r", config.env, error)
-    finally:
-        close(envs)
-    found = cast(GymEnvs, envs).rows.has_seen_mask
-    return envs.spec.model_copy(update={"edition": 2} if found else {"masked": False})
+            raise UsageError(f"the reset of {env_name} takes no seed; {remedy}")

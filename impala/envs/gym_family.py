@@ -1,30 +1,31 @@
-"""Any Gymnasium id or module:factory, as a family of envs. A factory may return a vector env, or a parallel one."""
+"""The family of any Gymnasium id or module:factory. A factory may also return a vector env or a PettingZoo env."""
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from inspect import signature
+from inspect import Parameter, signature
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
 from impala.config.defaults import Layer
+from impala.config.env_args import env_arguments
 from impala.config.schema import Config
 from impala.envs.atari.ids import games
-from impala.envs.gym import GymEnvs, close
+from impala.envs.base import EnvBatch, close
+from impala.envs.facts import EnvFacts, check_facts, inspect_env, refuse_differences
+from impala.envs.gym import GymEnvs
 from impala.envs.joined import Joined
 from impala.envs.pettingzoo import ParallelEnvs, is_pettingzoo
-from impala.envs.step_buffer import time_limit
-from impala.envs.vector import VectorEnvs, columns_each
+from impala.envs.vector import VectorEnvs
 from impala.errors import UsageError
-from impala.spec import Reading
+from impala.spec import EnvSpec
 from impala.system.plugins import choose, import_user_module
 from impala.system.text import suggest
-from impala.unroll import Envs, Step
 
-Group = VectorEnvs | ParallelEnvs
+Factory = Callable[..., object]
 
 gymnasium.register("impala/Waypoints-v0", "impala.envs.toys:Waypoints", max_episode_steps=101)
 gymnasium.register("impala/Recall-v0", "impala.envs.toys:Recall")
@@ -33,93 +34,130 @@ gymnasium.register("impala/Mario-v0", "impala.envs.mario:Mario")
 
 
 def identify(env: str) -> Layer:
-    return {"env": _registered(env) or env}
+    return {"env": _registered_id(env) or env}
 
 
-def make_envs(config: Config, seeds: list[int], like: Reading) -> Envs:
-    factory, count = find_factory(config.env), len(seeds)
-    is_sized = "num_envs" in _parameters(factory) and "num_envs" not in config.env_args
-    first = _build(factory, config, seeds[0], count // like.group)
-    with contextlib.ExitStack() as on_error:
-        on_error.callback(close, first)
-        if (group := as_group(first, config, seeds[0], like)) is None:
-            envs: Envs = GymEnvs([first, *(_build(factory, config, seed) for seed in seeds[1:])], config, seeds, like)
-        else:
-            least = columns_each(first) if is_sized and isinstance(group, VectorEnvs) else group.width
-            group.spec = group.spec.model_copy(update={"group": least, "edition": 2})
-            others = [as_group(_build(factory, config, s), config, s, like) for s in seeds[group.width :: group.width]]
-            blank = Step.blank(group.spec, count, len(config.log_info))
-            envs = Joined([group, *filter(None, others)], group.width, blank, group.spec) if others else group
-        envs.spec = envs.spec.model_copy(update={"time_limit": time_limit(first)})
-        on_error.pop_all()
-    return envs
-
-
-def make_env(config: Config, render_mode: str | None, like: Reading) -> Any:
+def make_env(config: Config, render_mode: str | None = None, seed: int = 0, sub_envs: int = 1) -> Any:
+    """Call the factory, and apply the wrappers. Only a factory that takes `num_envs` is given `sub_envs` and `seed`."""
     factory = find_factory(config.env)
-    # A factory with no such argument may still return an env that renders.
-    taken = _parameters(factory).values() if render_mode else ()
-    if any(parameter.name == "render_mode" or parameter.kind == parameter.VAR_KEYWORD for parameter in taken):
-        config = config.model_copy(update={"env_args": config.env_args | {"render_mode": render_mode}})
-    return _build(factory, config, seed=0)
+    parameters = _parameters(factory)
+    arguments = env_arguments(config)
+    if "num_envs" in parameters:
+        arguments.setdefault("num_envs", sub_envs)
+        if "seed" in parameters:
+            arguments.setdefault("seed", seed)
+    # A factory with no such parameter may still return an env that renders.
+    takes_any_keyword = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters.values())
+    if render_mode and ("render_mode" in parameters or takes_any_keyword):
+        arguments["render_mode"] = render_mode
+    try:
+        return apply_wrappers(factory(**arguments), config)
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise UsageError(f"env {config.env!r} needs something that is not installed here: {error}") from error
 
 
-def as_group(env: Any, config: Config, seed: int, like: Reading) -> Group | None:
-    """Return None for a plain env."""
+def inspect(env: Any, config: Config) -> EnvFacts:
+    """Inspect an env that `make_env` built with one sub-env."""
+    takes_count = "num_envs" in _parameters(find_factory(config.env)) and "num_envs" not in config.env_args
+    return inspect_env(env, config.env, is_resizable=takes_count and getattr(env, "num_envs", 0) == 1)
+
+
+def make_envs(config: Config, spec: EnvSpec, seeds: Sequence[int], render_mode: str | None = None) -> EnvBatch:
+    """Build envs until they fill a column for each seed. Only the first is given the `render_mode`."""
+    first = make_env(config, render_mode, seeds[0], max(1, len(seeds) // spec.group))
+    return fill_columns(first, partial(make_env, config, None), config, spec, seeds)
+
+
+def fill_columns(
+    first: Any, build: Callable[[int], Any], config: Config, spec: EnvSpec, seeds: Sequence[int]
+) -> EnvBatch:
+    """Check `first` against the spec, and add as many more envs from `build(seed)` as the seeds call for."""
+    with contextlib.ExitStack() as on_error:
+
+        def checked(env: Any) -> Any:
+            on_error.callback(close, env)
+            _check_fit(env, config, spec)
+            return env
+
+        checked(first)
+        if isinstance(first, VectorEnv) or is_pettingzoo(first, "ParallelEnv"):
+            parts = [as_batch(first, config, spec, seeds[0])]
+            for seed in seeds[parts[0].width :: parts[0].width]:
+                parts.append(as_batch(checked(build(seed)), config, spec, seed))
+            batch = parts[0] if len(parts) == 1 else Joined(parts, len(config.log_info))
+        else:
+            others = [checked(build(seed)) for seed in seeds[1:]]
+            batch = GymEnvs([first, *others], config, spec, seeds)
+        on_error.pop_all()
+    return batch
+
+
+def as_batch(env: Any, config: Config, spec: EnvSpec, seed: int) -> EnvBatch:
+    """Put one env of any kind behind the common interface."""
     if isinstance(env, VectorEnv):
-        return VectorEnvs(env, config, seed, like)
-    return ParallelEnvs(env, config, seed, like) if is_pettingzoo(env, "ParallelEnv") else None
+        return VectorEnvs(env, config, spec, seed)
+    if is_pettingzoo(env, "ParallelEnv"):
+        return ParallelEnvs(env, config, spec, seed)
+    return GymEnvs([env], config, spec, [seed])
 
 
-def wrapped(env: object, config: Config) -> Any:
+def apply_wrappers(env: object, config: Config) -> Any:
     _check_kind(env, config.env)
     for name in config.env_wrapper:
-        if ":" not in name or not callable(wrapper := choose("env_wrapper", name, {})):
+        wrapper = choose("env_wrapper", name, {}) if ":" in name else None
+        if not callable(wrapper):
             raise UsageError(f"--env-wrapper {name!r} should be the module:name of something to call with the env")
-        _check_kind(env := wrapper(env), name)
+        env = wrapper(env)
+        _check_kind(env, name)
     return env
 
 
-def _parameters(factory: Callable[..., object]) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):  # A class that is written in C may not say.
-        return dict(signature(factory).parameters)
-    return {}
-
-
-def find_factory(env: str) -> Callable[..., object]:
+def find_factory(env: str) -> Factory:
+    """Return what builds the env: the callable of a module:name, or else `gymnasium.make` for a registered id."""
     module_name, _, name = env.rpartition(":")
-    choices = []
+    callables: dict[str, Factory] = {}
     if module_name:
         module = import_user_module(module_name)
-        if callable(factory := getattr(module, name, None)):
-            return factory  # type: ignore[no-any-return]
-        choices = [key for key, value in vars(module).items() if callable(value)]
+        factory: Factory | None = getattr(module, name, None)
+        if callable(factory):
+            return factory
+        callables = {key: value for key, value in vars(module).items() if callable(value)}
 
-    known = _registered(name)
-    if known is None:
-        package = re.match(r"[A-Za-z]\w*(?=[-/].*-v\d+$)", name)
-        example = f"{package[0].lower() if package else 'package'}:{name}"
-        hint = "" if module_name else f". If a package registers it, name that too, as in {example}"
-        near = suggest(name, [*choices, *gymnasium.registry, *games()])
-        raise UsageError(f"unknown env {env!r}{near}{hint}".replace("?.", "?"))
-    return partial(gymnasium.make, known, disable_env_checker=True)
+    known = _registered_id(name)
+    if known is not None:
+        return partial(gymnasium.make, known, disable_env_checker=True)
 
-
-def _registered(name: str) -> str | None:
-    """Find a Gymnasium id in any case. Without a version, it is the latest."""
-    by_name = {known.lower(): known for known in gymnasium.registry}
-    for spec in sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0):
-        by_name[spec.id.lower().removesuffix(f"-v{spec.version}")] = spec.id
-    return name if name in gymnasium.registry else by_name.get(name.lower())
+    message = f"unknown env {env!r}{suggest(name, [*callables, *gymnasium.registry, *games()])}"
+    if not module_name:
+        prefix = re.match(r"[A-Za-z]\w*(?=[-/].*-v\d+$)", name)
+        package = prefix[0].lower() if prefix else "package"
+        full_stop = "" if message.endswith("?") else "."
+        message += f"{full_stop} If a package registers it, name that too, as in {package}:{name}"
+    raise UsageError(message)
 
 
-def _build(factory: Callable[..., object], config: Config, seed: int, count: int = 1) -> Any:
-    offered = {"num_envs": max(1, count), "seed": seed} if "num_envs" in (taken := _parameters(factory)) else {}
-    own = config.model_copy(deep=True).env_args  # A copy each, for an env may mutate its arguments.
+def _check_fit(env: Any, config: Config, spec: EnvSpec) -> None:
+    facts = inspect_env(env, config.env)
+    check_facts(facts, spec, config.env)
+    if spec.agents and set(spec.agents) != set(facts.agent_spaces):
+        refuse_differences([f"agents: {sorted(spec.agents)} versus {sorted(facts.agent_spaces)}"], config.env)
+
+
+def _parameters(factory: Factory) -> Mapping[str, Parameter]:
     try:
-        return wrapped(factory(**{key: value for key, value in offered.items() if key in taken} | own), config)
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise UsageError(f"env {config.env!r} needs something that is not installed here: {error}") from error
+        return signature(factory).parameters
+    except ValueError:  # A class that is written in C may not say.
+        return {}
+
+
+def _registered_id(name: str) -> str | None:
+    """Find a Gymnasium id, whatever its case. Without a version, it is the latest."""
+    if name in gymnasium.registry:
+        return name
+    by_name = {known.lower(): known for known in gymnasium.registry}
+    for entry in sorted(gymnasium.registry.values(), key=lambda entry: entry.version or 0):
+        by_name[entry.id.lower().removesuffix(f"-v{entry.version}")] = entry.id
+    return by_name.get(name.lower())
 
 
 def _check_kind(env: object, maker: str) -> None:

@@ -1,4 +1,4 @@
-"""An env is other people's code. What it does to its process holds while it runs, and never reaches the run."""
+"""Shields the process from an env's code. What an env changes holds while it runs, and never reaches the run."""
 
 import atexit
 import contextlib
@@ -10,16 +10,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from impala.errors import UsageError
+from impala.system.redaction import redact, redact_error
 
 
 def _read_umask() -> int:
-    os.umask(mask := os.umask(0o077))
+    mask = os.umask(0o077)  # The umask can be read only by setting it.
+    os.umask(mask)
     return mask
 
 
@@ -28,62 +30,75 @@ def _set_filters(filters: Any) -> None:
     warnings.filters = filters
 
 
-# How to read and to set each thing that an env may change.
-_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "folder": (os.getcwd, os.chdir),
-    "argv": (lambda: list(sys.argv), lambda argv: setattr(sys, "argv", argv)),
-    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "autograd": (torch.is_grad_enabled, torch.set_grad_enabled),
-    "device": (
-        torch.get_default_device,
-        lambda device: torch.set_default_device(None if device.type == "cpu" else device),
-    ),
-    "determinism": (torch.are_deterministic_algorithms_enabled, torch._C._set_deterministic_algorithms),
-    "anomalies": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "threads": (torch.get_num_threads, torch.set_num_threads),
-    "float errors": (np.geterr, lambda errors: np.seterr(**errors)),
-    "warnings": (lambda: list(warnings.filters), _set_filters),
-    "muted logs": (lambda: logging.root.manager.disable, logging.disable),
-    "umask": (_read_umask, os.umask),
+def _set_argv(argv: list[str]) -> None:
+    sys.argv = argv
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+class _Setting(NamedTuple):
+    """Something about the process that an env may change."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+_SETTINGS = {
+    "folder": _Setting(os.getcwd, os.chdir),
+    "argv": _Setting(lambda: list(sys.argv), _set_argv),
+    "dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "autograd": _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "device": _Setting(torch.get_default_device, _set_default_device),
+    # The public setter imports torch's compiler, which takes seconds.
+    "determinism": _Setting(torch.are_deterministic_algorithms_enabled, torch._C._set_deterministic_algorithms),
+    "anomalies": _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "threads": _Setting(torch.get_num_threads, torch.set_num_threads),
+    "float errors": _Setting(np.geterr, lambda errors: np.seterr(**errors)),
+    "warnings": _Setting(lambda: list(warnings.filters), _set_filters),
+    "muted logs": _Setting(lambda: logging.root.manager.disable, logging.disable),
+    "umask": _Setting(_read_umask, os.umask),
 }
-_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
-class _Envs(threading.local):
+class _EnvState(threading.local):
+    """What the envs of this thread have changed, which is put back each time that they run."""
+
     def __init__(self) -> None:
-        self.changes: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self.variables: dict[str, str | None] = {}  # Environment variables. None stands for one that was deleted.
         self.is_running = False
 
 
-_envs = _Envs()
+_state = _EnvState()
 
 
 def start_afresh() -> None:
     """Forget what the envs of an earlier run have changed."""
-    _envs.changes = {}
+    _state.settings = {}
+    _state.variables = {}
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run an env's code with no arguments in `sys.argv`, and with its own earlier changes, which are undone after."""
-    if _envs.is_running:
+    if _state.is_running:
         yield
         return
-    ours, streams = _read(), (sys.stdout, sys.stderr)
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    _write({"argv": sys.argv[:1]} | _envs.changes)
-    _envs.is_running = True
-    try:
-        yield
-    except SystemExit as exit:
-        raise UsageError(f"the env called exit({exit.code!r})") from exit
-    finally:
-        _envs.changes = {name: value for name, value in _read().items() if value != ours[name]}
-        _envs.is_running, (sys.stdout, sys.stderr) = False, streams
-        _write({name: ours[name] for name in _envs.changes})
-        for number, handler in handlers.items():
-            if handler is not None and signal.getsignal(number) is not handler:
-                signal.signal(number, handler)
+    with _isolated_settings(), _isolated_variables(), _kept_streams_and_handlers():
+        _state.is_running = True
+        try:
+            yield
+        except SystemExit as request:
+            redact_error(request)
+            raise UsageError(redact(f"the env called exit({request.code!r})")) from request
+        except Exception as error:
+            redact_error(error)  # An env's errors may quote its arguments.
+            raise
+        finally:
+            _state.is_running = False
 
 
 @contextlib.contextmanager
@@ -101,19 +116,68 @@ def output_to_stderr() -> Iterator[None]:
         ctypes.CDLL(None).fflush(None)
         os.dup2(kept, 1)
         os.close(kept)
-        atexit.register(os.dup2, 2, 1)  # It runs before any that the env has registered.
+        atexit.register(os.dup2, 2, 1)  # This runs before any handler that the env has registered.
 
 
-def _read() -> dict[str, Any]:
+@contextlib.contextmanager
+def _isolated_settings() -> Iterator[None]:
+    ours = _read_settings()
+    _write_settings({"argv": sys.argv[:1]} | _state.settings)
+    try:
+        yield
+    finally:
+        _state.settings = {name: value for name, value in _read_settings().items() if value != ours[name]}
+        _write_settings({name: ours[name] for name in _state.settings})
+
+
+@contextlib.contextmanager
+def _isolated_variables() -> Iterator[None]:
+    ours = dict(os.environ)
+    _write_variables(_state.variables)
+    try:
+        yield
+    finally:
+        theirs = dict(os.environ)
+        changed = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        _state.variables = {name: theirs.get(name) for name in changed}
+        _write_variables({name: ours.get(name) for name in changed})
+
+
+@contextlib.contextmanager
+def _kept_streams_and_handlers() -> Iterator[None]:
+    stdout = sys.stdout
+    stderr = sys.stderr
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        sys.stdout = stdout
+        sys.stderr = stderr
+        for number, handler in handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+def _read_settings() -> dict[str, Any]:
     values = {}
-    for name, (read, _) in _SETTINGS.items():
-        with contextlib.suppress(FileNotFoundError):  # The folder may have been deleted.
-            values[name] = read()
-    return dict.fromkeys(_SETTINGS) | values
+    for name, setting in _SETTINGS.items():
+        try:
+            values[name] = setting.read()
+        except FileNotFoundError:  # The working directory may have been deleted.
+            values[name] = None
+    return values
 
 
-def _write(values: dict[str, Any]) -> None:
+def _write_settings(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if value is not None:
             with contextlib.suppress(FileNotFoundError):
-                _SETTINGS[name][1](value)
+                _SETTINGS[name].write(value)
+
+
+def _write_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

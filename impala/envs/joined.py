@@ -1,39 +1,59 @@
-"""Batches of envs side by side, as one."""
+"""Batches of envs side by side, as one batch."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from impala.envs.gym import close
-from impala.spec import TASK, EnvSpec
-from impala.unroll import Envs, Step
+from impala.envs.base import EnvBatch, close
+from impala.spec import TASK
+from impala.unroll import Step
 
 
-class Joined:
-    def __init__(self, parts: Sequence[Envs], each: int, blank: Step, spec: EnvSpec, tasks: Sequence[int] = ()) -> None:
-        """Each part has `each` columns. Any more that `blank` has stay idle."""
-        self.spec, self.parts, self._step = spec, parts, blank
-        self._spans = [slice(start, start + each) for start in itertools.islice(itertools.count(0, each), len(parts))]
+class Joined(EnvBatch):
+    def __init__(self, parts: Sequence[EnvBatch], infos: int, width: int = 0, tasks: Sequence[int] = ()) -> None:
+        """Columns beyond those of the parts, up to `width`, stay idle. `tasks` gives the task of each part."""
+        self.spec = parts[0].spec
+        self.frames_per_second = parts[0].frames_per_second
+        self._parts = parts
+
+        self._spans = []
+        env_of_column: list[int] = []
+        for part in parts:
+            first_env = max(env_of_column, default=-1) + 1
+            self._spans.append(slice(len(env_of_column), len(env_of_column) + part.width))
+            env_of_column += (part.env_of_column + first_env).tolist()
+        idle_columns = max(0, width - len(env_of_column))
+        self.env_of_column = np.pad(env_of_column, (0, idle_columns), constant_values=-1)
+
+        self._step = Step.blank(self.spec, self.width, infos)
         if tasks:
-            blank.observation[TASK] = np.resize(np.repeat(tasks, each), len(blank.first))
+            task_of_column = np.repeat(tasks, [part.width for part in parts])
+            self._step.observation[TASK] = np.resize(task_of_column, self.width)
 
     def reset(self) -> Step:
-        return self._join([part.reset() for part in self.parts])
+        for part, span in zip(self._parts, self._spans, strict=True):
+            self._copy(part.reset(), span)
+        return self._step
 
     def step(self, action: NDArray[Any]) -> Step:
-        return self._join([part.step(action[span]) for part, span in zip(self.parts, self._spans, strict=True)])
+        for part, span in zip(self._parts, self._spans, strict=True):
+            self._copy(part.step(action[span]), span)
+        return self._step
+
+    def render(self) -> Any:
+        return self._parts[0].render()
+
+    def has_seen_mask(self) -> bool:
+        return any(part.has_seen_mask() for part in self._parts)
 
     def close(self) -> None:
-        for part in self.parts:
+        for part in self._parts:
             close(part)
 
-    def _join(self, steps: list[Step]) -> Step:
-        for step, span in zip(steps, self._spans, strict=True):
-            for key, value in step.observation.items():
-                self._step.observation[key][span] = value
-            for whole, part in zip(self._step[1:], step[1:], strict=True):
-                whole[span] = part
-        return self._step
+    def _copy(self, step: Step, span: slice) -> None:
+        for key, value in step.observation.items():
+            self._step.observation[key][span] = value
+        for whole, part in zip(self._step[1:], step[1:], strict=True):  # Every field but the observation.
+            whole[span] = part

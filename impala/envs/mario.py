@@ -13,8 +13,20 @@ from impala.system.plugins import require
 _SIDE = 42
 _REPEAT = 6
 _BUTTONS = [
-    *(["NOOP"], ["up"], ["down"], ["A"], ["B"], ["A", "B"]),
-    *([way, *held] for way in ("left", "right") for held in ([], ["A"], ["B"], ["A", "B"])),
+    ["NOOP"],
+    ["up"],
+    ["down"],
+    ["A"],
+    ["B"],
+    ["A", "B"],
+    ["left"],
+    ["left", "A"],
+    ["left", "B"],
+    ["left", "A", "B"],
+    ["right"],
+    ["right", "A"],
+    ["right", "B"],
+    ["right", "A", "B"],
 ]
 
 
@@ -37,7 +49,7 @@ class Mario(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         screen, info = self._game.reset(seed=seed)
         self._frames.extend([np.zeros((_SIDE, _SIDE), np.uint8)] * STACK)
-        return self._see(screen), info
+        return self._observe(screen), info
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total = 0.0
@@ -46,7 +58,7 @@ class Mario(gymnasium.Env[Any, Any]):
             total += float(reward)
             if terminated or truncated:
                 break
-        return self._see(screen), total, terminated, truncated, info
+        return self._observe(screen), total, terminated, truncated, info
 
     def render(self) -> Any:
         return self._screen
@@ -54,8 +66,8 @@ class Mario(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self._game.close()
 
-    def _see(self, screen: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        self._screen = screen.copy()  # It is the emulator's own buffer.
+    def _observe(self, screen: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        self._screen = screen.copy()  # The emulator reuses its buffer.
         # The middle 210 × 252 pixels, averaged in blocks of 5 × 6.
         blocks = screen[15:225, 2:254].reshape(_SIDE, 5, _SIDE, 6, 3)
         self._frames.appendleft(blocks.mean((1, 3, 4)).astype(np.uint8))

@@ -5,108 +5,117 @@ from collections.abc import Mapping
 from inspect import signature
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from impala.config.schema import Config
-from impala.envs.gym import close
-from impala.envs.step_buffer import MASK_KEY, Rows, unpacked
+from impala.envs.base import EnvBatch, close, metadata, unpack_result
+from impala.envs.masks import MASK_KEY, mask_source
+from impala.envs.step_buffer import StepBuffer
 from impala.errors import UsageError
-from impala.spec import Reading
+from impala.spec import EnvSpec
 from impala.unroll import Step
 
 
 def is_pettingzoo(env: object, kind: str) -> bool:
-    """If the package has not been imported, no env can be one of its own."""
+    """`kind` is ParallelEnv or AECEnv. If the package has not been imported, no env can be one of its own."""
     return "pettingzoo" in sys.modules and isinstance(env, getattr(sys.modules["pettingzoo"], kind))
 
 
-class ParallelEnvs:
-    def __init__(self, env: Any, config: Config, seed: int, like: Reading) -> None:
-        self.env, self.seed, self._name = env, seed, config.env
-        self._columns = {agent: column for column, agent in enumerate(getattr(env, "possible_agents", ()))}
-        if not self._columns:
-            raise UsageError(f"{config.env} should list its agents in `possible_agents`")
-        self.width, first = len(self._columns), env.possible_agents[0]
-        each = {
-            agent: Rows(config, (env.observation_space(agent), env.action_space(agent)), self.width, like)
-            for agent in self._columns
-        }
-        self.rows, self.spec = each[first], each[first].spec
-        for agent, rows in each.items():
-            if rows.spec != self.spec or rows.actions.space != self.rows.actions.space:
-                ours, theirs = (f"{each[name].spec}, as {each[name].actions.space}" for name in (first, agent))
-                raise UsageError(
-                    f"the agents of {config.env} share one policy, but {first} has {ours} and {agent} has {theirs}; "
-                    "pad them with an --env-wrapper, such as SuperSuit's"
-                )
-        self._playing: set[Any] = set()  # Those whose episodes go on.
-        self._cast: set[Any] = set()  # Those who have played in this game.
+class ParallelEnvs(EnvBatch):
+    """One game. Its columns are in the order of the spec's `agents`, however this process lists them."""
+
+    def __init__(self, env: Any, config: Config, spec: EnvSpec, seed: int) -> None:
+        agents = list(env.possible_agents)
+        if spec.agents:
+            agents.sort(key=lambda agent: spec.agents.index(str(agent)))
+        self.spec = spec
+        self.env_of_column = np.zeros(len(agents), np.int64)
+        self.frames_per_second = metadata(env).get("render_fps")
+        self._env = env
+        self._env_name = config.env
+        self._seed: int | None = seed
+        self._columns = {agent: column for column, agent in enumerate(agents)}
+        self._buffer = StepBuffer(
+            config, spec, env.observation_space(agents[0]), env.action_space(agents[0]), len(agents)
+        )
+        self._playing: set[Any] = set()  # The agents whose episodes go on.
 
     def reset(self) -> Step:
-        self._total = self._mean = 0.0
-        return self._begin(seed=self.seed)
+        arguments = {} if self._seed is None else {"seed": self._seed}
+        observations, infos = unpack_result(self._env.reset(**arguments), self._env_name, "reset")
+        self._seed = None
+        self._playing = set(self._env.agents)
+        if not self._playing:
+            raise UsageError(f"{self._env_name} has no agents after its reset()")
+        self._set_obs(observations, infos, self._playing)
+        return self._buffer.checked()
 
     def step(self, action: NDArray[Any]) -> Step:
         if not self._playing:
-            return self._begin()
-        rows, choices = self.rows, self.rows.actions.to_env(action)
-        result = self.env.step({agent: choices[self._column(agent)] for agent in self.env.agents})
-        observations, rewards, terminations, truncations, infos = unpacked(result, self._name, "step")
-        if not all(isinstance(part, Mapping) for part in result[:4]):
-            raise UsageError(f"the step() of {self._name} should return dicts, with an entry for each agent")
-        present, before = set(self.env.agents), self._playing
-        self._show(observations, infos, before | present)
-        self._playing = present - before
-        for agent in before:
-            column, truncated = self._columns[agent], truncations.get(agent, False)
-            terminated = terminations.get(agent, False) or not (truncated or agent in present)
-            rows.step.first[column] = False
-            rows.pay(column, rewards.get(agent, 0.0), terminated, truncated, infos.get(agent))
-            self._playing |= set() if rows.step.last[column] else {agent}
-        # An env may keep listing an agent that has ended, and go on saying that it has.
-        self._playing -= {agent for agent in present if terminations.get(agent) or truncations.get(agent)}
-        self._cast |= self._playing
-        return rows.checked()
+            return self.reset()
+        actions = self._buffer.actions.to_env(action)
+        result = self._env.step({agent: actions[self._column(agent)] for agent in self._env.agents})
+        observations, rewards, terminations, truncations, infos = unpack_result(result, self._env_name, "step")
+        if not all(isinstance(part, Mapping) for part in (observations, rewards, terminations, truncations)):
+            raise UsageError(f"the step() of {self._env_name} should return dicts, with an entry for each agent")
+        infos = infos or {}
 
-    def outcome(self) -> tuple[float, bool]:
-        """What the last step added to the mean score of the game's agents, and whether the game is over."""
-        self._total, before = self._total + float(self.rows.step.reward.sum()), self._mean
-        self._mean = self._total / len(self._cast)
-        return self._mean - before, not self._playing
+        listed = set(self._env.agents)
+        self._set_obs(observations, infos, self._playing | listed)
+        step = self._buffer.step
+        for agent in self._playing:
+            column = self._columns[agent]
+            truncated = truncations.get(agent, False)
+            has_vanished = not truncated and agent not in listed
+            terminated = terminations.get(agent, False) or has_vanished
+            step.first[column] = False
+            self._buffer.set_reward(column, rewards.get(agent, 0.0), terminated, truncated, infos.get(agent))
+
+        # An env may keep listing an agent that has ended, and go on saying that it has.
+        ended = {agent for agent in listed if terminations.get(agent) or truncations.get(agent)}
+        for agent in ended - self._playing:
+            step.real[self._columns[agent]] = False
+        self._playing = listed - ended
+        return self._buffer.checked()
 
     def render(self) -> Any:
-        return self.env.render()
+        return self._env.render()
+
+    def has_seen_mask(self) -> bool:
+        return self._buffer.has_seen_mask or callable(mask_source(self._env))
 
     def close(self) -> None:
-        close(self.env)
+        close(self._env)
 
-    def _begin(self, **seed: int) -> Step:
-        observations, infos = unpacked(self.env.reset(**seed), self._name, "reset")
-        self._playing, self._cast = set(self.env.agents), set(self.env.agents)
-        if not self._playing:
-            raise UsageError(f"{self._name} has no agents after its reset()")
-        self._show(observations, infos, self._playing)
-        return self.rows.checked()
-
-    def _show(self, observations: Any, infos: Any, agents: set[Any]) -> None:
-        self.rows.pay_nothing(...)
-        self.rows.step.first[:] = True
+    def _set_obs(self, observations: Any, infos: Any, agents: set[Any]) -> None:
+        """Start a row in which only `agents` are shown."""
+        self._buffer.set_all_idle()
+        masks = mask_source(self._env) if self.spec.masked else None
         for agent in agents:
-            if agent in observations:
-                self.rows.see(self._column(agent), observations[agent], self._info(infos, agent))
-            elif agent in self.env.agents:
-                raise UsageError(f"{self._name} gave no observation for {agent}, who is in the game")
-
-    def _info(self, infos: Any, agent: Any) -> Any:
-        """With the mask from the env's method, which takes an agent or else answers for all."""
-        info = (infos or {}).get(agent) or {}
-        method = getattr(self.env.unwrapped, "action_masks", None) if self.rows.is_masked else None
-        if method is None or agent not in self.env.agents:
-            return info
-        mask = method(agent) if signature(method).parameters else method()
-        return {MASK_KEY: mask[agent] if isinstance(mask, Mapping) and agent in mask else mask, **info}
+            column = self._column(agent)
+            is_in_game = agent in self._env.agents
+            if agent not in observations:
+                if is_in_game:
+                    raise UsageError(f"{self._env_name} gave no observation for {agent}, who is in the game")
+                continue
+            info = (infos or {}).get(agent) or {}
+            if masks is not None and is_in_game and info.get(MASK_KEY) is None:
+                info = {MASK_KEY: _mask_of(agent, masks)}
+            self._buffer.set_obs(column, observations[agent], info)
+            self._buffer.step.real[column] = True
 
     def _column(self, agent: Any) -> int:
         if agent not in self._columns:
-            raise UsageError(f"{agent} is in a game of {self._name}, but not among its `possible_agents`")
+            raise UsageError(f"{agent} is in a game of {self._env_name}, but not among its `possible_agents`")
         return self._columns[agent]
+
+
+def _mask_of(agent: Any, source: Any) -> Any:
+    """An env's `action_masks` takes an agent, or else answers for all agents."""
+    mask = source
+    if callable(source):
+        mask = source(agent) if signature(source).parameters else source()
+    if isinstance(mask, Mapping) and agent in mask:
+        return mask[agent]
+    return mask

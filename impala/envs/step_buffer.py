@@ -1,130 +1,114 @@
-"""Checks what envs return against what they declare, and keeps it as a `Step`."""
+"""Checks what envs return against their spec, and keeps it as a `Step`."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from impala.config.schema import Config
 from impala.envs.actions import ActionMap
-from impala.envs.space_json import spaces_to_json
-from impala.envs.spaces import Space, as_array, brief, observation_leaves
-from impala.errors import UsageError
-from impala.spec import MASK, EnvSpec, Reading
+from impala.envs.base import UnsupportedEnv
+from impala.envs.masks import MASK_KEY, find_mask
+from impala.envs.observations import ObservationReader, check_finite, misfit
+from impala.envs.spaces import Space, as_array, brief
+from impala.spec import MASK, EnvSpec
 from impala.unroll import Step
 
 log = logging.getLogger(__name__)
 
-MASK_KEY = "action_mask"
 
+class StepBuffer:
+    """One `Step` that is filled in place. A `column` is an index, an array of indexes, or `...` for all columns."""
 
-class Rows:
-    def __init__(
-        self, config: Config, spaces: tuple[Space, Space], count: int, like: Reading, is_atari: bool = False
-    ) -> None:
-        self._name, self._log_info, edition = config.env, config.log_info, like.edition
-        self._leaves = observation_leaves(spaces[0], edition, is_atari)
-        self._discrete = {key: np.array(leaf.input.classes) for key, leaf in self._leaves.items() if leaf.input.classes}
-        self.actions = ActionMap(spaces[1], edition)
-        self.is_masked = like.masked and bool(self.actions.spec.discrete)
+    def __init__(self, config: Config, spec: EnvSpec, observations: Space, actions: Space, width: int) -> None:
+        self.step = Step.blank(spec, width, len(config.log_info))
+        self.actions = ActionMap(spec, actions)
         self.has_seen_mask = False
-        self._was_told = not self.actions.spec.discrete
+        self._parts = list(ObservationReader(spec, observations).parts.values())
+        self._env_name = config.env
+        self._log_info = config.log_info
+        self._is_strict = spec.strict
+        self._is_masked = spec.masked
+        self._options = sum(spec.actions.discrete)
+        self._watches_for_mask = not spec.masked and self._options > 0
 
-        inputs = {key: leaf.input for key, leaf in self._leaves.items()}
-        is_new = is_atari or self.actions.is_tree or self.actions.is_off_centre
-        is_new |= any(len(leaf.axes) > 3 for leaf in self._leaves.values())
-        self.spec = EnvSpec(
-            inputs=inputs,
-            actions=self.actions.spec,
-            masked=self.is_masked,
-            edition=edition if is_new else 1,
-            spaces=spaces_to_json(*spaces),
-            is_atari=is_atari,
-        )
-        self.step = Step.blank(self.spec, count, len(self._log_info))
-
-    def see(self, where: Any, observation: Any, info: Any, env: Any = None, batch: tuple[int, ...] = ()) -> None:
-        """Copy at once: an env may go on mutating its arrays, and may even share them with other envs."""
-        for key, leaf in self._leaves.items():
+    def set_obs(self, column: Any, observation: Any, info: Any, env: Any = None, batch: tuple[int, ...] = ()) -> None:
+        """Copy an observation and its mask at once, because an env may go on mutating or even share its arrays."""
+        for part in self._parts:
             try:
-                self.step.observation[key][where] = leaf.read(observation, batch)
-            except (ValueError, TypeError, LookupError) as error:
-                why = f"it is missing from {brief(observation)}" if isinstance(error, LookupError) else error
-                raise self._misfit(key, leaf.space, why) from None
-        if self.is_masked:
-            self._mask(where, observation, info, env, batch)
-        elif not self._was_told and type(info) is dict and MASK_KEY in info:
-            self._was_told = True
-            log.warning("%s gives a mask, which is ignored: its reset() gave none when the run began", self._name)
+                self.step.observation[part.name][column] = part.read(observation, batch)
+            except LookupError:
+                reason = f"it is missing from {brief(observation)}"
+                raise misfit(part.name, self._env_name, part.space, reason) from None
+            except (ValueError, TypeError) as error:
+                raise misfit(part.name, self._env_name, part.space, error) from None
+        if self._is_masked:
+            self._set_mask(column, find_mask(observation, info, env), batch)
+        elif self._watches_for_mask and isinstance(info, dict) and info.get(MASK_KEY) is not None:
+            self._reject_mask()
 
-    def pay(self, index: int, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def set_reward(self, column: int, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        """Record a transition's reward and ending and, if the episode has ended, the values of `log_info`."""
         step = self.step
         try:
-            step.reward[index] = reward if isinstance(reward, float | int) else float(as_array(reward).item())
+            step.reward[column] = reward if isinstance(reward, float | int) else float(as_array(reward).item())
         except (ValueError, TypeError):
-            raise self._misfit("reward", "one number", f"it is {brief(reward)}") from None
+            raise misfit("reward", self._env_name, "one number", f"it is {brief(reward)}") from None
         try:
-            step.terminal[index] = bool(terminated)
-            step.last[index] = last = bool(terminated) or bool(truncated)
+            is_terminal = bool(terminated)
+            is_last = is_terminal or bool(truncated)
         except (ValueError, RuntimeError):
-            raise self._misfit("ending", "two booleans", f"it is {brief((terminated, truncated))}") from None
-        if last:
-            step.info[index] = [_number((info or {}).get(key)) for key in self._log_info]
+            raise misfit("ending", self._env_name, "two booleans", f"it is {brief((terminated, truncated))}") from None
+        step.terminal[column] = is_terminal
+        step.last[column] = is_last
+        if is_last:
+            step.info[column] = [_number_or_nan((info or {}).get(key)) for key in self._log_info]
 
-    def pay_nothing(self, where: Any) -> None:
-        self.step.reward[where] = self.step.terminal[where] = self.step.last[where] = False
+    def clear_reward(self, column: Any) -> None:
+        """Record that no transition led to this row."""
+        self.step.reward[column] = 0
+        self.step.terminal[column] = False
+        self.step.last[column] = False
+
+    def set_all_idle(self) -> None:
+        self.clear_reward(...)
+        self.step.first[:] = True
+        self.step.real[:] = False
+
+    def check_for_mask(self, env: Any) -> None:
+        """Ask an env that should have no mask whether it has come to have one. This is too slow for every step."""
+        if self._watches_for_mask and self._is_strict and find_mask(None, None, env) is not None:
+            self._reject_mask()
 
     def checked(self) -> Step:
-        for key, classes in self._discrete.items():
-            values = self.step.observation[key]
-            if (is_out := values.view(np.uint64) >= classes).any():  # Read so, a negative number is enormous.
-                leaf = self._leaves[key]
-                raise self._misfit(key, leaf.space, f"it holds {(values + leaf.start)[is_out][0]}")
+        """Return the step, once it is known to hold no NaN and nothing outside a discrete space."""
+        for part in self._parts:
+            part.check(self.step.observation[part.name], self._env_name)
+        check_finite("reward", self.step.reward, self._env_name)
         return self.step
 
-    def _mask(self, where: Any, observation: Any, info: Any, env: Any, batch: tuple[int, ...]) -> None:
-        legal, mask = self.step.observation[MASK], find_mask(observation, info, env)
+    def _set_mask(self, column: Any, mask: Any, batch: tuple[int, ...]) -> None:
+        legal = self.step.observation[MASK]
         if mask is None:
-            legal[where] = True
+            legal[column] = True
             return
         self.has_seen_mask = True
         try:
-            legal[where, : sum(self.spec.actions.discrete)] = self.actions.read_mask(mask, *batch)
+            legal[column, : self._options] = self.actions.read_mask(mask, *batch)
         except ValueError as error:
-            raise self._misfit("action mask", self.actions.space, error) from None
+            raise misfit("action mask", self._env_name, self.actions.space, error) from None
 
-    def _misfit(self, what: str, space: object, why: object) -> UsageError:
-        return UsageError(f"the {what} of {self._name} does not fit its space, {space}:\n{why}")
-
-
-def find_mask(observation: Any, info: Any, env: Any = None) -> Any:
-    for holder in (observation, info):
-        if isinstance(holder, Mapping) and holder.get(MASK_KEY) is not None:
-            return holder[MASK_KEY]
-    if env is None:
-        return None
-    has_it = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr("action_masks")
-    found = env.get_wrapper_attr("action_masks") if has_it else getattr(env, "action_masks", None)
-    return found() if callable(found) else found
+    def _reject_mask(self) -> None:
+        if self._is_strict:
+            raise UnsupportedEnv(
+                f"{self._env_name} gives an action mask, but its first reset() gave none, so this run has no place for "
+                "one; give a mask in every reset() too, with all ones if every action is legal, and start a new run"
+            )
+        self._watches_for_mask = False
+        log.warning("%s gives a mask, which is ignored because this run was trained without it", self._env_name)
 
 
-def time_limit(env: Any) -> int | None:
-    """As Gymnasium or PettingZoo's own envs state it."""
-    stated = getattr(getattr(env, "spec", None), "max_episode_steps", None) or getattr(
-        env.unwrapped, "max_cycles", None
-    )
-    return stated if isinstance(stated, int) and stated > 0 else None
-
-
-def unpacked(result: Any, name: str, call: str) -> tuple[Any, ...]:
-    wanted = {"reset": "an observation and an info dict", "step": "observation, reward, terminated, truncated and info"}
-    if not isinstance(result, tuple | list) or len(result) != (2 if call == "reset" else 5):
-        raise UsageError(f"the {call}() of {name} should return {wanted[call]}")
-    return tuple(result)
-
-
-def _number(value: Any) -> float:
+def _number_or_nan(value: Any) -> float:
     try:
         return float(as_array(value).item())
     except (TypeError, ValueError):

@@ -8,6 +8,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 _MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+_RED = 0
+_GREEN = 1
+_BLUE = 2
 Cell = tuple[int, int]
 Result = tuple[Any, float, bool, bool, dict[str, Any]]
 
@@ -20,7 +23,13 @@ class _Toy(gymnasium.Env[Any, Any]):
 
 
 def _enlarged(cells: NDArray[np.uint8], times: int) -> NDArray[np.uint8]:
+    """Draw each cell as a square of `times` pixels a side."""
     return cells.repeat(times, 0).repeat(times, 1)
+
+
+def _moved(cell: Cell, action: int) -> Cell:
+    down, right = _MOVES[action]
+    return cell[0] + down, cell[1] + right
 
 
 class Waypoints(_Toy):
@@ -40,52 +49,62 @@ class Waypoints(_Toy):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._at, *self._ahead = (divmod(int(n), 4) for n in self.np_random.permutation(16)[: self._count + 1])
+        places = self.np_random.permutation(16)[: self._count + 1]
+        cells = [divmod(int(place), 4) for place in places]
+        self._at = cells[0]
+        self._ahead = cells[1:]
         return self._draw(10), {}
 
     def step(self, action: int) -> Result:
-        row, column = (min(3, max(0, now + move)) for now, move in zip(self._at, _MOVES[action], strict=True))
-        self._at = row, column
-        if reached := self._at == self._ahead[0]:
+        row, column = _moved(self._at, action)
+        self._at = (min(3, max(0, row)), min(3, max(0, column)))
+        reward = -0.1
+        if self._at == self._ahead[0]:
             del self._ahead[0]
-        return self._draw(10), 1.0 if reached else -0.1, not self._ahead, False, {}
+            reward = 1.0
+        return self._draw(10), reward, not self._ahead, False, {}
 
     def render(self) -> Any:
         return self._draw(64)
 
     def _draw(self, size: int) -> NDArray[np.uint8]:
         cells = np.zeros((4, 4, 3), np.uint8)
-        cells[(*self._at, 0)] = 255
+        cells[self._at][_RED] = 255
         for order, cell in enumerate(self._ahead):
-            cells[(*cell, 2 if order else 1)] = 255 - 15 * order
+            channel = _GREEN if order == 0 else _BLUE
+            cells[cell][channel] = 255 - 15 * order
         return _enlarged(cells, size)
 
 
 class Recall(_Toy):
     """One of two cues, some blank steps, and then the question: +1 for naming the cue. Chance scores 0.5."""
 
+    _BLANK = 2  # Observations 0 and 1 are the cues.
+    _QUESTION = 3
+    _COLOURS = ((255, 0, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255))
+
     def __init__(self, blanks: int = 5, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
-        self.observation_space = spaces.Discrete(4)  # Either cue, a blank, the question.
+        self.observation_space = spaces.Discrete(4)
         self.action_space = spaces.Discrete(2)
         self._blanks = blanks
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._shown = self._cue = int(self.np_random.integers(2))
+        self._cue = int(self.np_random.integers(2))
+        self._shown = self._cue
         self._steps = 0
         return self._shown, {}
 
     def step(self, action: int) -> Result:
-        answered = self._shown == 3
+        answered = self._shown == self._QUESTION
         self._steps += 1
-        self._shown = 3 if self._steps > self._blanks else 2
+        self._shown = self._QUESTION if self._steps > self._blanks else self._BLANK
         return self._shown, float(answered and action == self._cue), answered, False, {}
 
     def render(self) -> Any:
-        return _enlarged(
-            np.array([[[(255, 0, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255)][self._shown]]], np.uint8), 256
-        )
+        pixel = np.array([[self._COLOURS[self._shown]]], np.uint8)
+        return _enlarged(pixel, 256)
 
 
 class Rooms(_Toy):
@@ -99,9 +118,14 @@ class Rooms(_Toy):
 
     def __init__(self, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
-        self._floor = [(r, c) for r, row in enumerate(self._MAP) for c, mark in enumerate(row) if mark != "#"]
+        self._floor: list[Cell] = []
+        for row, marks in enumerate(self._MAP):
+            for column, mark in enumerate(marks):
+                if mark != "#":
+                    self._floor.append((row, column))
+                if mark == "G":
+                    self._goal = (row, column)
         self._index = {cell: index for index, cell in enumerate(self._floor)}
-        self._goal: Cell = next(cell for cell in self._floor if self._MAP[cell[0]][cell[1]] == "G")
         self.observation_space = spaces.Discrete(len(self._floor))
         self.action_space = spaces.Discrete(4)
 
@@ -111,12 +135,16 @@ class Rooms(_Toy):
         return 0, {}
 
     def step(self, action: int) -> Result:
-        ahead = self._at[0] + _MOVES[action][0], self._at[1] + _MOVES[action][1]
-        self._at = ahead if ahead in self._index else self._at
-        return self._index[self._at], float(self._at == self._goal), self._at == self._goal, False, {}
+        ahead = _moved(self._at, action)
+        if ahead in self._index:
+            self._at = ahead
+        has_arrived = self._at == self._goal
+        return self._index[self._at], float(has_arrived), has_arrived, False, {}
 
     def render(self) -> Any:
         cells = np.zeros((len(self._MAP), len(self._MAP[0]), 3), np.uint8)
-        cells[tuple(zip(*self._floor, strict=True))] = 200
-        cells[self._goal], cells[self._at] = (0, 255, 0), (255, 0, 0)
+        for cell in self._floor:
+            cells[cell] = 200
+        cells[self._goal] = (0, 255, 0)
+        cells[self._at] = (255, 0, 0)
         return _enlarged(cells, 32)

@@ -35,22 +35,35 @@ def games() -> dict[str, str]:
 def parse_atari_id(env: str) -> AtariId | None:
     """Return None for anything that is not an Atari game. A bare name means the game's NoFrameskip-v4."""
     match = _ID.fullmatch(env.lower())
-    if match is None or (env in gymnasium.registry and "ale_py" not in str(gymnasium.registry[env].entry_point)):
+    if match is None or _is_another_packages_id(env):
         return None
     letters = re.sub(r"[_ -]", "", match["game"])
-    game = next((name for name in games() if name.lower() == letters), None)
+    game = {name.lower(): name for name in games()}.get(letters)
     if game is None:
         return None
 
-    rom, variant, ram = games()[game], match["variant"], bool(match["ram"])
-    version = match["version"] or ("5" if match["namespace"] and not variant else "4")
-    sticky, game = 0.0 if version == "4" else 0.25, game + "-ram" * ram
+    rom = games()[game]
+    ram = bool(match["ram"])
+    name = f"{game}-ram" if ram else game
+    variant = match["variant"]
+    usual_version = "5" if match["namespace"] and not variant else "4"
+    version = match["version"] or usual_version
+    sticky = 0.0 if version == "4" else 0.25
+
+    remedy = f"use {name}NoFrameskip-v4, or ALE/{name}-v5 for sticky actions"
     if version == "5" and not variant:
-        return AtariId(f"ALE/{game}-v5", rom, 4, sticky, ram)
-    if version in ("0", "4") and variant == "deterministic":
-        # With a skip of 4, Space Invaders' lasers are invisible; these ids used 3 for it.
-        return AtariId(f"{game}Deterministic-v{version}", rom, 3 if rom == "space_invaders" else 4, sticky, ram)
-    if version in ("0", "4") and (variant or not match["version"]):
-        return AtariId(f"{game}NoFrameskip-v{version}", rom, 4, sticky, ram)
-    why = "skips a random number of frames, which is not supported" if version in ("0", "4") else "does not exist"
-    raise UsageError(f"env {env!r} {why}; use {game}NoFrameskip-v4, or ALE/{game}-v5 for sticky actions")
+        return AtariId(f"ALE/{name}-v5", rom, 4, sticky, ram)
+    if version not in ("0", "4"):
+        raise UsageError(f"env {env!r} does not exist; {remedy}")
+    if variant == "deterministic":
+        # With a skip of 4, the lasers of Space Invaders are invisible, so these ids use 3 for it.
+        frame_skip = 3 if rom == "space_invaders" else 4
+        return AtariId(f"{name}Deterministic-v{version}", rom, frame_skip, sticky, ram)
+    if variant or not match["version"]:
+        return AtariId(f"{name}NoFrameskip-v{version}", rom, 4, sticky, ram)
+    raise UsageError(f"env {env!r} skips a random number of frames, which is not supported; {remedy}")
+
+
+def _is_another_packages_id(env: str) -> bool:
+    """Gymnasium's Blackjack-v1, for one, is not the Atari game of that name."""
+    return env in gymnasium.registry and "ale_py" not in str(gymnasium.registry[env].entry_point)
