@@ -18,7 +18,7 @@ class LossSettings(Section):
     discount: float = default("loss.discount", ge=0, le=1)
     """γ, the discount on the next step's return."""
     reward_clip: RewardClip = default("loss.reward_clip")
-    """How rewards are clipped for learning. Scores stay raw."""
+    """How rewards are clipped for learning; with none, only freak outliers are. Scores stay raw."""
     reward_ends_return: bool = default("loss.reward_ends_return")
     """End the return at every non-zero reward, as is often done in Pong."""
 
@@ -42,7 +42,7 @@ class Algorithm(nn.Module):
         """Called before each batch, with the number of frames trained on so far."""
 
     def allow_for_lag(self, staleness: float) -> None:
-        """Called before each batch under `optim.follow_lag`, with 0 if the batch is fresh and up to 1 if it is stale."""
+        """Called before each batch under `optim.follow_lag`, with 0 for a fresh batch and up to 1 for a stale one."""
 
     def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         """Return the loss and the metrics to log, all [T, B]. The learner leaves out the invalid transitions.

@@ -70,7 +70,7 @@ class LocalLearner:
             self._update_statistics(batch)
             minibatches = self.minibatches(self._replay.mix(batch) if self._replay else batch)
         lr = learning_rate(self._config, progress.frames, progress.warm_up)
-        self.step.begin_batch(progress.frames, lr, self._staleness(batch))
+        self.step.begin_batch(batch, progress.frames, lr, self._staleness(batch))
 
         metrics = MetricSums()
         for minibatch in minibatches:

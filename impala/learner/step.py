@@ -15,9 +15,11 @@ from impala.algorithms.curiosity import Curiosity
 from impala.algorithms.vtrace import clip_reward
 from impala.config.schema import Config
 from impala.errors import UsageError
+from impala.learner.data.buffer import Batch
 from impala.learner.gradients import FlatGradients
 from impala.learner.interface import Roles
 from impala.learner.metric_sums import SQUARES, StepMetrics
+from impala.learner.reward_limit import RewardLimit
 from impala.learner.roles import agents_in, bounded_weights, hidden_matrices, trained_parameters
 from impala.nets.all_reduce import AllReduce
 from impala.optim.action_preconditioner import ActionPreconditioner
@@ -55,6 +57,8 @@ class GradientStep:
             self.nets["icm"] = self._curiosity
         # Each network is clipped by itself, so that curiosity's large gradient does not shrink the agent's.
         self._gradients = [FlatGradients(net, all_reduce) for net in self.nets.values()]
+        self._reward_limit = RewardLimit(agent.spec.tasks, all_reduce).to(device)
+        self.nets["reward_limit"] = self._reward_limit
         if config.model.compile:
             self._compile_torsos()
 
@@ -89,9 +93,11 @@ class GradientStep:
             means = self._all_reduce.sum(values.mul_(shares).sum((1, 2)))
             return StepMetrics(tuple(metrics), torch.cat([means, *norms]))
 
-    def begin_batch(self, frames: int, lr: float, staleness: float) -> None:
+    def begin_batch(self, batch: Batch, frames: int, lr: float, staleness: float) -> None:
         """Set what holds for all the steps on one batch."""
         self._lr.fill_(lr)
+        if self._algorithm.settings.reward_clip == "none":
+            self._reward_limit.update(*batch.buffer.rewards(batch.slots))
         if self._optim.follow_lag:
             self._algorithm.allow_for_lag(staleness)
             if self._preconditioner:
@@ -115,7 +121,10 @@ class GradientStep:
         discount = transitions.discount
         if settings.reward_ends_return:
             discount = discount * (transitions.reward == 0)
-        reward = clip_reward(transitions.reward, settings.reward_clip)
+        if settings.reward_clip == "none":
+            reward = self._reward_limit(transitions.reward, minibatch)
+        else:
+            reward = clip_reward(transitions.reward, settings.reward_clip)
         return transitions._replace(reward=reward, discount=discount)
 
     @contextlib.contextmanager

@@ -39,7 +39,7 @@ def initialize(
     keeps_policy = _has_same_actions(source_spec, spec)
     has_same_tasks = source_config.env == config.env or source_spec.tasks == spec.tasks == 1
     keeps_value = keeps_policy and has_same_tasks
-    flags = _flags_to_match(source_config, config, keeps_value)
+    flags = _flags_to_match(source_config, config, spec, keeps_value)
     if flags:
         raise UsageError(f"{name} has another model; add {' '.join(flags)}")
 
@@ -67,11 +67,13 @@ def _has_same_actions(source_spec: EnvSpec, spec: EnvSpec) -> bool:
     return source_spec.actions == spec.actions and not is_reordered
 
 
-def _flags_to_match(source_config: Config, config: Config, keeps_value: bool) -> list[str]:
+def _flags_to_match(source_config: Config, config: Config, spec: EnvSpec, keeps_value: bool) -> list[str]:
     """Return the flags that would give this run the source's model."""
     needed = model_shape(source_config)
     if not keeps_value:
         del needed["model.scale_value"]
+    if len(spec.inputs) == 1:
+        del needed["model.join_inputs"]
     own = model_shape(config)
     return [f"--{key.replace('_', '-')} {value}" for key, value in needed.items() if value != own[key]]
 

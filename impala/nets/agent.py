@@ -233,7 +233,7 @@ def check_fit(saved: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> None
 def _encode(encoder: Encoder, center: Center | None, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
     features: Tensor = encoder(unroll)
     if center is not None:
-        features = center(features)
+        features = center(features, unroll.real)
     return features
 
 

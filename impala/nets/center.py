@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
+from impala.nets.real_rows import RealRows
 
 _RATE = 0.03  # How far the running mean moves toward each minibatch's mean.
 
@@ -27,12 +28,13 @@ class Center(nn.Module):
         self._all_reduce = all_reduce
         self.register_buffer("mean", torch.zeros(features))
 
-    def forward(self, features: Tensor) -> Tensor:  # [N, features]
+    def forward(self, features: Tensor, real: Tensor) -> Tensor:  # [(T+1) × B, features] and [T+1, B]
         if not (self.training and features.requires_grad):
             return features - self.mean
+        rows = RealRows(real.flatten(), self._all_reduce)
         with torch.no_grad():
-            self.mean.lerp_(self._all_reduce.mean(features.mean(0)), _RATE)
-        centred: Tensor = _SubtractMean.apply(features, self.mean, self._all_reduce)
+            self.mean.lerp_(rows.mean(features).where(rows.count > 0, self.mean), _RATE)
+        centred: Tensor = _SubtractMean.apply(features, self.mean, rows)
         return centred
 
 
@@ -40,10 +42,11 @@ class _SubtractMean(torch.autograd.Function):
     """Centres the gradient too. Otherwise the encoder keeps learning an offset that the running mean removes."""
 
     @staticmethod
-    def forward(context: Any, features: Tensor, mean: Tensor, all_reduce: AllReduce) -> Tensor:
-        context.all_reduce = all_reduce
+    def forward(context: Any, features: Tensor, mean: Tensor, rows: RealRows) -> Tensor:
+        context.rows = rows
         return features - mean
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient - context.all_reduce.mean(gradient.mean(0)), None, None
+        rows = context.rows
+        return gradient - rows.mean(gradient) * rows.mask(gradient), None, None

@@ -1,7 +1,7 @@
 """The encoder, which turns a whole observation into one vector of features."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from impala.config.schema import ModelConfig
 from impala.nets.delta_conv.acting import StepByStep
 from impala.nets.delta_conv.training import OverTime
 from impala.nets.normalizers import Inputs, Normalizer
-from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, output_size
+from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, orthogonal, output_size
 from impala.unroll import Unroll
 
 DeltaConv = TypeVar("DeltaConv", OverTime, StepByStep)
@@ -19,12 +19,20 @@ DeltaConv = TypeVar("DeltaConv", OverTime, StepByStep)
 class Encoder(nn.Module):
     """Gives each input to a torso of its own, and concatenates their features.
 
+    With a `join_width`, the features then pass through a hidden layer of that many units. Without it the heads could
+    only add up what each input says, and so could never compare one input with another, such as a state with a goal.
+
     The torsos compute in `dtype`, and the features are always float32. With `skip_unchanged`, a CPU convolves stacked
     frames only where they changed, which needs one of the `PLAIN_TORSOS`.
     """
 
     def __init__(
-        self, inputs: Inputs, torsos: Sequence[nn.Module], dtype: torch.dtype, skip_unchanged: bool = False
+        self,
+        inputs: Inputs,
+        torsos: Sequence[nn.Module],
+        dtype: torch.dtype,
+        skip_unchanged: bool = False,
+        join_width: int = 0,
     ) -> None:
         super().__init__()
         # A plain list does not register its modules. The agent owns the normalisers, and its encoders share them.
@@ -34,16 +42,37 @@ class Encoder(nn.Module):
         for index, torso in enumerate(torsos):
             self.add_module(str(index), torso)
         self.size = sum(output_size(torso, shape) for torso, shape in zip(torsos, inputs.shapes, strict=True))
+        self.join = None
+        if join_width:
+            self.join = nn.Sequential(orthogonal(nn.Linear(self.size, join_width)), nn.ReLU())
+            self.size = join_width
 
         self._dtype = dtype
         self._skip_unchanged = skip_unchanged
         self._run_torso = _run_torso
         self._over_time = self._delta_convs(OverTime)
         self._step_by_step: dict[int, StepByStep] = {}
+        self.eval()
 
     def forward(self, unroll: Unroll) -> Tensor:  # [(T+1) × B, size]
-        features = [self._encode(index, unroll.observation[key]) for index, key in enumerate(self._specs)]
-        return concatenate(features)
+        parts = [self._encode(index, unroll.observation[key]) for index, key in enumerate(self._specs)]
+        features = concatenate(parts)
+        if self.join is not None:
+            features = self.join(features)
+        return features
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, so that the learner computes the policy that the actors played.
+
+        In a user's torso, Dropout is therefore off, and BatchNorm keeps the statistics that it came with. Its weights
+        are trained as usual unless they are frozen.
+        """
+        super().train(False)
+        for module in self.modules():
+            # cuDNN has no backward pass in evaluation mode. With no dropout, both modes compute the same.
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()
+        return self
 
     def compile_torsos(self) -> None:
         """Have torch.compile fuse each torso with its normaliser, on their first use."""
@@ -98,7 +127,10 @@ def make_encoder(inputs: Inputs, config: ModelConfig, dtype: torch.dtype) -> Enc
         name = config.torso if spec.kind == "image" or not has_images else "mlp"
         torsos.append(make_torso(name, shape, config))
     skip_unchanged = config.skip_unchanged and config.torso in PLAIN_TORSOS
-    return Encoder(inputs, torsos, dtype, skip_unchanged)
+    join_width = 0
+    if config.join_inputs and len(torsos) > 1:
+        join_width = config.width or (256 if has_images else 128)
+    return Encoder(inputs, torsos, dtype, skip_unchanged, join_width)
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:

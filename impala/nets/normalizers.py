@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
+from impala.nets.real_rows import RealRows
 from impala.spec import Input
 from impala.unroll import Unroll
 
@@ -28,7 +29,7 @@ class Inputs(nn.ModuleList):
         """Add an unroll's observations to the running statistics."""
         for key, part in zip(self.specs, self, strict=True):
             if isinstance(part, Normalizer):
-                part.update(unroll.observation[key].flatten(0, 1))
+                part.update(unroll.observation[key].flatten(0, 1), unroll.real.flatten())
 
     def limit_count(self, rows: int) -> None:
         """Let the statistics so far weigh no more than `rows` observations."""
@@ -85,18 +86,18 @@ class Normalizer(nn.Module):
         return out.permute(0, 3, 1, 2) if self._is_image else out
 
     @torch.no_grad()
-    def update(self, x: Tensor) -> None:  # [N, *shape]
-        """Add observations to the running mean and variance."""
+    def update(self, x: Tensor, real: Tensor) -> None:  # [N, *shape] and [N]
+        """Add the real observations to the running mean and variance."""
         if not self._adaptive:
             return
+        rows = RealRows(real, self._all_reduce)
         if x.is_floating_point():
-            x = self._clamp_outliers(x)
-        mean = self._all_reduce.mean(x.mean(0, dtype=torch.float32))
-        variance = self._all_reduce.mean((x - mean).square_().mean(0))
+            x = self._clamp_outliers(x, rows)
+        mean = rows.mean(x)
+        variance = rows.mean((x - mean).square_())
 
-        rows = len(x) * self._all_reduce.learners
-        self.count += rows
-        share = rows / self.count
+        self.count += rows.count
+        share = self.count.clamp(min=1).reciprocal() * rows.count
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)
@@ -105,7 +106,7 @@ class Normalizer(nn.Module):
     def limit_count(self, rows: int) -> None:
         self.count.clamp_(max=rows)
 
-    def _clamp_outliers(self, x: Tensor) -> Tensor:
+    def _clamp_outliers(self, x: Tensor, rows: RealRows) -> Tensor:
         """Pull outliers in, because a single one would flatten its feature for good. A lasting change gets through."""
         middle = self.mean
         spread = self.variance.sqrt()
@@ -113,8 +114,8 @@ class Normalizer(nn.Module):
             # With no statistics yet, the median and the median deviation stand in for them.
             self._may_be_empty = False
             is_empty = self.count == 0
-            middle = x.median(0).values.where(is_empty, middle)
-            spread = (x - middle).abs_().median(0).values.where(is_empty, spread)
+            middle = _median(x, rows).where(is_empty, middle)
+            spread = _median((x - middle).abs_(), rows).where(is_empty, spread)
         # Of a feature that has hardly varied yet, only the size is known.
         size = middle.abs().clamp_(min=self._span)
         reach = _OUTLIER_DEVIATIONS * spread.where(spread.square() > self._variance_floor, size)
@@ -136,6 +137,7 @@ class Normalizer(nn.Module):
         return out.clamp_(-self.LIMIT, self.LIMIT) if self._adaptive else out
 
     def _after_loading(self, _: object) -> None:
+        self._may_be_empty = True
         self._derive_scale()
 
     def _derive_scale(self) -> None:
@@ -145,6 +147,11 @@ class Normalizer(nn.Module):
         else:
             self.scale.fill_(1 / self._span)
         torch.mul(self.mean, -self.scale, out=self.shift)
+
+
+def _median(x: Tensor, rows: RealRows) -> Tensor:
+    """Return the median of the real rows, or zeros if there are none."""
+    return x.where(rows.mask(x), torch.nan).nanmedian(0).values.nan_to_num()
 
 
 class OneHot(nn.Module):

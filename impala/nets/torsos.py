@@ -103,10 +103,9 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 
 @torch.no_grad()
 def output_size(module: nn.Module, shape: Shape) -> int:
-    """Count the features that a module makes of one input."""
+    """Count the features that a module makes of one input. It is left in evaluation mode, as an encoder runs it."""
     example = torch.zeros(2, *shape[1:], shape[0]).movedim(-1, 1)  # Channels last, as the real inputs will be.
     size: int = module.eval()(example)[0].numel()
-    module.train()
     return size
 
 
