@@ -1,7 +1,7 @@
 # A learner, its actors and TensorBoard: `docker compose up`. The variables are listed in docs/docker.md.
 x-common: &common
   image: ${IMPALA_IMAGE:-impala-rl}
-  pull_policy: never  # It is built here, and an image of that name elsewhere is someone else's.
+  pull_policy: never  # The image is built here. One of that name in a registry would be someone else's.
   init: true
 
 services:
@@ -21,7 +21,7 @@ services:
     volumes:
       - ./runs:/runs
       - token:/token
-    restart: on-failure:5  # A limit, for a mistake in the flags would fail for ever.
+    restart: on-failure:5  # With no limit, a mistake in the flags would restart it for ever.
     stop_grace_period: 30s
 
   actor:

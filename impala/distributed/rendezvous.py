@@ -1,144 +1,245 @@
-"""Rank 0's side of bringing several learners together: here, under torchrun, or on Ray. With one, it does nothing."""
+"""How ranks meet, whoever started them. A rank needs only its number, rank 0's address and the run's token.
 
-import contextlib
-import os
-import tempfile
+    rank                      rank 0
+    Join        ->
+                <-  RankConfig     the rank builds its learner, and listens for actors
+    RankInfo    ->
+                <-  Connect        once all are ready; gloo and NCCL then connect through rank 0's store
+
+These messages travel over ZeroMQ with CURVE, as the actors' do. So without the token, nobody can read a rank's job or
+give it another. The store is open to anyone who can reach it, and holds nothing but gloo's and NCCL's addresses.
+"""
+
+import hmac
+import socket
 import time
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
 
-import torch
+import zmq
 from torch import distributed
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import recv_monitor_message
 
-from impala.config.layers import to_toml
-from impala.distributed.balancer import Balancer
-from impala.distributed.collectives import Group
-from impala.distributed.lockstep import Leader
-from impala.distributed.worker import Posting, key_of, route_to, torchrun_seat
+from impala.distributed.collectives import is_loopback
+from impala.distributed.messages import Connect, Failure, Join, Message, RankConfig, RankInfo, decode, encode
 from impala.errors import RunError, UsageError
-from impala.fleet.feed import FleetFeed
-from impala.launch.ray import Cluster
-from impala.launch.session import Session
-from impala.learner.loop import Feed
-from impala.system.processes import Child, StopSignals
+from impala.system.processes import TOKEN_VARIABLE
 from impala.wire.address import Address
+from impala.wire.keys import derive_keys
 from impala.wire.messages import Redirect
 
+PATIENCE = timedelta(minutes=15)  # Of the other ranks with rank 0, which may be saving, or waiting for a callback.
+WRONG_TOKEN = f"its token is not the first learner's; give every machine the same token file, or {TOKEN_VARIABLE}"
+
 _ARRIVAL_SECONDS = 180.0
-_TIMEOUTS = 3  # Of the fleet's, for which a rank may be silent.
-_LEAVING_SECONDS = 35.0  # Its actors may have envs to close.
+_POLL_MS = 100
+_ZAP_DOMAIN = "impala"
+_FAREWELL_MS = 2000  # For a last message to leave before its socket closes.
+_MAX_BYTES_FROM_A_RANK = 2**20
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
 
 
-class Meeting:
-    def __init__(self, learners: int, cluster: Cluster | None = None) -> None:
-        self._size, self._stack = learners, contextlib.ExitStack()
-        self._seat = torchrun_seat(learners)
-        self._is_on_ray = learners > 1 and cluster is not None and cluster.address != "local"
-        if self._seat and cluster:
-            raise UsageError("torchrun and --ray would both start the learners; use one of them")
-        self._here = int(os.environ["LOCAL_WORLD_SIZE"]) if self._seat else 1 if self._is_on_ray else learners
-        self._store: Any = self._seat and self._seat.store
-        self._children: list[Child] = []
-        self._leader: Leader | None = None
-        self._is_told = self._is_dismissed = False
+class WrongToken(UsageError):
+    """Rank 0 is there, and has another token than this rank."""
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.dismiss(run_is_over=False)
-        if self._seat and not self._is_told:
-            self._store.set("job", "")
-        for child in self._children:
-            child.close(grace=_LEAVING_SECONDS * self._is_orderly())
-        self._stack.close()
+class Meeting(NamedTuple):
+    """What a rank needs to connect to the group."""
 
-    def auto_actors(self, for_one_machine: int) -> int:
-        return max(self._size, for_one_machine * (self._size // self._here if self._seat else 1))
+    store: distributed.Store
+    host: str  # This machine's address, as the other ranks can reach it.
+    others: tuple[RankInfo, ...] = ()  # Of rank 1 and up. Only rank 0 knows them.
 
-    def check(self, session: Session, listen: Address | None = None) -> None:
-        if self._size == 1:
-            return
-        if session.plan.device.type == "cuda" and self._here > (gpus := torch.cuda.device_count()):
-            remedy = f"ask for {gpus}, or say --device cpu"
-            raise UsageError(f"{self._here} learners need a GPU each, and this machine has {gpus}; {remedy}")
-        if listen and self._here < self._size and listen.host != "0.0.0.0":
-            raise UsageError("learners on several machines need --listen 0.0.0.0:PORT")
-        if listen and listen.port + self._size > 2**16:
-            raise UsageError(f"each learner takes the next port, so --listen needs one below {2**16 - self._size}")
+    def redirects(self) -> list[Redirect]:
+        """Return where actors find each of the other ranks."""
+        redirects = []
+        for info in self.others:
+            is_here = info.host == self.host or is_loopback(info.host)
+            redirects.append(Redirect(host="" if is_here else info.host, port=info.port))
+        return redirects
 
-    def for_ray(self, session: Session) -> tuple[int, bool]:
-        """Return the port at which the ranks that Ray starts should call, or 0; and whether they need GPUs."""
-        if self._is_on_ray:
-            self._store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        return self._store.port if self._is_on_ray else 0, session.plan.device.type == "cuda"
 
-    def open(
-        self,
-        session: Session,
-        feed: FleetFeed,
-        stop: StopSignals,
-        listen: Address,
-        token: str | None,
-        balancer: Balancer | None,
-        actors: Sequence[int] = (),
-    ) -> Feed:
-        """Wait for the others, and return the feed of them all. `actors` is how many each starts for itself."""
-        if self._size == 1:
-            return feed
-        if self._store is None:
-            path = f"{self._stack.enter_context(tempfile.TemporaryDirectory())}/store"
-            self._store = distributed.FileStore(path)
-            arguments = (
-                ["impala.distributed.worker", str(rank), str(self._size), path] for rank in range(1, self._size)
-            )
-            self._children = [Child(each, token) for each in arguments]
-        (config, spec, device), is_one_machine = session.plan, self._here == self._size
-        job = Posting(
-            config=to_toml(session.own_config),
-            spec=spec,
-            is_atari=spec.is_atari,
-            joystick=spec.joystick,
-            optimizer=list(session.trainer.state()),
-            device=device.type,
-            threads=torch.get_num_threads(),
-            is_one_machine=is_one_machine,
-            listen=listen,
-            key=key_of(token),
-            actors=list(actors or [0] * self._size),
-        )
-        self._store.set("job", job.model_dump_json())
-        self._is_told, deadline = True, time.monotonic() + _ARRIVAL_SECONDS
-        arrivals = [self._arrival(rank, feed, stop, deadline).split() for rank in range(1, self._size)]
-        if stop.received():
-            return feed  # The loop ends at once.
-        ours = max((leader for leader, *_ in arrivals), key=lambda host: not host.startswith("127."))
-        host = "127.0.0.1" if is_one_machine else route_to(ours)[0]
-        self._group = Group(self._store, 0, self._size, host, device, _TIMEOUTS * config.fleet.timeout)
-        if balancer:
-            balancer.doors = [
-                Redirect(host="" if theirs == host else theirs, port=int(port)) for _, theirs, port in arrivals
-            ]
-        self._leader = Leader(self._group, session.trainer, feed, session.own_config.fleet.batch, balancer)
-        return self._leader
+class RendezvousServer:
+    """Rank 0's side. If all the ranks are on one machine, it and the store listen on loopback only."""
 
-    def dismiss(self, run_is_over: bool) -> None:
-        if self._leader and not self._is_dismissed:
-            self._leader.end(run_is_over)
-            self._is_dismissed = True
+    def __init__(self, size: int, is_one_machine: bool) -> None:
+        self.port = 0
+        self._size = size
+        self._host = "127.0.0.1" if is_one_machine else "0.0.0.0"
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.linger = _FAREWELL_MS
+        self._socket.maxmsgsize = _MAX_BYTES_FROM_A_RANK
+        self._authenticator: ThreadAuthenticator | None = None
 
-    def _is_orderly(self) -> bool:
-        return self._leader is not None and not self._group.is_broken
+    def listen(self, token: str | None) -> None:
+        if token is not None:
+            # CURVE alone admits any client key, so an authenticator checks it.
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.configure_curve_callback(_ZAP_DOMAIN, _OneKey(token))
+            self._authenticator.start()
+            self._socket.curve_server = True
+            self._socket.curve_secretkey = derive_keys(token, "learner").secret
+            self._socket.zap_domain = _ZAP_DOMAIN.encode()
+        self.port = self._socket.bind_to_random_port(f"tcp://{self._host}")
 
-    def _arrival(self, rank: int, feed: FleetFeed, stop: StopSignals, deadline: float) -> str:
-        while not stop.received():
-            has_ended = bool(self._children) and self._children[rank - 1].exit_code() is not None
-            if self._store.check([key := f"rank-{rank}"]):
-                if (text := self._store.get(key).decode()).startswith("!"):
-                    raise UsageError(f"learner {rank} cannot start: {text[1:]}")
-                return str(text)
-            feed.check()
-            if has_ended or time.monotonic() > deadline:
-                raise RunError(f"learner {rank} {'has ended' if has_ended else 'has not come'}; any error is above")
-            time.sleep(0.1)
-        return ""
+    def meet(self, config: RankConfig, should_give_up: Callable[[], bool]) -> Meeting | None:
+        """Give each rank its job, and wait until all are ready. Return None if `should_give_up` says so first."""
+        arrivals = self._wait_for_ranks(config, should_give_up)
+        if arrivals is None:
+            return None
+        others = tuple(sorted(arrivals.values(), key=lambda info: info.rank))
+        # A rank on this machine may know it by a loopback address, which is of no use to the ranks elsewhere.
+        outside_hosts = [info.leader_host for info in others if not is_loopback(info.leader_host)]
+        known_as = outside_hosts[0] if outside_hosts else "127.0.0.1"
+        host = route_to(known_as).own_host
+        store = _open_store(host)
+        for peer, info in arrivals.items():
+            store_host = host if is_loopback(info.leader_host) else info.leader_host
+            self._socket.send_multipart([peer, encode(Connect(store=Address(store_host, store.port)))])
+        self.close()
+        return Meeting(store, host, others)
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._authenticator:
+            self._authenticator.stop()  # Otherwise `term` would wait for its thread for ever.
+            self._authenticator = None
+        self._context.term()
+
+    def _wait_for_ranks(self, config: RankConfig, should_give_up: Callable[[], bool]) -> dict[bytes, RankInfo] | None:
+        arrivals: dict[bytes, RankInfo] = {}
+        missing = set(range(1, self._size))
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        while missing:
+            if time.monotonic() > deadline:
+                raise RunError(f"learner {min(missing)} has not come; any error is above")
+            # Messages are read first, because a rank that has failed says why before it ends.
+            if not self._socket.poll(_POLL_MS):
+                if should_give_up():
+                    return None
+                continue
+            peer, *frames = self._socket.recv_multipart()
+            try:
+                message = decode(b"".join(frames))
+            except ValueError:
+                continue  # It is not from a rank. An actor may have been given this port.
+            match message:
+                case Join():
+                    self._socket.send_multipart([peer, encode(config)])
+                case RankInfo() if message.rank in missing:
+                    missing.remove(message.rank)
+                    arrivals[peer] = message
+                case Failure():
+                    raise UsageError(f"learner {message.rank} cannot start: {message.text}")
+        return arrivals
+
+
+class RendezvousClient:
+    """The side of every other rank."""
+
+    def __init__(self, leader: Address, rank: int, token: str | None) -> None:
+        self._rank = rank
+        self._route = route_to(leader.host)
+        self._leader = Address(self._route.other_host, leader.port)
+        self._was_admitted = False
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.linger = 0
+        self._socket.reconnect_ivl = 3_600_000  # Never, in effect: -1 would also discard what is received and unread.
+        if token is not None:
+            self._socket.curve_publickey, self._socket.curve_secretkey = derive_keys(token, "actor")
+            self._socket.curve_serverkey = derive_keys(token, "learner").public
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        self._monitor = self._socket.get_monitor_socket(events)
+        self._socket.connect(f"tcp://{self._leader}")
+
+    def fetch_config(self) -> RankConfig:
+        reply = self._ask(Join())
+        assert isinstance(reply, RankConfig)
+        return reply
+
+    def report_failure(self, text: str) -> None:
+        """Tell rank 0 why this rank cannot start."""
+        self._socket.linger = _FAREWELL_MS
+        self._socket.send(encode(Failure(rank=self._rank, text=text)))
+
+    def meet(self, actors_port: int) -> Meeting:
+        """Say that this rank is ready, and wait until all are."""
+        info = RankInfo(rank=self._rank, host=self._route.own_host, leader_host=self._leader.host, port=actors_port)
+        reply = self._ask(info)
+        assert isinstance(reply, Connect)
+        try:
+            store = distributed.TCPStore(reply.store.host, reply.store.port, timeout=PATIENCE)
+        except RuntimeError as error:
+            raise RunError(f"cannot reach the first learner's store at {reply.store}; check any firewall") from error
+        return Meeting(store, route_to(reply.store.host).own_host)
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self._socket.close()
+        self._context.term()
+
+    def _ask(self, message: Message) -> Message:
+        self._socket.send(encode(message))
+        deadline = time.monotonic() + PATIENCE.total_seconds()
+        while time.monotonic() < deadline:
+            # Events are read first and acted on last, because rank 0 closes the socket right after its last answer.
+            events = self._read_events()
+            if self._socket.poll(_POLL_MS):
+                return decode(self._socket.recv())
+            if events & zmq.EVENT_CLOSED and not events & (_HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED):
+                raise RunError(f"cannot reach the first learner at {self._leader}; it has ended, or a firewall is shut")
+            if events and not self._was_admitted:
+                raise WrongToken(f"learner {self._rank} cannot start: {WRONG_TOKEN}")
+            if events:
+                raise RunError("the first learner has ended before the training began")
+        raise RunError(f"the first learner does not answer at {self._leader}; check any firewall")
+
+    def _read_events(self) -> int:
+        """Return the bits of whichever events have shown that the connection is lost."""
+        events = 0
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._was_admitted = True
+            else:
+                events |= event
+        return events
+
+
+class Route(NamedTuple):
+    own_host: str
+    other_host: str
+
+
+def route_to(host: str) -> Route:
+    """Return the IPv4 addresses of both ends of the way to a host. Nothing is sent."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            return Route(probe.getsockname()[0], probe.getpeername()[0])
+    except OSError as error:
+        raise RunError(f"there is no IPv4 route to the first learner at {host}: {error.strerror}") from None
+
+
+class _OneKey:
+    """Admits only the client key that follows from the token."""
+
+    def __init__(self, token: str) -> None:
+        self._key = derive_keys(token, "actor").public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return hmac.compare_digest(key, self._key)
+
+
+def _open_store(host: str) -> distributed.TCPStore:
+    # TCPStore listens on every interface, whichever host it is given, unless it gets a socket that is bound already.
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -1,154 +1,155 @@
-"""A learner other than rank 0. It has a socket, a store and actors of its own, and no run folder."""
+"""A rank other than rank 0. It has a learner, a socket and actors of its own, and no run folder."""
 
+import argparse
 import contextlib
-import hashlib
 import logging
 import os
-import socket
 import sys
-from datetime import timedelta
-from typing import Any, NamedTuple
+import tomllib
+from collections.abc import Callable
+from typing import NamedTuple
 
 from impala.system.startup import importing
 
 with importing():
     import torch
-    from pydantic import BaseModel
-    from torch import distributed
 
     from impala.build.device import choose_device
-    from impala.build.factories import make_feed, make_learner, unroll_codec
+    from impala.build.factories import make_fleet_feed, make_server
     from impala.config.layers import from_toml
-    from impala.distributed.collectives import Group
-    from impala.distributed.lockstep import Follower
+    from impala.config.secrets import with_secrets
+    from impala.distributed.collectives import Group, GroupAllReduce
+    from impala.distributed.feed import ShareFeed
+    from impala.distributed.follower import follow
+    from impala.distributed.launchers import require_private_network
+    from impala.distributed.messages import RankConfig
+    from impala.distributed.rendezvous import PATIENCE, RendezvousClient, WrongToken
+    from impala.distributed.torchrun import find_torchrun
     from impala.errors import Interrupted, RunError, UsageError
+    from impala.fleet.feed import FleetFeed
     from impala.fleet.supervise import kept_running, local_actors
+    from impala.learner.learner import LocalLearner, make_learner
+    from impala.learner.timing import StageTimer
     from impala.spec import EnvSpec
     from impala.system import machine
     from impala.system.console import logging_to_stderr
     from impala.system.processes import StopSignals
     from impala.wire.address import Address
-    from impala.wire.keys import derive_keys, new_token, token_from_environment
+    from impala.wire.keys import new_token, token_from_environment
     from impala.wire.messages import MAX_ACTORS
-    from impala.wire.server import Server
 
-PATIENCE = timedelta(minutes=15)  # With rank 0, which may be saving, or waiting for a callback.
-
-
-class Posting(BaseModel):
-    """What rank 0 leaves in the store for the others."""
-
-    config: str  # TOML, for one rank.
-    spec: EnvSpec
-    is_atari: bool
-    joystick: tuple[str, ...]
-    optimizer: list[str]  # The names of its tensors.
-    device: str
-    threads: int
-    is_one_machine: bool
-    listen: Address  # A rank adds its number to any port but 0.
-    key: str  # Tells whether a rank has the run's token.
-    actors: list[int]  # How many each rank starts for itself.
+log = logging.getLogger("impala.distributed.worker")
 
 
-class Seat(NamedTuple):
-    store: Any
-    rank: int
-    size: int
-    leader: str  # Rank 0's host.
-    gpu: int = 0  # Among those that this process can see.
+class _Parts(NamedTuple):
+    learner: LocalLearner
+    feed: FleetFeed
+    device: torch.device
+    share_size: int
+    port: int  # On which it listens for actors.
 
 
-def torchrun_seat(learners: int) -> Seat | None:
-    if learners == 1 or not distributed.is_torchelastic_launched():
-        return None
-    if (size := int(os.environ["WORLD_SIZE"])) != learners:
-        raise UsageError(f"torchrun has started {size} processes; say --learners {size}")
-    store, rank, _ = next(distributed.rendezvous("env://", timeout=PATIENCE))
-    attempt = distributed.PrefixStore(f"impala-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    return Seat(attempt, rank, size, os.environ["MASTER_ADDR"], int(os.environ["LOCAL_RANK"]))
+def run_rank(rendezvous: RendezvousClient, job: RankConfig, rank: int, gpu: int, token: str | None) -> None:
+    """Build a rank's parts, meet the other ranks, and follow rank 0 until it ends."""
+    with contextlib.ExitStack() as stack:
+        group = stack.enter_context(contextlib.closing(Group(rank, job.size)))
+        all_reduce = GroupAllReduce(group)
+        try:
+            parts = _build(job, rank, gpu, token, all_reduce, stack)
+        except Exception as error:
+            rendezvous.report_failure(str(error))
+            raise
+
+        run_is_over = False
+        try:
+            meeting = rendezvous.meet(parts.port)
+            signals = stack.enter_context(StopSignals())
+            group.connect(meeting.store, meeting.host, parts.device, PATIENCE.total_seconds())
+            feed = ShareFeed(parts.feed)
+            run_is_over = follow(parts.learner, feed, group, all_reduce, parts.share_size, signals.received)
+        finally:
+            parts.feed.close(run_is_over=run_is_over)
 
 
-def follows_under_torchrun(learners: int, token: str | None) -> bool:
-    """If torchrun has started this process as another rank than 0, be that until the run ends."""
-    if os.environ.get("RANK", "0") == "0" or (seat := torchrun_seat(learners)) is None:
+def follow_under_torchrun(learners: int, private_network: bool, read_token: Callable[[], str | None]) -> bool:
+    """If torchrun has started this process as a rank other than 0, be that rank until the run ends, and return True."""
+    torchrun = find_torchrun(learners)
+    if torchrun is None or torchrun.rank == 0:
         return False
-    follow(seat, token)
+    require_private_network(torchrun.local_size < torchrun.size, private_network)
+    leader = torchrun.wait_for_leader()
+    if leader is None:
+        return True
+
+    token = read_token()
+    with contextlib.closing(RendezvousClient(leader, torchrun.rank, token)) as rendezvous:
+        try:
+            job = rendezvous.fetch_config()
+        except WrongToken:
+            torchrun.report_wrong_token()
+            raise
+        run_rank(rendezvous, job, torchrun.rank, torchrun.local_rank, token)
     return True
 
 
-def key_of(token: str | None) -> str:
-    return hashlib.sha256(derive_keys(token, "learner").public).hexdigest() if token else ""
-
-
-def route_to(host: str) -> tuple[str, str]:
-    """Return this machine's address on the way to a host, and that host's. Nothing is sent."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))
-        return probe.getsockname()[0], probe.getpeername()[0]
-
-
-def follow(seat: Seat, token: str | None) -> None:
-    with contextlib.ExitStack() as stack:
-        try:
-            if not (text := seat.store.get("job")):
-                return  # The run was refused, or is over already.
-        except RuntimeError:
-            raise RunError("the first learner has ended before it gave this one its work") from None
-        job = Posting.model_validate_json(text)
-        try:
-            parts, is_over = _prepare(seat, job, token, stack), False
-        except Exception as error:
-            seat.store.set(f"rank-{seat.rank}", f"!{error}")
-            raise
-        config, trainer, feed, device, host = parts
-        stop = stack.enter_context(StopSignals())
-        try:
-            group = Group(seat.store, seat.rank, seat.size, host, device, PATIENCE.total_seconds())
-            is_over = Follower(group, trainer, feed, config.fleet.batch).follow(stop.received)
-        finally:
-            feed.close(run_is_over=is_over)
-
-
-def _prepare(seat: Seat, job: Posting, token: str | None, stack: contextlib.ExitStack) -> tuple[Any, ...]:
-    if job.device == "cuda":  # Before CUDA starts, so that every thread's GPU is this one.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[seat.gpu :][:1]) if visible else str(seat.gpu)
-    device, config, actors = choose_device(job.device), from_toml(job.config), job.actors[seat.rank]
-    spec = job.spec.model_copy(update={"is_atari": job.is_atari, "joystick": job.joystick})
-    if any(job.actors):
-        token = new_token()
-    elif key_of(token) != job.key:
-        raise UsageError("its token is not the first learner's; give every machine the same --token-file")
+def _build(
+    job: RankConfig, rank: int, gpu: int, token: str | None, all_reduce: GroupAllReduce, stack: contextlib.ExitStack
+) -> _Parts:
+    if job.device == "cuda":
+        _hide_other_gpus(gpu)
+    device = choose_device(job.device)
+    config = with_secrets(from_toml(job.config), tomllib.loads(job.secrets))
+    spec = EnvSpec.model_validate_json(job.spec)
     machine.allow_descriptors(2 * MAX_ACTORS + 256)
     machine.reuse_freed_memory()
-    trainer = make_learner(config, spec, device, job.optimizer)
+    timer = StageTimer()
+    learner = make_learner(config, spec, device, roles=job.roles, all_reduce=all_reduce, timer=timer)
     torch.set_num_threads(job.threads)
-    listen = job.listen._replace(port=job.listen.port and job.listen.port + seat.rank)
-    server = Server(listen, token, unroll_codec(config, trainer.agent).max_payload)
-    feed = make_feed(stack.enter_context(contextlib.closing(server)), config, trainer, device, seat.rank)
+
+    if any(job.local_actors):
+        token = new_token()  # Only this rank's own actors may join it.
+    port = job.listen.port + rank if job.listen.port else 0
+    server = make_server(Address(job.listen.host, port), token, config, learner.agent)
+    stack.callback(server.close)
+    feed = make_fleet_feed(server, config, learner.agent, device, timer, job.first_version, rank)
+    actors = job.local_actors[rank]
     if actors and token:
         stack.enter_context(kept_running(local_actors(server.address, actors), token, feed))
-    host, leader = ("127.0.0.1", "127.0.0.1") if job.is_one_machine else route_to(seat.leader)
-    seat.store.set(f"rank-{seat.rank}", f"{leader} {host} {server.address.port}")
-    return config, trainer, feed, device, host
+    return _Parts(learner, feed, device, config.fleet.batch, server.address.port)
 
 
-def main(rank: str, size: str, meeting: str) -> int:
-    """`meeting` is the path of a file on this machine, or the HOST:PORT of rank 0's store."""
-    with logging_to_stderr(logging.WARNING):
+def _hide_other_gpus(gpu: int) -> None:
+    """Make one GPU the only one, so that it is every thread's default. This works only before CUDA has started."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not visible:
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)
+        return
+    names = visible.split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = names[gpu] if gpu < len(names) else ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--leader", type=Address.parse, required=True, help="The HOST:PORT of rank 0's rendezvous.")
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--gpu", type=int, required=True, help="Among those that this process can see.")
+    options = parser.parse_args()
+    token = token_from_environment()
+
+    with logging_to_stderr(logging.WARNING), contextlib.ExitStack() as stack:
         try:
-            if meeting.startswith("/"):
-                (store := distributed.FileStore(meeting)).set_timeout(PATIENCE)
-                seat = Seat(store, int(rank), int(size), "127.0.0.1", gpu=int(rank))
-            else:
-                host, port = Address.parse(meeting)
-                seat = Seat(distributed.TCPStore(host, port, timeout=PATIENCE), int(rank), int(size), host)
-            follow(seat, token_from_environment())
+            rendezvous = RendezvousClient(options.leader, options.rank, token)
+            stack.callback(rendezvous.close)
+            job = rendezvous.fetch_config()
+        except (UsageError, RunError) as error:
+            log.warning("%s", error)
+            return 1
+        try:
+            run_rank(rendezvous, job, options.rank, options.gpu, token)
         except (UsageError, RunError, Interrupted):
-            return 1  # Rank 0 says why.
+            return 1  # Rank 0 has heard why, and tells the user.
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

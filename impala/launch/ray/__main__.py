@@ -1,41 +1,48 @@
-"""The Ray driver: it joins or starts a cluster, and tends the job until it is stopped."""
+"""The Ray driver. It joins or starts a cluster, and keeps the actors running there until it is stopped."""
 
 import logging
 import os
 import sys
 import time
-from pathlib import Path
 
 from impala.errors import RunError, UsageError
+from impala.launch.ray import DriverRequest
 from impala.launch.ray.connect import connect
 from impala.system.console import logging_to_stderr
-from impala.system.processes import StopSignals
+from impala.system.processes import TOKEN_VARIABLE, StopSignals
 from impala.wire.address import Address
-from impala.wire.keys import TOKEN_VARIABLE
 
 log = logging.getLogger("impala.ray")
 
 _POLL_SECONDS = 1.0
 
 
-def drive(address: str, port: int, actors: int, learners: int, meeting: int, gpus: int, code: list[Path]) -> None:
-    token = os.environ.pop(TOKEN_VARIABLE)  # Or a private cluster's processes would inherit it.
-    here = connect(address, actors, code)
-    from impala.launch.ray.job import Job, start_learners
+def drive(request: DriverRequest) -> None:
+    token = os.environ.pop(TOKEN_VARIABLE)  # Otherwise every process of a private cluster would inherit it.
+    host = connect(request.cluster, request.actors, request.code)
 
-    ranks = start_learners(Address(here, meeting), token, learners, bool(gpus)) if meeting else []
-    job = Job(Address(here, port), token, actors, learners)
-    with StopSignals() as stop:
-        while not stop.received():
-            job.tend(ranks)
+    # These import Ray, which must wait until `connect` has set its variables.
+    from impala.launch.ray.job import ActorJob
+    from impala.launch.ray.ranks import RankJob
+
+    ranks = None
+    if request.ranks:
+        leader = Address(host, request.ranks.rendezvous_port)
+        ranks = RankJob(leader, token, request.learners, request.ranks.use_gpus)
+    actors = ActorJob(Address(host, request.port), token, request.actors, request.learners)
+    with StopSignals() as signals:
+        while not signals.received():
+            if ranks:
+                ranks.check()
+            actors.maintain()
             time.sleep(_POLL_SECONDS)
 
 
-def main(address: str, *arguments: str) -> int:
+def main() -> int:
+    request = DriverRequest.model_validate_json(sys.argv[1])
     with logging_to_stderr():
         try:
-            port, actors, learners, meeting, gpus = map(int, arguments[:5])
-            drive(address, port, actors, learners, meeting, gpus, list(map(Path, arguments[5:])))
+            drive(request)
         except (UsageError, RunError) as error:
             log.warning("%s", error)
             return 2 if isinstance(error, UsageError) else 1
@@ -45,4 +52,4 @@ def main(address: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -6,50 +6,64 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from impala.errors import UsageError
 from impala.launch.ray.shipping import files_to_ship
 
 _VARIABLES = {
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, Ray demands the whole project.
-    "RAY_COLOR_PREFIX": "0",  # It would colour a log file too.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Otherwise, under `uv run`, Ray wants to upload the whole project.
+    "RAY_COLOR_PREFIX": "0",  # Ray would write colour codes to a log file too.
 }
 _PRIVATE_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_worker_niceness": "0",  # Or actors get almost no CPU beside other work.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this is what keeps Ray to loopback.
+    "RAY_worker_niceness": "0",  # Otherwise actors get almost no CPU beside other work.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on any system.
 }
+_OBJECT_STORE_BYTES = 80 * 2**20  # The least that Ray allows, because nothing is put there.
 
 
-def connect(address: str, cpus: int, code: list[Path]) -> str:
-    """Return this node's address. `cpus` are those of a private cluster."""
-    os.environ |= _VARIABLES | (_PRIVATE_VARIABLES if address == "local" else {})
+def connect(address: str, cpus: int, code: list[Path], gpus: int = 0) -> str:
+    """Connect to Ray, and return this node's address. `cpus` and `gpus` are the resources of a private cluster."""
+    os.environ.update(_VARIABLES)
     try:
-        return _start_private(cpus) if address == "local" else _join(address, code)
+        if address == "local":
+            return _start_private(cpus, gpus)
+        return _join(address, code)
     except Exception as error:
         raise UsageError(f"cannot use the Ray cluster {address!r}: {error}") from None
 
 
-def _start_private(cpus: int) -> str:
-    """Its workers have this process's folder and import path, so no code need travel."""
+def _start_private(cpus: int, gpus: int) -> str:
+    """Start a cluster whose workers have this process's folder and import path, so that no code need travel."""
+    os.environ.update(_PRIVATE_VARIABLES)
     import ray
 
-    least = 80 * 2**20  # Nothing is put in the object store.
-    sizes: dict[str, Any] = {"num_cpus": cpus, "num_gpus": 0, "object_store_memory": least}
-    ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **sizes)
+    ray.init(
+        "local",
+        num_cpus=cpus,
+        num_gpus=gpus,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+    )
     return "127.0.0.1"
 
 
 def _join(address: str, code: list[Path]) -> str:
     import ray
 
-    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
     with tempfile.TemporaryDirectory() as folder:
-        for place, source in files_to_ship(code).items():
-            Path(folder, place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, Path(folder, place))
-        # A job has one working directory, and `ray job submit` may have sent the user's own.
-        runtime_env = {} if submitted.get("working_dir") else {"working_dir": folder}
+        for relative_path, source in files_to_ship(code).items():
+            copy = Path(folder, relative_path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
+        runtime_env = {} if _has_submitted_folder() else {"working_dir": folder}
         ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
     return str(ray.util.get_node_ip_address())
+
+
+def _has_submitted_folder() -> bool:
+    """Say whether `ray job submit` has sent the user's own working directory. A job can have only one."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    runtime_env = job.get("runtime_env") or {}
+    return bool(runtime_env.get("working_dir"))

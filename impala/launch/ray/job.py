@@ -1,6 +1,5 @@
 """Keeps as many actors running on each node as it has CPUs reserved."""
 
-import itertools
 import logging
 import math
 import time
@@ -9,116 +8,119 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
-from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from impala.errors import RunError, UsageError
+from impala.errors import RunError
 from impala.launch.ray import node
-from impala.launch.ray.reservations import Reservations, cpus_by_node
+from impala.launch.ray.reservations import Reservations
 from impala.wire.address import Address
 from impala.wire.messages import MAX_ACTORS_A_HOST
 
 log = logging.getLogger(__name__)
 
-_REMIND_SECONDS = 60.0
+_REMIND_SECONDS = 60.0  # Between warnings, while no actor at all has a place.
 _LEAVE_SECONDS = 5.0
+_GAVE_UP_CODES = (1, 2)  # The exit codes of an `impala actor` command that cannot play this run.
 
 
 class Placement(NamedTuple):
     """The actors of one `impala actor` command."""
 
     node: str
-    first: int  # Above 0 only on a node with more than one command can run.
+    first: int  # The number of actors that earlier commands run on this node.
     actors: int
 
 
-def start_learners(meeting: Address, token: str, learners: int, gpus: bool) -> list[Any]:
-    """Start every rank but the first: where there is a GPU, or else on the other nodes in turn."""
-    here = ray.get_runtime_context().get_node_id()
-    if gpus:
-        if (count := int(ray.cluster_resources().get("GPU", 0))) < learners:
-            raise UsageError(f"{learners} learners need a GPU each, and the Ray cluster has {count}")
-        first = placement_group([{"GPU": 1}], bundle_label_selector=[{"ray.io/node-id": here}])  # That of rank 0.
-        first.wait(_LEAVE_SECONDS)
-    nodes = itertools.cycle(sorted((entry["NodeID"] for entry in ray.nodes() if entry["Alive"]), key=here.__eq__))
-    learn = ray.remote(num_cpus=0, num_gpus=int(gpus), max_retries=0, max_calls=1)(node.learn)
-    places = ("SPREAD" if gpus else NodeAffinitySchedulingStrategy(next(nodes), soft=True) for _ in range(1, learners))
-    return [
-        learn.options(scheduling_strategy=place).remote(meeting, token, rank, learners)
-        for rank, place in enumerate(places, 1)
-    ]
-
-
-class Job:
+class ActorJob:
     def __init__(self, learner: Address, token: str, actors: int, learners: int) -> None:
         self._learner = learner
-        self._most = min(MAX_ACTORS_A_HOST, math.ceil(actors / learners))  # For a command, which feeds one learner.
         self._token = token
+        # A command feeds one learner, so there must be at least as many commands as learners.
+        self._most_per_command = min(MAX_ACTORS_A_HOST, math.ceil(actors / learners))
         self._reservations = Reservations(actors)
-        self._play = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(node.play)  # Its CPUs are reserved.
+        # A task asks for no CPUs, because those of its actors are reserved already.
+        self._play: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(node.play)
         self._tasks: dict[Placement, Any] = {}
-        self._placed_on: Counter[str] | None = None
-        self._said: tuple[int, int] | None = None
-        self._said_at = -math.inf
+        self._reserved: Counter[str] | None = None
+        self._reported: tuple[int, int] | None = None  # The actors that had a place, and their nodes.
+        self._reported_at = -math.inf
 
-    def tend(self, ranks: list[Any]) -> None:
-        """`ranks` are the tasks of the other learners. Rank 0 notices when one ends, but not why one cannot start."""
-        for task in ray.wait(ranks, timeout=0)[0] if ranks else ():
-            ranks.remove(task)
-            try:
-                ray.get(task)
-            except RayError as error:
-                raise RunError(f"a learner has failed: {str(error).strip().splitlines()[-1]}") from None
-        self._reap()
-        before, self._placed_on = self._placed_on, self._reservations.by_node()
-        if self._placed_on != before:
-            return  # Let Ray finish moving them, for each change restarts a node's actors.
-        wanted = {
-            Placement(node_id, first, min(self._most, count - first))
-            for node_id, count in self._placed_on.items()
-            for first in range(0, count, self._most)
-        }
-        self._dismiss(self._tasks.keys() - wanted)
+    def maintain(self) -> None:
+        """Start and stop commands until they match the reservations. Call it about once a second."""
+        self._collect_ended()
+        reserved = self._reservations.count_by_node()
+        has_settled = reserved == self._reserved
+        self._reserved = reserved
+        if not has_settled:
+            return  # Ray may still be moving reservations, and each change restarts a node's actors.
+
+        wanted = self._placements(reserved)
+        self._stop(self._tasks.keys() - wanted)
         for placement in wanted - self._tasks.keys():
-            there = self._play.options(scheduling_strategy=NodeAffinitySchedulingStrategy(placement.node, soft=False))
-            self._tasks[placement] = there.remote(self._learner, self._token, placement.actors)
-        self._report(self._placed_on)
+            self._start(placement)
+        self._report(reserved)
 
-    def _reap(self) -> None:
+    def _placements(self, reserved: Counter[str]) -> set[Placement]:
+        placements = set()
+        for node_id, count in reserved.items():
+            for first in range(0, count, self._most_per_command):
+                placements.add(Placement(node_id, first, min(self._most_per_command, count - first)))
+        return placements
+
+    def _start(self, placement: Placement) -> None:
+        strategy = NodeAffinitySchedulingStrategy(placement.node, soft=False)
+        placed = self._play.options(scheduling_strategy=strategy)
+        self._tasks[placement] = placed.remote(learner=self._learner, token=self._token, actors=placement.actors)
+
+    def _stop(self, placements: set[Placement]) -> None:
+        """Wait for these commands to leave, so that their successors get their names and charts."""
+        tasks = [self._tasks.pop(placement) for placement in placements]
+        if not tasks:
+            return
+        for task in tasks:
+            ray.cancel(task)
+        _, stuck = ray.wait(tasks, num_returns=len(tasks), timeout=_LEAVE_SECONDS)
+        for task in stuck:
+            ray.cancel(task, force=True)
+
+    def _collect_ended(self) -> None:
         for placement, task in list(self._tasks.items()):
-            if not ray.wait([task], timeout=0)[0]:
+            ended, _ = ray.wait([task], timeout=0)
+            if not ended:
                 continue
             del self._tasks[placement]
             try:
-                if ray.get(task) in (1, 2):
-                    self._bar(placement.node, "its actors keep failing, or lack the env")
+                if ray.get(task) in _GAVE_UP_CODES:
+                    self._exclude(placement.node, "its actors keep failing, or lack the env")
             except (RayTaskError, RuntimeEnvSetupError) as error:
-                self._bar(placement.node, f"{str(error).strip().splitlines()[-1]}; install impala-rl on every node")
-            except RayError:  # Its node or its worker was lost.
-                pass
+                self._exclude(placement.node, f"{last_line(error)}; install this package on every node")
+            except RayError:
+                pass  # Its node or its worker was lost, so the command is started again wherever there is room.
 
-    def _bar(self, node_id: str, why: str) -> None:
-        self._reservations.barred.add(node_id)
+    def _exclude(self, node_id: str, why: str) -> None:
+        self._reservations.exclude(node_id)
         names = {entry["NodeID"]: entry["NodeName"] for entry in ray.nodes()}
         log.warning("leaving out the Ray node %s: %s", names.get(node_id, node_id), why)
-        if cpus_by_node().keys() <= self._reservations.barred:
+        if not self._reservations.has_usable_node():
             raise RunError("no node of the Ray cluster can play this run")
 
-    def _dismiss(self, placements: set[Placement]) -> None:
-        """Wait for them to leave, so that their successors get their names and charts."""
-        tasks = [self._tasks.pop(placement) for placement in placements]
-        for task in tasks:
-            ray.cancel(task)
-        for task in ray.wait(tasks, num_returns=len(tasks), timeout=_LEAVE_SECONDS)[1] if tasks else []:
-            ray.cancel(task, force=True)
-
-    def _report(self, placed_on: Counter[str]) -> None:
-        placed, wanted, now = placed_on.total(), self._reservations.count, time.monotonic()
-        if (placed, len(placed_on)) == self._said and (placed or now < self._said_at + _REMIND_SECONDS):
+    def _report(self, reserved: Counter[str]) -> None:
+        placed = reserved.total()
+        nodes = len(reserved)
+        now = time.monotonic()
+        needs_reminder = placed == 0 and now >= self._reported_at + _REMIND_SECONDS
+        if (placed, nodes) == self._reported and not needs_reminder:
             return
-        self._said, self._said_at = (placed, len(placed_on)), now
+        self._reported = (placed, nodes)
+        self._reported_at = now
+        wanted = self._reservations.count
         if placed == wanted:
-            log.info("ray    all actors are placed, on %d of the cluster's nodes", len(placed_on))
+            log.info("ray    all actors are placed, on %d of the cluster's nodes", nodes)
         else:
             remedy = "the rest start when nodes join or CPUs come free; or lower --actors"
             log.warning("the Ray cluster has free CPUs for only %d of %d actors; %s", placed, wanted, remedy)
+
+
+def last_line(error: RayError) -> str:
+    """Return the cause of a task's failure, without the traceback that Ray puts before it."""
+    return str(error).strip().splitlines()[-1]
