@@ -112,7 +112,8 @@ class _ParameterBudget(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.empty:
-            unallocated = func(*args, **(kwargs | {"device": "meta", "pin_memory": False}))
+            on_meta: dict[str, Any] = kwargs | {"device": "meta", "pin_memory": False}
+            unallocated = func(*args, **on_meta)
             self._check(unallocated.numel() * unallocated.element_size(), "one layer of this model")
         return func(*args, **kwargs)
 

@@ -51,7 +51,8 @@ def add_trust_option(parser: argparse.ArgumentParser) -> None:
 def add_token_options(parser: argparse.ArgumentParser, token_help: str) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--token-file", type=user_path, metavar="FILE", help=f"{token_help} Or set {TOKEN_VARIABLE}.")
-    group.add_argument("--insecure", action="store_true", help="Use no token and no encryption.")
+    insecure_help = "Use no token and no encryption. Give it to the learner and to its actors."
+    group.add_argument("--insecure", action="store_true", help=insecure_help)
 
 
 def add_learners_option(parser: argparse.ArgumentParser) -> None:
