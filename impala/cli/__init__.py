@@ -45,7 +45,10 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments is not None:
         return _exit_code(arguments, began)
 
+    from impala.cli.command_line import hide_secret_arguments  # Windows cannot import it.
+
     arguments = sys.argv[1:]
+    hide_secret_arguments()
     code = _exit_code(arguments, began)
     _exit_despite_threads(code)
     return code

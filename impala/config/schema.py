@@ -2,12 +2,14 @@
 
 import os
 import tomllib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from impala.config.defaults import default
+from impala.config.secrets import redacted_args
 from impala.config.units import Count, Duration, parse_count
 
 
@@ -172,6 +174,8 @@ class EvalConfig(Section):
 class Config(Section):
     """The settings of a run. Those that you leave out get the defaults for the env's family when the run starts."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # The input may hold a secret.
+
     env: str = default("env", min_length=1, max_length=16_384)
     """What to train on: an Atari game, a Gymnasium id or module:factory. Or several, with commas, or atari57."""
     env_wrapper: list[str] = Field([], max_length=32)
@@ -211,6 +215,11 @@ class Config(Section):
     replay: ReplayConfig = ReplayConfig()
     icm: IcmConfig = IcmConfig()
     eval: EvalConfig = EvalConfig()
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Leave secrets out of `repr` and `str`."""
+        for name, value in super().__repr_args__():
+            yield name, redacted_args(value) if name == "env_args" else value
 
     @field_validator("init_from", mode="before")
     @classmethod
