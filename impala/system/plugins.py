@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from impala.errors import UsageError
+from impala.system.install import install_command
 from impala.system.text import suggest
 
 
@@ -44,9 +45,7 @@ def require(extra: str, *modules: str, load: bool = True) -> None:
     """Check that an extra's modules are installed, or say how to install them. With `load`, also import them."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
-            message = f"this needs {module}; run pip install 'impala-rl[{extra}]'"
-            if extra == "mario":
-                message += ", on Python 3.13 or later"
-            raise UsageError(message)
+            needed = f"{module} and Python 3.13 or later" if extra == "mario" else module
+            raise UsageError(f"this needs {needed}; run {install_command(extra)}")
         if load:
             importlib.import_module(module)
