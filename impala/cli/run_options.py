@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from pathlib import Path
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -12,7 +13,6 @@ from impala.cli.arguments import add_env_arg_option, add_trust_option, read_env_
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import preset_layer, read_layer
 from impala.config.schema import Config, Section
-from impala.config.secrets import inherited_secrets
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.launch.session import Request
@@ -79,8 +79,8 @@ def _flag_options(field: FieldInfo, default: object) -> dict[str, Any]:
 
 def read_request(options: argparse.Namespace) -> Request:
     """Merge the preset, the config file and the flags into what the user asks of a run."""
-    preset = preset_layer(options.preset) if options.preset else {}
-    config_file = read_layer(options.config) if options.config else {}
+    preset = {} if options.preset is None else preset_layer(options.preset)
+    config_file = {} if options.config is None else _read_config_file(options.config)
     settings = merge(config_file, _flags_as_layer(options))
     if "algo" in settings:
         preset = _for_algorithm(preset, settings["algo"])
@@ -95,6 +95,14 @@ def read_request(options: argparse.Namespace) -> Request:
     )
 
 
+def _read_config_file(path: Path) -> Layer:
+    """Refuse a file that sets nothing. It was probably not saved, and the run would train on the defaults instead."""
+    layer = read_layer(path)
+    if not flatten(layer):
+        raise UsageError(f"the config file {path} has no settings in it; add some, or leave out --config")
+    return layer
+
+
 def _flags_as_layer(options: argparse.Namespace) -> Layer:
     layer: Layer = {}
     for key, value in vars(options).items():
@@ -106,10 +114,8 @@ def _flags_as_layer(options: argparse.Namespace) -> Layer:
         elif name in Config.model_fields:
             layer[name] = value
 
-    # A sweep passes secrets to its trials through their environment, because a trial's config file cannot hold them.
-    env_args = inherited_secrets() | read_env_args(options.env_arg)
-    if env_args:
-        layer["env_args"] = env_args
+    if options.env_arg:
+        layer["env_args"] = read_env_args(options.env_arg)
     return layer
 
 
@@ -125,8 +131,12 @@ def _for_algorithm(preset: Layer, algo: object) -> Layer:
 
 
 def print_result(summary: Summary) -> None:
-    """Print the line with which a run ends."""
+    """Print the line that says how a run ended, and why."""
     score = "no score yet" if summary["score"] is None else f"score {summary['score']:.4g}"
     spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
+    parts = [f"{summary['status']}: {score} after {spent}"]
+    if summary.get("reason"):
+        parts.append(summary["reason"])
+    parts.append(f"the run is in {summary['run']}")
     with contextlib.suppress(OSError):  # The terminal may have closed since the start.
-        print(one_line(f"{summary['status']}: {score} after {spent}; the run is in {summary['run']}"))
+        print(one_line("; ".join(parts)))

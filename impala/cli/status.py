@@ -29,11 +29,15 @@ def run(options: argparse.Namespace) -> None:
     age = time.time() - status.time
     if status.state == "running" and age > timeouts.STALE_AFTER:
         status = _not_responding(status, age)
+    elif status.state != "running":
+        status = _ended(status)
 
     if options.json:
         print(status.model_dump_json(indent=2, ensure_ascii=True))
-    else:
+    elif status.state == "running":
         _print_running(status)
+    else:
+        _print_not_running(status)
 
 
 def _read(folder: RunFolder) -> Status:
@@ -46,26 +50,59 @@ def _read(folder: RunFolder) -> Status:
 
 
 def _not_responding(status: Status, age: float) -> Status:
+    reason = f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again"
     changes = {
         "state": "not responding",
+        "reason": reason,
         "bottleneck": "learner",
-        "advice": f"it last reported {format_duration(age)} ago, so it is paused, stuck or dead; start it again",
+        "advice": reason,
         "frames_per_second": 0.0,
         "actors": [actor.model_copy(update={"frames_per_second": 0.0}) for actor in status.actors],
     }
     return status.model_copy(update=changes)
 
 
+def _ended(status: Status) -> Status:
+    """Remove what was only true while the run went on."""
+    actors = []
+    for actor in status.actors:
+        state = "failed" if actor.state == "failed" else "gone"
+        actors.append(actor.model_copy(update={"alive": False, "state": state, "frames_per_second": 0.0}))
+    return status.model_copy(update={"advice": "", "frames_per_second": 0.0, "actors": actors})
+
+
 def _print_running(status: Status) -> None:
-    rate = f"{status.frames_per_second:,.0f} frames/s"
-    print(f"{status.state}: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
+    if status.frames == 0 and status.steps_played:
+        print(f"running: {format_count(status.steps_played)} steps played toward the first batch")
+    else:
+        rate = f"{status.frames_per_second:,.0f} frames/s"
+        print(f"running: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
     _print_actors(status.actors)
     _print_task_scores(status)
     print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
     print(printable(f"bottleneck: {status.bottleneck}; {status.advice}"))
-    if status.health:
-        print(printable(f"unwell: {status.health}"))
-    _print_discarded(status)
+    _print_problems(status)
+
+
+def _print_not_running(status: Status) -> None:
+    """Print what happened, without rates or advice on speed, because those describe a run that is going on."""
+    line = f"{status.state}: {format_count(status.frames)} frames, score {number(status.score, '.4g')}"
+    if status.reason:
+        line += f"; {status.reason}"
+    print(printable(line))
+
+    if status.actors:
+        table = Table("actor", box=None, pad_edge=False)
+        table.add_column("score", justify="right")
+        table.add_column("restarts", justify="right")
+        most_restarts_first = sorted(status.actors, key=lambda actor: -actor.restarts)
+        for actor in most_restarts_first[:_MAX_ROWS]:
+            table.add_row(Text(printable(actor.name)), number(actor.score, ".4g"), str(actor.restarts))
+        print_table(table)
+    if len(status.actors) > _MAX_ROWS:
+        print(f"{len(status.actors)} actors in all; --json lists each")
+    _print_task_scores(status)
+    _print_problems(status)
 
 
 def _print_actors(actors: list[ActorStatus]) -> None:
@@ -101,7 +138,9 @@ def _print_task_scores(status: Status) -> None:
         print_human(status.human_median, status.human_capped_mean)
 
 
-def _print_discarded(status: Status) -> None:
+def _print_problems(status: Status) -> None:
+    if status.health:
+        print(printable(f"unwell: {status.health}"))
     if status.refused:
         causes = ", ".join(f"{count} {cause}" for cause, count in status.refused.items())
         print(printable(f"refused: {causes}"))

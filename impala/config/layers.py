@@ -48,7 +48,7 @@ def parse_layer(text: str, source: str) -> Layer:
 def parse_value(text: str) -> Any:
     """Read a flag's value as TOML, or else as text."""
     # TOML wants these in lower case. If Python's `False` were kept as text, an env would take it for true.
-    toml = text.lower() if text.lower() in ("true", "false") else text
+    toml = text.lower() if text.lower() in ("true", "false", "nan") else text
     try:
         parsed = _load_toml(f"value = {toml}")
     except (ValueError, RecursionError, OverflowError):
