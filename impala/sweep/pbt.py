@@ -1,228 +1,207 @@
-"""Population-based training (Jaderberg et al. 2017, arXiv:1711.09846), by Ray Tune.
+"""Population-based training (Jaderberg et al. 2017, arXiv:1711.09846).
 
-Each member trains in its own run folder, in stages. What Tune moves between members is the newest checkpoint, with
-the list of the stages that led to it. The folders are all that a restart needs.
+The members train in stages, each in its own run folder. Once all have ended a stage, the worse half take the weights
+and the settings of members of the better half, and perturb those settings.
 """
 
-import contextlib
 import json
 import logging
+import math
 import random
-import shutil
-import tempfile
-import time
+from collections import deque
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import TypeAdapter
-from ray import tune
-from ray.tune.schedulers import PopulationBasedTraining
-
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import checkpoint_paths
 from impala.config.defaults import Layer
 from impala.errors import UsageError
-from impala.launch.learner import train_with_actors
-from impala.launch.session import Request
-from impala.sweep.scheduler import describe
-from impala.sweep.space import Axis, Settings, checked_value, laid_over
-from impala.sweep.state import Ancestor, Book, Trial
-from impala.system.console import logging_to_stderr
-from impala.system.processes import interrupt, on_stop_signals
+from impala.stats import MIN_WINDOW
+from impala.sweep.ranking import describe_score, describe_settings
+from impala.sweep.space import Dimension, Settings, checked_value
+from impala.sweep.state import Ancestor, SweepState, Trial
+from impala.sweep.strategy import Assignment, Strategy
 
 log = logging.getLogger(__name__)
 
 STAGES = 20
-_FACTORS, _LEAPS = (2.0, 0.5), (0.1, 1, 1, 1, 10)
-_NEAR_ONE = "loss.discount", "loss.lam"  # What is scaled is their distance from 1.
-_WEIGHTS, _LINEAGE = "weights.safetensors", "lineage.json"
-_LINEAGES = TypeAdapter(list[Ancestor])
-_NO_SCORE = -1e30
+_FACTORS = (2.0, 0.5)
+_LEAPS = (0.1, 1, 1, 1, 10)  # Some numbers also leap, because far from good values a small step shows no gain.
+_NEAR_ONE = ("loss.discount", "loss.lam")  # For these, the distance from 1 is what is scaled.
+_EPISODE_BYTES = 2**20  # The most of episodes.jsonl that a stage's score is taken from.
+
+# The settings and tables that weights depend on, or that would make the members' scores mean different things.
+_FIXED = {"env", "env_args", "env_wrapper", "atari", "algo", "curiosity", "frames", "model", "optim.name"}
 
 
-def train_population(book: Book, axes: list[Axis], frames: int, device: str) -> None:
-    members = [trial for trial in book.trials if not trial.is_done]
-    if not members:
-        return
-    for trial in members:
-        trial.settings = lineage[-1].settings if (lineage := _lineage_on_disk(trial)) else trial.settings
-    # A number is scaled, and may leave the values that it began among. Anything else moves to its neighbour.
-    mutations: dict[str, Any] = {
-        axis.key: tune.uniform(0, 1) if axis.is_range or _is_amount(axis.values) else axis.values for axis in axes
-    }
-    base, firsts = book.base, _turned(members[0].settings)
-
-    def explore(config: Settings) -> Settings:
-        """Far from good values small steps show no gain, so some leap. A value that a run would refuse goes back."""
-        for key in (key for key, mutation in mutations.items() if not isinstance(mutation, list)):
-            config[key] = type(config[key])(config[key] * random.choice(_LEAPS))
-        return config | {key: firsts[key] for key, value in _turned(config).items() if not _is_valid(key, value, base)}
-
-    scheduler = PopulationBasedTraining(
-        time_attr="turn",
-        metric="score",
-        mode="max",
-        perturbation_interval=1,
-        hyperparam_mutations=mutations,
-        quantile_fraction=0.5,
-        resample_probability=0,
-        perturbation_factors=_FACTORS,
-        custom_explore_fn=explore,
-        log_config=False,
-        synch=True,
-    )
-    starts = [_turned(trial.settings) for trial in members]
-    scratch = book.folder / "tune"
-    shutil.rmtree(scratch, ignore_errors=True)
-    population = {
-        "members": [trial.model_dump() for trial in members],
-        "base": base,
-        "frames": frames,
-        "device": device,
-    }
-    tuner = tune.Tuner(
-        tune.with_resources(tune.with_parameters(_Member, **population), {"cpu": 1, "gpu": int(device == "cuda")}),
-        param_space=starts[0],
-        tune_config=tune.TuneConfig(
-            search_alg=tune.search.BasicVariantGenerator(points_to_evaluate=starts),
-            num_samples=len(members),
-            scheduler=scheduler,
-            reuse_actors=True,
-        ),
-        run_config=tune.RunConfig(
-            name=scratch.name, storage_path=str(book.folder), verbose=0, callbacks=[_Scribe(book, members)]
-        ),
-    )
-    try:
-        with on_stop_signals(interrupt):
-            tuner.fit()
-    finally:
-        for trial in (trial for trial in members if trial.status in ("running", "waiting")):
-            trial.status = "interrupted"
-        book.save()
-        shutil.rmtree(scratch, ignore_errors=True)
+def check_population(space: list[Dimension], size: int) -> None:
+    for dimension in space:
+        table = dimension.key.partition(".")[0]
+        if dimension.key in _FIXED or table in _FIXED:
+            problem = f"pbt copies weights between trials, so it cannot vary {dimension.key}"
+            raise UsageError(f"{problem}; use --method grid or tpe")
+    if size < 2:
+        raise UsageError("pbt needs at least two trials; give more values, or --seeds")
 
 
-class _Member(tune.Trainable):
-    _population: dict[str, Any]
+class Population(Strategy):
+    """Trains the grid as one population, for `frames` each."""
 
-    def setup(self, config: Settings, **population: Any) -> None:
-        self._population = population or self._population
-        self._source: tempfile.TemporaryDirectory[str] | None = None
-        self._lineage: list[Ancestor] | None = None
-        self._turn = 0  # Stages since this start, which is what Tune counts.
+    def __init__(
+        self, state: SweepState, space: list[Dimension], points: list[Settings], seeds: range, frames: int
+    ) -> None:
+        self._state = state
+        self._space = space
+        self._seed = seeds[0]
+        self._frames = frames
+        if not state.trials:
+            for settings in points:
+                for seed in seeds:
+                    state.add_point(settings, [seed])  # A point each, because their settings soon differ.
+        self.total = len(state.trials)
 
-    def reset_config(self, new_config: Settings) -> bool:
-        self.setup(new_config)
-        return True
+        for trial in state.trials:
+            if not trial.is_done:
+                trial.status = "waiting"
+        self._waiting = deque(self._behind()) if state.stage else deque[Trial]()
+        self._running = 0
 
-    def step(self) -> dict[str, Any]:
-        trial, frames = self._trial, self._population["frames"]
-        lineage = _lineage_on_disk(trial) if self._lineage is None else self._lineage
-        began = lineage[-1].frames if lineage else 0
-        stage, settings = len(lineage) + 1, _turned(self.config)
-        source = str(Path(self._source.name, _WEIGHTS)) if self._source else None
-        request = Request(
-            laid_over(self._population["base"], settings | {"seed": trial.seed}),
-            Path(trial.run),
-            self._population["device"],
-            time.monotonic(),
-            resume_from=source if lineage and lineage[-1].run != trial.run else None,
-            pause_at=max(began + 1, -(-stage * frames // STAGES)),
-        )
-        Path(trial.run).parent.mkdir(exist_ok=True)
-        _note_lineage(trial, [*lineage, Ancestor(run=trial.run, frames=began, settings=settings, score=None)])
-        with Path(f"{trial.run}.log").open("a") as file, contextlib.redirect_stderr(file), logging_to_stderr():
-            summary = train_with_actors(request, 1, serial=True)
-        shutil.rmtree(RunFolder(Path(trial.run)).superseded, ignore_errors=True)  # The weights that were given up.
-        score = _stage_score(RunFolder(Path(trial.run)), began, summary)
-        self._lineage = [*lineage, Ancestor(run=trial.run, frames=summary["frames"], settings=settings, score=score)]
-        self._turn += 1
-        _note_lineage(trial, self._lineage)
-        result = {"lineage": _LINEAGES.dump_json(self._lineage).decode(), "last": summary["score"], "turn": self._turn}
-        ending = {"done": summary["status"] != "stopped", "status": summary["status"]}
-        return result | ending | {"stage": stage, "score": _NO_SCORE if score is None else score}
+    def ask(self) -> Assignment | None:
+        if not self._waiting and not self._running:
+            self._begin_next_stage()
+        if not self._waiting:
+            return None
+        trial = self._waiting.popleft()
+        self._running += 1
+        pause_at = max(self._end_of(self._state.stage), _frames_of(trial) + 1)
+        return Assignment(trial, pause_at if pause_at < self._frames else None, _adopted_checkpoint(trial))
 
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        shutil.copy(checkpoint_paths(RunFolder(Path(self._trial.run)))[-1], Path(checkpoint_dir, _WEIGHTS))
-        Path(checkpoint_dir, _LINEAGE).write_bytes(_LINEAGES.dump_json(self._lineage or []))
-        Path(checkpoint_dir, "turn").write_text(str(self._turn))
+    def tell(self, trial: Trial) -> None:
+        self._running -= 1
+        if trial.status == "failed":
+            return
+        origin = f", from {Path(trial.lineage[-1].run).name}" if trial.lineage and _has_copied(trial) else ""
+        trial.lineage = [*(trial.lineage or []), _ended_stage(trial)]
+        who = f"trial {trial.name}{origin} ({describe_settings(trial.settings)})"
+        log.info("stage %d of %d: %s has %s", self._state.stage, STAGES, who, describe_score(trial.score))
 
-    def load_checkpoint(self, checkpoint: Any) -> None:
-        self._source = tempfile.TemporaryDirectory()  # Tune's own is gone by the next step.
-        shutil.copy(Path(checkpoint, _WEIGHTS), self._source.name)
-        self._lineage = _LINEAGES.validate_json(Path(checkpoint, _LINEAGE).read_bytes())
-        self._turn = int(Path(checkpoint, "turn").read_text())
+    def _members(self) -> list[Trial]:
+        """List the trials that have neither ended nor failed."""
+        return [trial for trial in self._state.trials if trial.status == "waiting"]
 
-    @property
-    def _trial(self) -> Trial:
-        return Trial(**self._population["members"][_number(self.trial_id)])
+    def _end_of(self, stage: int) -> int:
+        return math.ceil(stage * self._frames / STAGES)
 
+    def _behind(self) -> list[Trial]:
+        """List the members that have yet to end the stage that is under way."""
+        stage = self._state.stage
+        if stage == STAGES:
+            return self._members()
+        return [trial for trial in self._members() if _frames_of(trial) < self._end_of(stage) or _has_copied(trial)]
 
-class _Scribe(tune.Callback):
-    def __init__(self, book: Book, members: list[Trial]) -> None:
-        self._book, self._members = book, members
+    def _begin_next_stage(self) -> None:
+        members = self._members()
+        if not members:
+            return
+        if self._state.stage:
+            self._select(members)
 
-    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        member = self._members[_number(trial.trial_id)]
-        member.lineage = lineage = _LINEAGES.validate_json(result["lineage"])
-        member.settings, member.score = lineage[-1].settings, result["last"]
-        member.status = result["status"] if result["done"] else "running"
-        self._book.save()
-        copied = f", from {Path(lineage[-2].run).name}" if lineage[1:] and lineage[-2].run != member.run else ""
-        score = "no score" if member.score is None else f"score {member.score:.4g}"
-        name, stage = Path(member.run).name, result["stage"]
-        log.info("stage %d of %d: trial %s%s (%s) has %s", stage, STAGES, name, copied, describe(member), score)
+        # A batch can be longer than a stage, so skip the stages that every member is already past.
+        fewest_frames = min(_frames_of(trial) for trial in members)
+        stage = self._state.stage + 1
+        while stage < STAGES and self._end_of(stage) <= fewest_frames:
+            stage += 1
+        self._state.begin_stage(stage)
+        self._waiting += self._behind()
 
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        member = self._members[_number(trial.trial_id)]
-        member.status, member.score = "failed", None
-        member.error = str(trial.get_error()).strip().rpartition("\n")[2][:500]
-        log.warning("trial %s has failed: %s", Path(member.run).name, member.error)
+    def _select(self, members: list[Trial]) -> None:
+        """Let the worse half copy the better half. No run is changed yet, so this can be repeated after a kill."""
+        generator = random.Random(f"{self._seed} {self._state.stage}")
+        ranked = sorted(members, key=_stage_score, reverse=True)
+        half = len(ranked) // 2
+        better = [trial for trial in ranked[:half] if _stage_score(trial) > -math.inf]
+        worse = ranked[len(ranked) - half :] if better else []
 
+        folder = RunFolder(self._state.folder)
+        with folder.writing():
+            for trial in members:
+                _adopted_checkpoint(trial).unlink(missing_ok=True)
+            # The checkpoint is copied, because its owner trains on and deletes its older ones.
+            parents = [generator.choice(better) for _ in worse]
+            for trial, parent in zip(worse, parents, strict=True):
+                newest = RunFolder(Path(parent.run)).checkpoint_paths()[-1]
+                folder.replace(_adopted_checkpoint(trial), newest.read_bytes())
 
-def _note_lineage(trial: Trial, lineage: list[Ancestor]) -> None:
-    """Before a stage as well as after, for sweep.json hears of one only once it has ended."""
-    (partial := Path(f"{trial.run}.partial")).write_bytes(_LINEAGES.dump_json(lineage))
-    partial.replace(f"{trial.run}.{_LINEAGE}")
-
-
-def _lineage_on_disk(trial: Trial) -> list[Ancestor]:
-    """A stage that was cut short reaches as far as its last checkpoint."""
-    saved = checkpoint_paths(RunFolder(Path(trial.run)))
-    if not saved:
-        return []
-    *earlier, last = _LINEAGES.validate_json(Path(f"{trial.run}.{_LINEAGE}").read_bytes())
-    last.frames = int(saved[-1].stem)
-    return earlier if earlier and last.frames <= earlier[-1].frames else [*earlier, last]
-
-
-def _number(trial_id: str) -> int:
-    return int(trial_id.rpartition("_")[2])
+        for trial, parent in zip(worse, parents, strict=True):
+            trial.lineage = list(parent.lineage or [])
+            trial.settings = perturb(parent.settings, self._space, self._state.base, generator)
 
 
-def _turned(settings: Settings) -> Settings:
-    """Between a run's settings and those that Tune scales; it is its own inverse."""
-    tidy = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in settings.items()}
-    return {key: round(1 - value, 9) if key in _NEAR_ONE else value for key, value in tidy.items()}
+def perturb(settings: Settings, space: list[Dimension], base: Layer, generator: random.Random) -> Settings:
+    """Scale each fraction and range, even beyond the values that were given. Move any other setting to a neighbour."""
+    perturbed = dict(settings)
+    for dimension in space:
+        value = settings[dimension.key]
+        if dimension.is_range or all(isinstance(listed, float) for listed in dimension.values):
+            candidate = _scaled(dimension.key, value, generator.choice(_FACTORS) * generator.choice(_LEAPS))
+        else:
+            candidate = _neighbour(dimension.values, value, generator)
+        try:
+            checked_value(dimension.key, candidate, base)
+        except UsageError:
+            continue  # A run would refuse it, so the parent's value stays.
+        perturbed[dimension.key] = candidate
+    return perturbed
 
 
-def _is_amount(values: list[Any]) -> bool:
-    return all(isinstance(value, float) for value in values)
+def _scaled(key: str, value: float, factor: float) -> float:
+    if key in _NEAR_ONE:
+        return round(1 - (1 - value) * factor, 9)
+    if isinstance(value, int):
+        return int(value * factor)
+    return float(f"{value * factor:.6g}")
 
 
-def _is_valid(key: str, value: Any, base: Layer) -> bool:
-    with contextlib.suppress(UsageError):
-        checked_value(key, value, base)
-        return True
-    return False
+def _neighbour(values: list[Any], value: Any, generator: random.Random) -> Any:
+    index = values.index(value)
+    neighbours = values[max(0, index - 1) : index] + values[index + 1 : index + 2]
+    return generator.choice(neighbours or [value])
 
 
-def _stage_score(folder: RunFolder, began: int, summary: dict[str, Any]) -> float | None:
-    """The mean of all the stage's episodes, if they are more than a score's window: selection on 20 would be luck."""
+def _adopted_checkpoint(trial: Trial) -> Path:
+    return Path(f"{trial.run}.adopted.safetensors")
+
+
+def _has_copied(trial: Trial) -> bool:
+    """Say whether the trial has taken another's weights, and has not ended a stage with them yet."""
+    return trial.lineage is not None and len(trial.lineage) > 0 and trial.lineage[-1].run != trial.run
+
+
+def _frames_of(trial: Trial) -> int:
+    return trial.lineage[-1].frames if trial.lineage else 0
+
+
+def _stage_score(trial: Trial) -> float:
+    if not trial.lineage or trial.lineage[-1].score is None:
+        return -math.inf
+    return trial.lineage[-1].score
+
+
+def _ended_stage(trial: Trial) -> Ancestor:
+    """Score the stage by all its episodes if they outnumber a score's window, because selection on few is luck."""
+    folder = RunFolder(Path(trial.run))
+    summary = json.loads(folder.summary.read_bytes())
+    scores = _episode_scores(folder, after_frames=_frames_of(trial))
+    has_one_task = "tasks" not in summary  # The raw scores of several tasks have no meaningful mean.
+    score = fmean(scores) if has_one_task and len(scores) > MIN_WINDOW else summary["score"]
+    return Ancestor(run=trial.run, frames=summary["frames"], settings=trial.settings, score=score)
+
+
+def _episode_scores(folder: RunFolder, after_frames: int) -> list[float]:
     with folder.episodes.open("rb") as file:
-        file.seek(max(0, folder.episodes.stat().st_size - 2**20))
-        episodes = [json.loads(line) for line in file.readlines()[1:]]
-    scores = [episode["score"] for episode in episodes if episode["frames"] > began]
-    return fmean(scores) if len(scores) > 20 and "tasks" not in summary else summary["score"]
+        start = folder.episodes.stat().st_size - _EPISODE_BYTES
+        if start > 0:
+            file.seek(start)
+            file.readline()  # The rest of a line.
+        episodes = [json.loads(line) for line in file if line.strip()]
+    return [episode["score"] for episode in episodes if episode["frames"] > after_frames]

@@ -1,98 +1,142 @@
-"""One trial's process: an `impala train --serial`, here or on a Ray node."""
+"""Runs a trial's process on this machine, and restarts it if it hangs."""
 
 import contextlib
-import io
 import json
-import shutil
-import tarfile
-import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+import multiprocessing
+import time
 
 from impala.checkpoints.folder import RunFolder
+from impala.sweep.job import Job, Report, log_path
 from impala.system.processes import Child
 
-_SAVING_SECONDS = 40.0
+SAVING_SECONDS = 40.0  # For a trial to save after it was stopped.
+MAX_RESTARTS = 3  # From one checkpoint.
+_STARTING_SECONDS = 60.0  # Added to `hang_after` until the first status, for imports and building the agent.
+_ERROR_LENGTH = 500
 
 
-class News(NamedTuple):
-    frames: int = 0
-    score: float | None = None
-    code: int | None = None  # Once it has ended.
+class LocalRunner:
+    """A `Runner` on this machine. It watches the run's status.json, which is the only sign of life from an env in C."""
 
+    _job: Job
 
-class Runner:
-    def __init__(self, config: str, device: str, run: str | None) -> None:
-        """With no `run`, it trains in a temporary folder."""
-        self._scratch = tempfile.TemporaryDirectory()
-        self._folder = RunFolder(Path(run) if run else Path(self._scratch.name, "run"))
-        self._log = Path(f"{self._folder.path}.log")
-        self._log.parent.mkdir(exist_ok=True)
-        (asked := Path(self._scratch.name, "asked.toml")).write_text(config, "utf-8")
-        flags = "--serial", f"--config={asked}", f"--device={device}", f"--run={self._folder.path}"
-        with self._log.open("ab") as log:
-            self._child = Child(["impala", "train", *flags], stdout=log.fileno(), stderr=log.fileno())
+    def __init__(self) -> None:
+        self._process: _TrialProcess | None = None
+        self._is_stopped = False
+        self._latest = Report()
+        self._status = b""  # As it was last read.
+        self._deadline = 0.0
+        self._restarts = 0
+        self._restarted_from: list[str] = []
 
-    def news(self) -> News:
-        code = self._child.exit_code()
-        with contextlib.suppress(OSError, ValueError):
-            status = json.loads(self._folder.status.read_bytes())
-            return News(status["frames"], status["score"], code)
-        return News(code=code)
+    def start(self, job: Job) -> None:
+        job.run.parent.mkdir(parents=True, exist_ok=True)
+        self._job = job
+        self._latest = Report()
+        self._restarts = 0
+        self._send_job()
 
-    def stop(self) -> None:
-        """It saves, and then ends."""
-        self._child.terminate()
+    def report(self) -> Report:
+        assert self._process is not None
+        # In this order, so that the status of a job that is over is its last.
+        has_paused = self._process.has_paused()
+        exit_code = self._process.child.exit_code()
+        self._note_status()
 
-    def close(self) -> None:
-        self._child.close(grace=_SAVING_SECONDS)
-        self._scratch.cleanup()
-
-    def packed(self) -> bytes:
-        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-            for path, name in ((self._folder.path, "run"), (self._log, "run.log")):
-                archive.add(path, name) if path.exists() else None
-        return buffer.getvalue()
-
-
-class RayRunner:
-    """Its folder comes here when it ends, so the nodes need share no disk."""
-
-    def __init__(self, config: str, device: str, run: str) -> None:
-        import ray
-
-        self._run, self._last = Path(run), News()
-        remote: Any = ray.remote(num_cpus=1, num_gpus=int(device == "cuda"))(Runner)
-        self._actor = remote.remote(config, device, None)
-        self._asked = self._actor.news.remote()
-
-    def news(self) -> News:
-        import ray
-
-        if self._last.code is None and ray.wait([self._asked], timeout=0)[0]:
-            try:
-                self._last, self._asked = ray.get(self._asked), self._actor.news.remote()
-                if self._last.code is not None:
-                    self._unpack(ray.get(self._actor.packed.remote()))
-            except ray.exceptions.RayError as error:
-                self._run.parent.mkdir(exist_ok=True)
-                Path(f"{self._run}.log").write_text(" ".join(str(error).split())[-500:] + "\n", "utf-8")
-                self._last = self._last._replace(code=1)
-        return self._last
+        if has_paused:
+            return self._latest._replace(is_over=True, is_paused=True)
+        if exit_code is not None:
+            return self._latest._replace(is_over=True, error=self._error(exit_code))
+        if time.monotonic() > self._deadline:
+            return self._handle_hang()
+        return self._latest
 
     def stop(self) -> None:
-        self._actor.stop.remote()
+        self._is_stopped = True
+        if self._process:
+            self._process.child.terminate()
 
     def close(self) -> None:
-        import ray
+        self._end_process(grace=SAVING_SECONDS if self._is_stopped else 0)
 
-        if self._last.code is not None:
-            ray.wait([self._actor.close.remote()], timeout=5)
-        ray.kill(self._actor)
+    def _send_job(self) -> None:
+        self._status = self._read_status()  # Of an earlier start, so it is no sign of life.
+        self._deadline = time.monotonic() + _STARTING_SECONDS + self._job.hang_after
+        if self._process is None:
+            self._process = _TrialProcess(self._job)
+        self._process.send(self._job)
 
-    def _unpack(self, packed: bytes) -> None:
-        shutil.rmtree(self._run, ignore_errors=True)  # Of an attempt that failed.
-        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-            for member in archive:
-                member.name = self._run.name + member.name.removeprefix("run")
-                archive.extract(member, self._run.parent, filter="data")
+    def _end_process(self, grace: float) -> None:
+        if self._process:
+            self._process.close(grace)
+            self._process = None
+
+    def _read_status(self) -> bytes:
+        try:
+            return RunFolder(self._job.run).status.read_bytes()
+        except OSError:
+            return b""
+
+    def _note_status(self) -> None:
+        """A status holds the time of its writing, so each new one differs from the last."""
+        content = self._read_status()
+        if content and content != self._status:
+            self._status = content
+            self._deadline = time.monotonic() + self._job.hang_after
+            status = json.loads(content)
+            self._latest = Report(status["frames"], status["score"])
+
+    def _handle_hang(self) -> Report:
+        self._end_process(grace=0)
+        checkpoints = [path.name for path in RunFolder(self._job.run).checkpoint_paths()]
+        if checkpoints[-1:] != self._restarted_from:
+            self._restarted_from = checkpoints[-1:]
+            self._restarts = 0
+
+        problem = f"the trial gave no sign of life for {self._job.hang_after:.0f} s"
+        if self._is_stopped or self._restarts >= MAX_RESTARTS:
+            remedy = "if its env is only slow, raise --fleet.restart-timeout"
+            error = f"{problem}, after {self._restarts} restarts; {remedy}"
+            self._append_to_log(f"error: {error}")
+            return self._latest._replace(is_over=True, error=error)
+        self._restarts += 1
+        self._append_to_log(f"warning: {problem}, so it is restarted from its last checkpoint")
+        self._send_job()
+        return self._latest
+
+    def _append_to_log(self, line: str) -> None:
+        with contextlib.suppress(OSError), log_path(self._job.run).open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+    def _error(self, exit_code: int) -> str | None:
+        if exit_code == 0:
+            return None
+        if exit_code < 0:
+            return f"killed by signal {-exit_code}"
+        printed = log_path(self._job.run).read_text("utf-8", "replace")
+        last_line = printed.strip().rpartition("\n")[2]
+        return last_line.removeprefix("error: ")[:_ERROR_LENGTH] or f"exit code {exit_code}"
+
+
+class _TrialProcess:
+    """A process that runs `impala.sweep.trial`, and the private connection to it."""
+
+    def __init__(self, first_job: Job) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs, log_path(first_job.run).open("ab") as log:
+            arguments = ["impala.sweep.trial", f"--connection={theirs.fileno()}"]
+            self.child = Child(arguments, descriptors=[theirs.fileno()], stdout=log.fileno(), stderr=log.fileno())
+
+    def send(self, job: Job) -> None:
+        with contextlib.suppress(OSError):  # If the process has died, its exit code says why.
+            self._connection.send_bytes(job.model_dump_json().encode())
+
+    def has_paused(self) -> bool:
+        try:
+            return self._connection.poll() and bool(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            return False
+
+    def close(self, grace: float) -> None:
+        self.child.close(grace)
+        self._connection.close()

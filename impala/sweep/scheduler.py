@@ -1,110 +1,194 @@
-"""Runs a search's trials, as many at once as there is room for."""
+"""The one scheduler: it runs a strategy's assignments, as many at once as there is room for."""
 
 import json
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
 from impala.checkpoints.folder import RunFolder
-from impala.config.units import parse_count
-from impala.sweep.runner import News, RayRunner, Runner
-from impala.sweep.search import Grid, Tpe
-from impala.sweep.state import Book, Trial
+from impala.config.schema import Config
+from impala.sweep.job import Job, Report, Runner, log_path
+from impala.sweep.ranking import describe_score, describe_settings
+from impala.sweep.secrets import with_variables_read
+from impala.sweep.state import SweepState, Trial
+from impala.sweep.strategy import Assignment, Strategy
 from impala.system import timeouts
 from impala.system.processes import StopSignals
-from impala.system.text import one_line
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.2  # Seconds.
-_TENTHS = 10
-
-Start = Callable[[str, str], Runner | RayRunner]  # From a config and a folder.
-
-
-def run_trials(book: Book, search: Grid | Tpe, start: Start, room: Callable[[], int], frames: int) -> None:
-    """`frames` are a trial's, unless it has its own."""
-    waiting: list[Trial] = []
-    points: list[list[Trial]] = []  # Under way.
-    running: dict[str, tuple[Trial, Runner | RayRunner]] = {}
-    pruned: set[str] = set()
-    said_at = time.monotonic()
-    with StopSignals() as stop:
-        try:
-            while not stop.received():
-                while len(running) + len(waiting) < room() and (point := search.ask()):
-                    points.append(point)
-                    for trial in (trial for trial in point if not trial.is_done):
-                        trial.status = "waiting"
-                        waiting.append(trial)
-                while waiting and len(running) < room():
-                    (trial := waiting.pop(0)).status, trial.error = "running", None
-                    running[trial.run] = trial, start(tomli_w.dumps(book.layer(trial)), trial.run)
-                    book.save()
-                if not running:
-                    return
-                time.sleep(_TICK)
-                for trial, runner in list(running.values()):
-                    _note(trial, news := runner.news(), parse_count(trial.settings.get("frames", frames)))
-                    if news.code is not None:
-                        running.pop(trial.run)[1].close()
-                        _conclude(trial, news.code, trial.run in pruned)
-                        book.save()
-                for point in list(points):
-                    if not any(trial.status in ("waiting", "running") for trial in point):
-                        points.remove(point)
-                        search.tell(point)
-                    elif point[0].run not in pruned and search.is_hopeless(point):
-                        pruned.update(trial.run for trial in point)
-                        for trial in (trial for trial in point if trial.run in running):
-                            running[trial.run][1].stop()
-                if time.monotonic() > said_at + timeouts.PLAIN_LINE_EVERY:
-                    said_at = time.monotonic()
-                    log_progress(book, search.total)
-        finally:
-            for trial, runner in running.values():
-                runner.stop()
-                trial.status = "interrupted"
-            for _, runner in running.values():
-                runner.close()
-            book.save()
+_POLL_SECONDS = 0.2
+_CURVE_POINTS = 10
+_HANG_MARGIN = 10.0  # Seconds.
+_COMPILING_SECONDS = 600.0  # A run writes no status while torch.compile works.
 
 
-def describe(trial: Trial) -> str:
-    return one_line(" ".join(f"{key}={value}" for key, value in trial.settings.items()))
+class Placement(NamedTuple):
+    """Where trials run: on this machine, or on a Ray cluster."""
+
+    new_runner: Callable[[], Runner]
+    capacity: Callable[[], int]  # How many can run at once. A cluster's may change.
 
 
-def log_progress(book: Book, total: int) -> None:
-    counts = Counter(trial.status for trial in book.trials)
-    ended = sum(count for status, count in counts.items() if status not in ("waiting", "running", "interrupted"))
-    now = (f"{Path(t.run).name} at {10 * len(t.curve)}%" for t in book.trials if t.status == "running")
-    best = max((trial.score for trial in book.trials if trial.score is not None), default=None)
-    so_far = "" if best is None else f"; the highest score is {best:.4g}"
-    log.info("%d of %d trials have ended%s; running: %.200s", ended, total, so_far, ", ".join(now))
+class TrialOptions(NamedTuple):
+    """What all trials of this start share, besides their settings."""
+
+    config: Config  # Of any one point, for the defaults.
+    device: str
+    trust: bool  # Whether the user gave --trust. What their command names needs none.
 
 
-def _note(trial: Trial, news: News, frames: int) -> None:
-    trial.score = trial.score if news.score is None else news.score
-    trial.curve += [news.score] * (min(_TENTHS, _TENTHS * news.frames // frames) - len(trial.curve))
+@dataclass
+class _Running:
+    trial: Trial
+    runner: Runner
+    is_pruned: bool = False
 
 
-def _conclude(trial: Trial, code: int, is_pruned: bool) -> None:
-    name = Path(trial.run).name
-    if code == 0:
-        summary = json.loads(RunFolder(Path(trial.run)).summary.read_bytes())
-        trial.status, trial.score = summary["status"], summary["score"]
-        trial.curve += [trial.score] * (_TENTHS - len(trial.curve))
-    elif is_pruned:
-        trial.status = "pruned"
-    else:
-        said = Path(f"{trial.run}.log").read_text("utf-8", "replace").strip().rpartition("\n")[2]
-        trial.status, trial.score = "failed", None
-        trial.error = f"killed by signal {-code}" if code < 0 else said.removeprefix("error: ")[:500]
-        log.warning("trial %s (%s) has failed: %s; see %s.log", name, describe(trial), trial.error, trial.run)
+class Scheduler:
+    def __init__(self, state: SweepState, strategy: Strategy, placement: Placement, options: TrialOptions) -> None:
+        self._state = state
+        self._strategy = strategy
+        self._placement = placement
+        self._options = options
+        self._running: list[_Running] = []
+        self._idle: list[Runner] = []  # Those whose job paused.
+        self._has_changes = False
+        self._ended = sum(trial.is_done for trial in state.trials)
+        self._log_at = time.monotonic() + timeouts.PLAIN_LINE_EVERY
+
+    def run(self) -> None:
+        """Train until the strategy has nothing more. On a signal, the trials are saved and `Interrupted` is raised."""
+        with StopSignals() as signals, RunFolder(self._state.folder).writing():
+            try:
+                while not signals.received():
+                    self._start_trials()
+                    if not self._running:
+                        return
+                    time.sleep(_POLL_SECONDS)
+                    for running in list(self._running):
+                        self._poll(running)
+                    self._log_progress()
+            finally:
+                self._shut_down()
+
+    def _start_trials(self) -> None:
+        assignments = []
+        for _ in range(self._placement.capacity() - len(self._running)):
+            assignment = self._strategy.ask()
+            if assignment is None:
+                break
+            assignment.trial.status = "running"
+            assignment.trial.error = None
+            assignments.append(assignment)
+            self._has_changes = True
+
+        if self._has_changes and self._state.is_save_due():
+            self._state.save()
+            self._has_changes = False
+        for assignment in assignments:
+            runner = self._idle.pop() if self._idle else self._placement.new_runner()
+            self._running.append(_Running(assignment.trial, runner))
+            runner.start(self._job(assignment))
+
+    def _job(self, assignment: Assignment) -> Job:
+        trial = assignment.trial
+        config = self._options.config
+        # A serial run rebuilds a hung env by itself after this timeout, so wait for that, and for the new env.
+        restart_timeout = trial.settings.get("fleet.restart_timeout", config.fleet.restart_timeout)
+        hang_after = 2 * restart_timeout + _HANG_MARGIN
+        if trial.settings.get("model.compile", config.model.compile):
+            hang_after += _COMPILING_SECONDS
+        return Job(
+            settings=tomli_w.dumps(with_variables_read(self._state.layer(trial))),
+            run=Path(trial.run),
+            device=self._options.device,
+            trust=self._options.trust,
+            hang_after=hang_after,
+            pause_at=assignment.pause_at,
+            adopt=assignment.adopt,
+        )
+
+    def _poll(self, running: _Running) -> None:
+        report = running.runner.report()
+        self._extend_curve(running.trial, report)
+        if report.is_over:
+            self._conclude(running, report)
+        elif not running.is_pruned and self._strategy.should_prune(running.trial):
+            running.is_pruned = True
+            running.runner.stop()
+
+    def _extend_curve(self, trial: Trial, report: Report) -> None:
+        if report.score is not None:
+            trial.score = report.score
+        frames = trial.settings.get("frames", self._options.config.frames)
+        reached = min(_CURVE_POINTS, _CURVE_POINTS * report.frames // frames)
+        _pad(trial.curve, reached, report.score)
+
+    def _conclude(self, running: _Running, report: Report) -> None:
+        trial = running.trial
+        if report.error is None:
+            _note_summary(trial, report.is_paused)
+        elif running.is_pruned:
+            trial.status = "pruned"
+        else:
+            trial.status = "failed"
+            trial.score = None
+            trial.error = report.error
+
+        self._running.remove(running)
+        self._has_changes = True
+        if report.is_paused:
+            self._idle.append(running.runner)
+        else:
+            running.runner.close()
+            self._ended += 1
+            _log_ending(trial)
+        self._strategy.tell(trial)
+
+    def _log_progress(self) -> None:
+        if time.monotonic() < self._log_at:
+            return
+        self._log_at = time.monotonic() + timeouts.PLAIN_LINE_EVERY
+        trials = [running.trial for running in self._running]
+        shares = ", ".join(f"{trial.name} at {len(trial.curve) / _CURVE_POINTS:.0%}" for trial in trials)
+        log.info("%d of %d trials have ended; running: %.200s", self._ended, self._strategy.total, shares)
+
+    def _shut_down(self) -> None:
+        for running in self._running:
+            running.runner.stop()  # All of them first, so that they save at the same time.
+            running.trial.status = "interrupted"
+        for running in self._running:
+            running.runner.close()
+        for runner in self._idle:
+            runner.close()
+        self._state.save()
+
+
+def _note_summary(trial: Trial, is_paused: bool) -> None:
+    summary = json.loads(RunFolder(Path(trial.run)).summary.read_bytes())
+    trial.score = summary["score"]
+    if is_paused:
+        trial.status = "waiting"
         return
-    score = "no score" if trial.score is None else f"score {trial.score:.4g}"
-    log.info("trial %s (%s, seed %d) is %s: %s", name, describe(trial), trial.seed, trial.status, score)
+    # A trial that has used up its --max-time has finished too.
+    trial.status = "solved" if summary["status"] == "solved" else "finished"
+    _pad(trial.curve, _CURVE_POINTS, trial.score)
+
+
+def _pad(curve: list[float | None], length: int, score: float | None) -> None:
+    while len(curve) < length:
+        curve.append(score)
+
+
+def _log_ending(trial: Trial) -> None:
+    who = f"trial {trial.name} ({describe_settings(trial.settings)}, seed {trial.seed})"
+    if trial.status == "failed":
+        log.warning("%s has failed: %s; see %s", who, trial.error, log_path(Path(trial.run)))
+    else:
+        log.info("%s is %s: %s", who, trial.status, describe_score(trial.score))

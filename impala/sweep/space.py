@@ -1,13 +1,18 @@
-"""What a sweep varies, checked before anything starts."""
+"""The search space: what a sweep varies, checked before anything starts."""
 
+import contextlib
 import itertools
+import json
 import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from impala.algorithms.registry import find_algorithm
 from impala.build.resolve import resolve, usual_choice
+from impala.checkpoints.format import load_checkpoint
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import parse_value, validate
 from impala.config.schema import Config
@@ -15,112 +20,199 @@ from impala.envs.factory import identify
 from impala.envs.gym_family import find_factory
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
-from impala.nets.encoders import TORSOS
+from impala.nets.torsos import TORSOS
+from impala.spec import EnvSpec
+from impala.sweep.secrets import with_variables_read
 from impala.system.plugins import choose
 
-MAX_TRIALS = 10_000
-_POINTS = 4  # Of a range, in a grid.
+MAX_POINTS = 10_000
+_POINTS_OF_A_RANGE = 4  # In a grid, unless --trials says how many fit.
+_POINTS_CHECKED = 4  # Before a sweep is refused because none of its settings can run.
 
-Settings = dict[str, Any]  # By dotted key.
+Settings = dict[str, Any]
+"""A point of the search space: a value for each dotted key."""
 
 
-class Axis(NamedTuple):
+class Dimension(NamedTuple):
+    """One setting that a sweep varies."""
+
     key: str
-    values: list[Any]  # Of a range, its two ends.
+    values: list[Any]  # For a range, its two ends.
     is_range: bool
 
     @property
     def is_log(self) -> bool:
-        return bool(0 < 10 * self.values[0] <= self.values[1] * 1.000001)
+        """Whether the range spans a factor of ten or more."""
+        low, high = self.values
+        return bool(0 < 10 * low <= high * 1.000001)
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
         return all(type(value) is int for value in self.values)
 
-    def points(self, count: int) -> list[Any]:
+    def grid_values(self, count: int) -> list[Any]:
+        """Return the listed values, or up to `count` that are spread over the range."""
         if not self.is_range:
             return self.values
-        spread = (np.geomspace if self.is_log else np.linspace)(self.values[0], self.values[1], count).tolist()
-        return list(dict.fromkeys(round(x) if self.is_whole else self.tidy(x) for x in spread))
+        low, high = self.values
+        spread = np.geomspace if self.is_log else np.linspace
+        values = spread(low, high, count).tolist()
+        return _distinct([self.rounded(value) for value in values])
 
-    def tidy(self, value: Any) -> Any:
-        """Round a number that was drawn from the range to what reads well."""
-        if not self.is_range or self.is_whole:
+    def allows(self, value: Any) -> bool:
+        """Say whether a trial may have this value. A number may be any, because a population's leave their range."""
+        return isinstance(value, int | float) or identity(value) in map(identity, self.values)
+
+    def rounded(self, value: Any) -> Any:
+        """Round a number from the range so that it reads well, unless that would take it to an end or beyond."""
+        if not self.is_range:
             return value
-        rounded = float(f"{value:.4g}")
-        return rounded if self.values[0] < rounded < self.values[1] and value not in self.values else value
+        if self.is_integer:
+            return round(value)
+        low, high = self.values
+        short = float(f"{value:.4g}")
+        if low < short < high and value not in self.values:
+            return short
+        return value
 
 
-def read_axes(texts: list[str], base: Layer) -> list[Axis]:
-    axes: dict[str, Axis] = {}
+def read_space(texts: list[str], base: Layer) -> list[Dimension]:
+    """Parse the values of --vary. `base` holds the settings that all trials share."""
+    space: dict[str, Dimension] = {}
     for text in texts:
-        written, _, given = (part.strip() for part in text.partition("="))
-        table, dot, name = written.lstrip("-").partition(".")
-        table = table.lower().replace("-", "_")
-        key = f"env_args.{name}" if table in ("env_arg", "env_args") else table + dot + name.lower().replace("-", "_")
-        is_range = given.count("..") == 1 and "," not in given and "/" not in given
-        words = [word.strip() for word in (given.split("..") if is_range else _split(given))]
-        if not (key.rpartition(".")[2] and all(words)):
-            raise UsageError(f"--vary {text!r} should be KEY=A,B or KEY=LOW..HIGH")
-        if key in axes or key == "seed":
-            raise UsageError(f"--vary names {key} twice" if key in axes else "for several seeds, use --seeds N")
-        values = [_typed(key, word, base) for word in words]
-        if is_range and not (all(type(end) in (int, float) for end in values) and values[0] < values[1]):
-            raise UsageError(f"--vary {text!r} should go from a lower number to a higher")
-        axes[key] = Axis(key, [value for n, value in enumerate(values) if value not in values[:n]], is_range)
-    return list(axes.values())
+        dimension = _read_dimension(text, base)
+        if dimension.key in space:
+            raise UsageError(f"--vary names {dimension.key} twice")
+        space[dimension.key] = dimension
+    return list(space.values())
 
 
-def grid(axes: list[Axis], trials: int | None) -> list[Settings]:
-    """With a number of `trials`, the ranges get as many points as fit in it."""
-    listed, ranges = math.prod(len(axis.values) for axis in axes if not axis.is_range), sum(a.is_range for a in axes)
-    count = max(2, int((trials / listed) ** (1 / ranges) + 1e-9)) if trials and ranges else _POINTS
-    points = [axis.points(min(count, MAX_TRIALS)) for axis in axes]
-    if (size := math.prod(map(len, points))) > MAX_TRIALS:
-        raise UsageError(f"the grid has {size:,} points, and the limit is {MAX_TRIALS:,}; use --method tpe")
-    return [dict(zip((axis.key for axis in axes), values, strict=True)) for values in itertools.product(*points)]
+def grid_points(space: list[Dimension], most: int | None) -> list[Settings]:
+    """List every combination. Given the `most` points that are wanted, ranges get as many values as fit."""
+    combinations = math.prod(len(dimension.values) for dimension in space if not dimension.is_range)
+    ranges = sum(dimension.is_range for dimension in space)
+    count = _POINTS_OF_A_RANGE
+    if most and ranges:
+        count = max(2, int((most / combinations) ** (1 / ranges) + 1e-9))
+
+    values = [dimension.grid_values(min(count, MAX_POINTS)) for dimension in space]
+    size = math.prod(len(own) for own in values)
+    if size > MAX_POINTS:
+        raise UsageError(f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}; use --method tpe")
+    keys = [dimension.key for dimension in space]
+    return [dict(zip(keys, point, strict=True)) for point in itertools.product(*values)]
 
 
-def laid_over(base: Layer, settings: Settings) -> Layer:
-    parts = ((*key.partition("."), "none" if value is None else value) for key, value in settings.items())
-    return merge(base, *({table: {name: value} if dot else value} for table, dot, name, value in parts))
+def with_settings(base: Layer, settings: Settings) -> Layer:
+    """Lay a point over the shared settings."""
+    layer = base
+    for key, value in settings.items():
+        written = "none" if value is None else value  # TOML has no null.
+        table, dot, name = key.partition(".")
+        entry = {name: written} if dot else written
+        layer = merge(layer, {table: entry})
+    return layer
 
 
-def first_that_works(base: Layer, axes: list[Axis], device: str) -> Config:
-    """A few settings that cannot run are failed trials. If none can, it is a mistake."""
+def identity(value: Any) -> str:
+    """Return a text that is the same for equal settings, whether or not they were read back from sweep.json."""
+    return json.dumps(value, sort_keys=True, default=lambda moment: moment.isoformat())
+
+
+def first_valid_config(base: Layer, space: list[Dimension], device: str, folder: Path) -> Config:
+    """Resolve a few points until one can run.
+
+    A point that cannot run is only a failed trial. If none of these can, the command has a mistake.
+    """
+    longest = max(len(dimension.values) for dimension in space)
     mistakes = []
-    for turn in range(min(4, max(len(axis.values) for axis in axes))):
-        try:
-            settings = {axis.key: axis.values[turn % len(axis.values)] for axis in axes}
-            return resolve(laid_over(base, settings), device).config
-        except UsageError as error:
-            mistakes.append(error)
+    for spec in _specs_to_try(folder, base):
+        for index in range(min(_POINTS_CHECKED, longest)):
+            settings = {dimension.key: dimension.values[index % len(dimension.values)] for dimension in space}
+            try:
+                return resolve(with_settings(base, settings), device, spec=spec).config
+            except UsageError as error:
+                mistakes.append(error)
     raise mistakes[0]
 
 
 def checked_value(key: str, value: Any, base: Layer) -> Any:
-    """Return it as a run's config would hold it. Raises UsageError."""
-    layer = laid_over(base, {key: value})
+    """Return the value as a run's config would hold it. Raises UsageError if a run would refuse it."""
+    layer = with_settings(base, {key: value})
     if key.startswith("loss."):
-        settings = find_algorithm(usual_choice(layer.get("algo", Config().algo))).Settings
-        return getattr(validate(settings, layer["loss"], "loss"), key.removeprefix("loss."))
+        algorithm = find_algorithm(usual_choice(layer.get("algo", Config().algo)))
+        loss = validate(algorithm.Settings, layer["loss"], "loss")
+        return getattr(loss, key.removeprefix("loss."))
     return flatten(validate(Config, layer).model_dump())[key]
 
 
-def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets."""
-    words = [""]
+def _specs_to_try(folder: Path, base: Layer) -> Iterator[EnvSpec | None]:
+    """Yield None, as for a new run, and then a stored trial's spec, because stored runs go on where new ones cannot."""
+    yield None
+    checkpoint = next(folder.glob("trials/*/checkpoints/*"), None)
+    if checkpoint:
+        with contextlib.suppress(UsageError):
+            yield load_checkpoint(checkpoint, named=base).spec
+
+
+def _read_dimension(text: str, base: Layer) -> Dimension:
+    written_key, _, given = text.partition("=")
+    key = _spelled(written_key.strip())
+    is_range = given.count("..") == 1 and "," not in given and "/" not in given
+    pieces = given.split("..") if is_range else _split_list(given)
+    words = [piece.strip() for piece in pieces]
+
+    name = key.rpartition(".")[2]
+    if not name or not all(words):
+        raise UsageError(f"--vary {written_key!r} should be KEY=A,B or KEY=LOW..HIGH")
+    if key == "seed":
+        raise UsageError("for several seeds, use --seeds N")
+
+    values = [_read_value(key, word, base) for word in words]
+    if is_range:
+        are_numbers = all(type(end) in (int, float) for end in values)
+        if not (are_numbers and values[0] < values[1]):
+            raise UsageError(f"--vary {key} should go from a lower number to a higher")
+    return Dimension(key, _distinct(values), is_range)
+
+
+def _spelled(key: str) -> str:
+    """Spell a key as a config file does. The name of an env's argument stays as it was written."""
+    table, dot, name = key.lstrip("-").partition(".")
+    table = table.lower().replace("-", "_")
+    if table in ("env_arg", "env_args"):
+        return f"env_args.{name}"
+    return table + dot + name.lower().replace("-", "_")
+
+
+def _split_list(text: str) -> list[str]:
+    """Split at the commas that are outside brackets."""
+    words: list[str] = []
+    open_brackets = 0
     for piece in text.split(","):
-        is_open = sum(map(words[-1].count, "[{")) > sum(map(words[-1].count, "]}"))
-        words[-1:] = [f"{words[-1]},{piece}"] if is_open else [words[-1], piece]
-    return words[1:]
+        if open_brackets > 0:
+            words[-1] += f",{piece}"
+        else:
+            words.append(piece)
+            open_brackets = 0
+        open_brackets += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
+    return words
 
 
-def _typed(key: str, word: str, base: Layer) -> Any:
+def _read_value(key: str, word: str, base: Layer) -> Any:
+    # The schema takes any text for these three, so look up what they name.
     if key == "algo":
         find_algorithm(usual_choice(word))
     elif key == "model.torso":
         choose(key, usual_choice(word), TORSOS)
     elif key == "env" and identify(word)[0] == "gymnasium" and len(task_names(word)) == 1:
         find_factory(word)
-    return checked_value(key, parse_value(word) if key.startswith("env_args.") else word, base)
+    if not key.startswith("env_args."):
+        return checked_value(key, word, base)
+    value = checked_value(key, parse_value(word), base)
+    with_variables_read(with_settings({}, {key: value}))  # A variable that is not set is refused here.
+    return value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({identity(value): value for value in values}.values())
