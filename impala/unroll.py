@@ -126,7 +126,7 @@ class Unroll:
             reward=zeros(torch.float32),
             first=zeros(torch.bool),
             terminal=zeros(torch.bool),
-            real=~zeros(torch.bool),
+            real=torch.ones(steps + 1, width, dtype=torch.bool, device=device),
             action=action,
             logits=zeros(torch.float32, spec.actions.logits),
             score=zeros(torch.float64),

@@ -27,7 +27,7 @@ from impala.envs.facts import (
     refuse_differences,
     with_grouping,
 )
-from impala.envs.isolation import isolated
+from impala.envs.isolation import apply_variables, isolated
 from impala.envs.joined import Joined
 from impala.envs.multitask import ATARI57, task_names
 from impala.envs.normalizing import check_not_normalizing
@@ -113,7 +113,10 @@ def spec_for(config: Config, spec: EnvSpec, task: int = 0) -> EnvSpec:
 
 
 def make_env(config: Config, spec: EnvSpec, render_mode: str | None = None, task: int = 0) -> Any:
-    """Build one env that fits the spec: a Gymnasium env, or whatever else its factory returns."""
+    """Build one env that fits the spec: a Gymnasium env, or whatever else its factory returns.
+
+    It is for a user to play, outside any run, so the environment variables that it has set stay set.
+    """
     own = _task_config(config, task)
     with isolated(), contextlib.ExitStack() as on_error:
         with _building(own.env):
@@ -121,6 +124,7 @@ def make_env(config: Config, spec: EnvSpec, render_mode: str | None = None, task
         on_error.callback(close, env)
         _fit_spec(env, own, spec)
         on_error.pop_all()
+    apply_variables()
     return env
 
 

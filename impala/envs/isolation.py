@@ -68,17 +68,31 @@ class _EnvState(threading.local):
 
     def __init__(self) -> None:
         self.settings: dict[str, Any] = {}
-        self.variables: dict[str, str | None] = {}  # Environment variables. None stands for one that was deleted.
         self.is_running = False
 
 
+class _Variable(NamedTuple):
+    """An environment variable that an env has changed. None stands for one that is not set."""
+
+    ours: str | None
+    theirs: str | None
+
+
 _state = _EnvState()
+# These outlive a run, because an env's module often sets them as it is imported, which happens only once.
+_variables: dict[str, _Variable] = {}
 
 
 def start_afresh() -> None:
     """Forget what the envs of an earlier run have changed."""
     _state.settings = {}
-    _state.variables = {}
+
+
+def apply_variables() -> None:
+    """Set the environment variables that envs have set, except for those that this process has changed since."""
+    for name, variable in list(_variables.items()):
+        if os.environ.get(name) == variable.ours:
+            _set_variable(name, variable.theirs)
 
 
 @contextlib.contextmanager
@@ -133,14 +147,16 @@ def _isolated_settings() -> Iterator[None]:
 @contextlib.contextmanager
 def _isolated_variables() -> Iterator[None]:
     ours = dict(os.environ)
-    _write_variables(_state.variables)
+    apply_variables()
     try:
         yield
     finally:
         theirs = dict(os.environ)
-        changed = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-        _state.variables = {name: theirs.get(name) for name in changed}
-        _write_variables({name: ours.get(name) for name in changed})
+        _variables.clear()
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                _variables[name] = _Variable(ours.get(name), theirs.get(name))
+                _set_variable(name, ours.get(name))
 
 
 @contextlib.contextmanager
@@ -175,9 +191,8 @@ def _write_settings(values: dict[str, Any]) -> None:
                 _SETTINGS[name].write(value)
 
 
-def _write_variables(variables: dict[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
