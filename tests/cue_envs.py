@@ -1,6 +1,7 @@
 """Cue, in each form that an env may take: the observation names the action that pays."""
 
 import time
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -14,10 +15,12 @@ STEPS = 4  # And so the best score.
 
 
 class Cue(gymnasium.Env):
-    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(3)
+    observation_space = spaces.Discrete(3)
+    action_space = spaces.Discrete(3)
 
     def __init__(self, steps=STEPS, truncates=False):
-        self.steps, self.truncates = steps, truncates
+        self.steps = steps
+        self.truncates = truncates
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,7 +29,8 @@ class Cue(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        reward, self.t = self.pay(action), self.t + 1
+        reward = self.pay(action)
+        self.t += 1
         observation, info = self.show()
         last = self.t == self.steps
         return observation, reward, last and not self.truncates, last and self.truncates, info
@@ -54,9 +58,15 @@ class Masked(Cue):
 
     def show(self):
         cue, _ = super().show()
-        self.legal = np.array([(cue + 1) % 3 != n != 3 and self.t < self.steps for n in range(4)], np.int8)
-        shown = {"cue": cue, "action_mask": self.legal} if self.by == "observation" else cue
-        return shown, {"action_mask": self.legal} if self.by == "info" else {}
+        self.legal = np.zeros(4, np.int8)
+        if self.t < self.steps:
+            self.legal[:3] = 1
+            self.legal[(cue + 1) % 3] = 0
+        if self.by == "observation":
+            return {"cue": cue, "action_mask": self.legal}, {}
+        if self.by == "info":
+            return cue, {"action_mask": self.legal}
+        return cue, {}
 
     def pay(self, action):
         assert self.legal[action], "an illegal move"
@@ -75,7 +85,8 @@ class Tree(Cue):
         return super().show()[0], {"action_mask": {"arm": (None, {"gear": np.array([1, 1, 1, 0])})}}
 
     def pay(self, action):
-        (reach,), gear = action["arm"][0], action["arm"][1]["gear"]
+        reach = action["arm"][0][0]
+        gear = action["arm"][1]["gear"]
         assert gear != 4, "an illegal move"
         return (1 - abs(reach - self.cue) + (gear == self.cue + 1) + (action["keys"][0] == self.cue % 2)) / 3
 
@@ -85,7 +96,8 @@ class Open(Cue):
 
     def __init__(self, low=10.0, high=np.inf):
         super().__init__()
-        self.action_space, self.best = spaces.Box(low, high, (1,)), low + 2 if abs(low) < 1e9 else high - 2
+        self.action_space = spaces.Box(low, high, (1,))
+        self.best = low + 2 if abs(low) < 1e9 else high - 2
 
     def pay(self, action):
         return 1 - abs(action[0] - self.best)
@@ -115,8 +127,11 @@ class Lying(Cue):
 
     def step(self, action):
         observation, reward, last, *_ = super().step(action)
-        told = observation | {"reward": reward} | (LIES[self.lie] if last else {})
-        return {key: value for key, value in told.items() if value is not ...}, told["reward"], last, False, None
+        told = observation | {"reward": reward}
+        if last:
+            told |= LIES[self.lie]
+        shown = {key: value for key, value in told.items() if value is not ...}
+        return shown, told["reward"], last, False, None
 
 
 LIES = {
@@ -138,7 +153,9 @@ class Half(Cue):
     """One of two tasks that can be told apart, and want opposite things."""
 
     observation_space = spaces.Discrete(6)
-    size, offset, delay = 1.0, 0, 0.0
+    size = 1.0
+    offset = 0
+    delay = 0.0
 
     def show(self):
         return super().show()[0] + self.offset, {}
@@ -154,17 +171,24 @@ class Large(Half):
 
 
 class Small(Half):
-    size, offset = 0.01, 3
+    size = 0.01
+    offset = 3
 
 
 class Slow(Half):
-    offset, delay = 3, 0.0005
+    offset = 3
+    delay = 0.0005
 
 
 def vector(num_envs, mode="NextStep", by=None):
     """Its episodes differ in length, and every other one ends by a time limit."""
-    makers = [lambda n=n: Masked(by) if by else Cue(1 + n % 3, truncates=n % 2 == 1) for n in range(num_envs)]
-    return SyncVectorEnv(makers, autoreset_mode=mode)
+
+    def sub_env(index):
+        if by:
+            return Masked(by)
+        return Cue(1 + index % 3, truncates=index % 2 == 1)
+
+    return SyncVectorEnv([partial(sub_env, index) for index in range(num_envs)], autoreset_mode=mode)
 
 
 def three():
@@ -174,7 +198,8 @@ def three():
 class Party(ParallelEnv):
     """One agent leaves early, and one joins late. Each is paid for its own cue."""
 
-    possible_agents, metadata = ["stays", "leaves", "joins"], {}
+    possible_agents = ["stays", "leaves", "joins"]
+    metadata = {}
     _steps = {"stays": (0, 6), "leaves": (0, 2), "joins": (2, 6)}  # From and to.
 
     def __init__(self):
@@ -187,13 +212,15 @@ class Party(ParallelEnv):
         return Masked.action_space
 
     def reset(self, seed=None, options=None):
-        self.t, self.agents = 0, ["stays", "leaves"]
+        self.t = 0
+        self.agents = ["stays", "leaves"]
         shown = {}
         for n, (agent, game) in enumerate(self.games.items()):
-            game.steps = self._steps[agent][1] - self._steps[agent][0]
+            start, end = self._steps[agent]
+            game.steps = end - start
             shown[agent] = game.reset(seed=seed and seed + n)
         self.waiting = shown.pop("joins")
-        return tuple({agent: pair[n] for agent, pair in shown.items()} for n in range(2))
+        return _by_field(shown, 2)
 
     def step(self, actions):
         assert list(actions) == self.agents
@@ -202,7 +229,12 @@ class Party(ParallelEnv):
         if self.t == self._steps["joins"][0]:
             results["joins"] = self.waiting[0], 0.0, False, False, self.waiting[1]
         self.agents = [agent for agent, result in results.items() if not result[2]]
-        return tuple({agent: result[n] for agent, result in results.items()} for n in range(5))
+        return _by_field(results, 5)
+
+
+def _by_field(results, fields):
+    """Turn a tuple for each agent into a tuple of dicts, as PettingZoo returns them."""
+    return tuple({agent: result[field] for agent, result in results.items()} for field in range(fields))
 
 
 def doubled(env):
@@ -221,8 +253,12 @@ def wrapped_breakout():
 
 
 def conv3d(shape):
-    layers = torch.nn.Unflatten(1, (1, shape[0])), torch.nn.Conv3d(1, 4, (3, 8, 8), (3, 8, 8)), torch.nn.ReLU()
-    return torch.nn.Sequential(*layers, torch.nn.Flatten())
+    return torch.nn.Sequential(
+        torch.nn.Unflatten(1, (1, shape[0])),
+        torch.nn.Conv3d(1, 4, (3, 8, 8), (3, 8, 8)),
+        torch.nn.ReLU(),
+        torch.nn.Flatten(),
+    )
 
 
 class Loose(Cue):
@@ -256,4 +292,6 @@ def oddly_masked(form):
         return party
     if form == "wrapper":
         return _Telling(vector(2, by="nothing"))
-    return SyncVectorEnv([_Listing] * 2) if form == "lists" else DictInfoToList(vector(2, "SameStep", by="info"))
+    if form == "lists":
+        return SyncVectorEnv([_Listing] * 2)
+    return DictInfoToList(vector(2, "SameStep", by="info"))

@@ -22,12 +22,15 @@ class Counter(gymnasium.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, lengths=(3,), endings=("terminated",), pay=7.0):
-        self.lengths, self.endings, self.pay = lengths, endings, pay
+        self.lengths = lengths
+        self.endings = endings
+        self.pay = pay
         self.episode = -1
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.episode, self.t = self.episode + 1, 0
+        self.episode += 1
+        self.t = 0
         return np.array([self.episode, 0], np.float32), {}
 
     def step(self, action):
@@ -35,7 +38,9 @@ class Counter(gymnasium.Env):
         last = self.t == self.lengths[self.episode % len(self.lengths)]
         ending = self.endings[self.episode % len(self.endings)]
         observation = np.array([self.episode, self.t], np.float32)
-        return observation, self.pay * last, last and ending != "truncated", last and ending != "terminated", {}
+        terminated = last and ending != "truncated"
+        truncated = last and ending != "terminated"
+        return observation, self.pay * last, terminated, truncated, {}
 
 
 class Constant(gymnasium.Env):
@@ -67,13 +72,17 @@ class Match(gymnasium.Env):
     shared = {}
 
     def __init__(self, form="float32", pay=1.0):
-        self.form, self.pay = form, pay
-        self.observation_space = {
-            "discrete": spaces.Discrete(3, start=10),
-            "dict": spaces.Dict(cue=spaces.Tuple([spaces.Discrete(3, start=10)]), mission=spaces.Text(5)),
+        self.form = form
+        self.pay = pay
+        cue = spaces.Discrete(3, start=10)
+        forms = {
+            "discrete": cue,
+            "dict": spaces.Dict(cue=spaces.Tuple([cue])),
+            "text": spaces.Dict(cue=spaces.Tuple([cue]), mission=spaces.Text(5)),
             "image": spaces.Box(0, 255, (3, 40, 36), np.uint8),
             "float image": spaces.Box(0, 1, (3, 40, 36), np.float64),
-        }.get(form) or spaces.Box(0, 1, (3,), np.dtype(form))
+        }
+        self.observation_space = forms[form] if form in forms else spaces.Box(0, 1, (3,), np.dtype(form))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -88,8 +97,10 @@ class Match(gymnasium.Env):
 
     def show(self):
         self.cue = int(self.np_random.integers(3))
-        if self.form in ("discrete", "dict"):
-            return self.cue + 10 if self.form == "discrete" else {"cue": (self.cue + 10,), "mission": "match"}
+        if self.form == "discrete":
+            return self.cue + 10
+        if self.form in ("dict", "text"):
+            return {"cue": (self.cue + 10,), "mission": "match"}
         space = self.observation_space
         array = self.shared.setdefault(self.form, np.zeros(space.shape, space.dtype))
         array[:] = 0
@@ -121,7 +132,10 @@ class Faulty(Counter):
 
     def __init__(self, fault="none", after=0, delay=0.0, mark=None):
         super().__init__(lengths=(10,))
-        self.fault, self.after, self.delay, self.steps = os.environ.get("TOY_FAULT", fault), after, delay, 0
+        self.fault = os.environ.get("TOY_FAULT", fault)
+        self.after = after
+        self.delay = delay
+        self.steps = 0
         self.mark = mark
         if self.fault == "dependency":
             import a_simulator_that_is_not_installed  # noqa: F401
@@ -164,10 +178,12 @@ class Target(gymnasium.Env):
     observation_space = spaces.Discrete(2)
 
     def __init__(self, kind="box"):
-        self.action_space, self.goals = {
-            "box": (spaces.Box(0, 5, (3,)), np.array([[1, 4, 2], [3, 1, 5]])),
-            "multi": (spaces.MultiDiscrete([3, 4], start=[1, -1]), np.array([[1, 2], [3, -1]])),
-        }[kind]
+        if kind == "box":
+            self.action_space = spaces.Box(0, 5, (3,))
+            self.goals = np.array([[1, 4, 2], [3, 1, 5]])
+        else:
+            self.action_space = spaces.MultiDiscrete([3, 4], start=[1, -1])
+            self.goals = np.array([[1, 2], [3, -1]])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -222,12 +238,15 @@ WIDTH = 8
 
 def twice_torso(shape):
     """Uses one layer twice."""
-    return nn.Sequential(nn.Linear(shape[0], WIDTH), layer := nn.Linear(WIDTH, WIDTH), layer)
+    first = nn.Linear(shape[0], WIDTH)
+    shared = nn.Linear(WIDTH, WIDTH)
+    return nn.Sequential(first, shared, shared)
 
 
 class OldGym(Constant):
     def step(self, action):
-        return super().step(action)[:3] + ({},)  # noqa: RUF005
+        observation, reward, done, _, info = super().step(action)
+        return observation, reward, done, info
 
 
 class Seedless(Constant):
@@ -237,9 +256,16 @@ class Seedless(Constant):
 
 def glitching(at=3000, size=1e4):
     """CartPole, of which one env shows one enormous observation."""
-    env, steps = gymnasium.make("CartPole-v1"), itertools.count(1)
-    is_chosen = lambda: next(steps) == at and not GLITCHED and not GLITCHED.append(True)  # noqa: E731
-    return gymnasium.wrappers.TransformObservation(env, lambda x: x + size * is_chosen(), env.observation_space)
+    env = gymnasium.make("CartPole-v1")
+    steps = itertools.count(1)
+
+    def glitch(observation):
+        if next(steps) != at or GLITCHED:
+            return observation
+        GLITCHED.append(True)
+        return observation + size
+
+    return gymnasium.wrappers.TransformObservation(env, glitch, env.observation_space)
 
 
 GLITCHED = []

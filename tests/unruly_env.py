@@ -24,7 +24,8 @@ class Unruly(Match):
         torch.set_default_dtype(torch.float64)
         np.seterr(all="raise")
         atexit.register(os.write, 1, b"goodbye\n")
-        self.model, self.closing = torch.nn.Linear(1, 1), closing
+        self.model = torch.nn.Linear(1, 1)
+        self.closing = closing
 
     def reset(self, *, seed=None, options=None):
         assert Path("level.txt").exists()

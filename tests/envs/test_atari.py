@@ -1,3 +1,5 @@
+"""The built-in Atari games."""
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,15 +7,14 @@ import torch
 from ale_py.vector_env import AtariVectorEnv
 
 from impala.actor.loop import Actor
-from impala.build.resolve import resolve
-from impala.config.schema import AtariConfig, Config
+from impala.config.schema import AtariConfig
 from impala.envs.atari.ids import games, parse_atari_id
+from impala.envs.atari.single import AtariEnv
 from impala.envs.atari.vector import AtariEnvs
-from impala.envs.factory import make_envs
-from impala.envs.gym import GymEnvs
+from impala.envs.factory import describe, identify, make_envs
 from impala.errors import UsageError
-from impala.spec import Reading
 from tests.builders import Rig, played
+from tests.envs.builders import config_of, envs_of, spec_of, take_steps
 
 
 @pytest.mark.parametrize(
@@ -32,14 +33,16 @@ from tests.builders import Rig, played
         ("space_invaders", "SpaceInvadersNoFrameskip-v4", 0),
     ],
 )
-def test_100_steps_are_400_frames_under_every_id(typed, name, sticky):
-    config = resolve({"env": typed}).config
-    assert (config.env, config.atari.frame_skip, config.atari.sticky) == (name, 4, sticky)
-    envs = make_envs(config, 1, seed=0)
+def test_every_spelling_implies_the_usual_id_and_its_settings(typed, name, sticky):
+    assert identify(typed) == ("atari", {"env": name, "atari": {"frame_skip": 4, "sticky": sticky}})
+
+
+@pytest.mark.parametrize("env", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_100_steps_are_400_frames(env):
+    envs = envs_of(**identify(env)[1])
     envs.reset()
     before = envs.info["frame_number"][0]
-    for _ in range(100):
-        envs.step(np.zeros(1, np.int64))
+    take_steps(envs, 100)
     assert envs.info["frame_number"][0] - before == 400
 
 
@@ -69,7 +72,7 @@ def test_gymnasiums_blackjack_is_not_the_atari_game():
 )
 def test_a_wrong_id_names_the_nearest(typed, hint):
     with pytest.raises(UsageError, match=hint):
-        resolve({"env": typed})
+        spec_of(typed)
 
 
 @pytest.mark.parametrize(("life_loss_terminal", "zeros"), [(True, 5), (False, 1)])
@@ -89,15 +92,17 @@ def test_scores_are_raw():
 
 def test_restacked_frames_are_the_emulators_own_stacks():
     rig = Rig("Breakout", fleet={"unroll": 7, "envs": 2})
-    envs = AtariEnvs("breakout", AtariConfig(max_game_frames=100), [3, 4])
+    envs = AtariEnvs("breakout", AtariConfig(max_game_frames=100), rig.spec, [3, 4])
     actor = Actor(envs, rig.agent, steps=7, segments=1, seed=0)
     twin = AtariVectorEnv("breakout", 2, num_threads=1, max_num_frames_per_episode=100)
-    stack, resets = twin.reset(seed=3)[0], 0
+    stack, _ = twin.reset(seed=3)
+    resets = 0
     for _ in range(10):
         unroll = played(actor).restacked(rig.spec)
         resets += int((~unroll.valid).sum())
         for t in range(8):
-            stack = twin.step(unroll.action[t - 1].numpy())[0] if t else stack
+            if t > 0:
+                stack = twin.step(unroll.action[t - 1].numpy())[0]
             assert unroll.observation["observation"][t].equal(torch.from_numpy(stack).flip(1).movedim(1, -1))
     assert resets >= 4
 
@@ -108,14 +113,78 @@ def test_both_back_ends_give_the_same_transitions():
     def single():
         return gymnasium.wrappers.TimeLimit(gymnasium.make("ALE/Freeway-v5", obs_type="grayscale"), 3)
 
-    def flags(envs):
-        steps = [[bool(flag[0]) for flag in envs.reset()[2:5]]]
-        return steps + [[bool(flag[0]) for flag in envs.step(np.zeros(1, np.int64))[2:5]] for _ in range(7)]
+    def flags(step):
+        return [step.first.item(), step.terminal.item(), step.last.item()]
 
-    first, middle, last = [True, False, False], [False, False, False], [False, False, True]
+    first = [True, False, False]
+    middle = [False, False, False]
+    last = [False, False, True]
     # Up to 30 frames go to the no-ops at the start, so the limit falls in the third step of 64 frames.
-    vector = AtariEnvs("freeway", AtariConfig(frame_skip=64, max_game_frames=180), [0])
-    assert flags(vector) == flags(GymEnvs([single()], Config(), [0], Reading())) == [first, middle, middle, last] * 2
+    for envs in (envs_of("Freeway", atari={"frame_skip": 64, "max_game_frames": 180}), envs_of(single)):
+        rows = [flags(envs.reset())]
+        rows += [flags(take_steps(envs, 1)) for _ in range(7)]
+        assert rows == [first, middle, middle, last] * 2
+
+
+def test_modes_and_difficulties_are_played_with_the_usual_preprocessing():
+    def mean_screen(**settings):
+        env = AtariEnv("freeway", AtariConfig(**settings))
+        env.reset(seed=0)
+        return np.mean([env.step(0)[0][-1] for _ in range(60)], 0)
+
+    usual = mean_screen()
+    same_mode_error = abs(usual - mean_screen(mode=0, difficulty=0)).mean()
+    assert same_mode_error < 1
+    assert abs(usual - mean_screen(mode=7)).mean() > 1.5 * same_mode_error
+    with pytest.raises(UsageError, match="freeway has no mode 9; choose from 0, 1, 2"):
+        mean_screen(mode=9)
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments"), [("ALE/Pong-ram-v5", {}), ("Pong", {"obs_type": "ram", "difficulty": 1})]
+)
+def test_the_agent_can_see_the_ram(env, arguments):
+    envs = envs_of(env, env_args=arguments)
+    assert str(envs.spec) == "observation: float32 vector 128, 6 actions"
+    assert envs.spec.frame_skip == 4
+    start = envs.reset().observation["observation"].copy()
+    assert (take_steps(envs, 8).observation["observation"] != start).any()
+
+
+@pytest.mark.parametrize("mode", [None, 0])
+@pytest.mark.parametrize("fire", [True, False])
+def test_the_ball_is_served_only_with_fire_on_reset(fire, mode):
+    env = AtariEnv("breakout", AtariConfig(fire_on_reset=fire, mode=mode))
+    env.reset(seed=0)
+    for _ in range(60):
+        info = env.step(0)[-1]
+    assert info["lives"] == 5 - fire
+
+
+def assert_paddles_agree(grey, colour):
+    grey_place = np.flatnonzero(grey[76, 5:-5]).mean() / 74
+    colour_place = np.flatnonzero(colour[382, 20:-20, 0]).mean() / 280
+    assert colour_place == pytest.approx(grey_place, abs=0.05)
+
+
+def test_the_colour_twin_of_one_game_stays_in_lockstep():
+    env = AtariEnv("breakout", AtariConfig(sticky=0.25), "rgb_array")
+    env.reset(seed=1)
+    env.action_space.seed(0)
+    for _ in range(100):
+        observation = env.step(env.action_space.sample())[0]
+    assert_paddles_agree(observation[-1], env.render())
+    with pytest.raises(ValueError, match="not in"):
+        env.step(99)
+
+
+def test_the_colour_twin_of_a_batch_follows_its_first_game():
+    config = config_of("Breakout", atari={"sticky": 0.25})
+    envs = make_envs(config, describe(config), 2, seed=0, render=True)
+    envs.reset()
+    for action in np.random.default_rng(0).integers(4, size=(100, 2)):
+        step = envs.step(action)
+    assert_paddles_agree(step.observation["observation"][0], envs.render())
 
 
 @pytest.mark.parametrize("game", ["Pong", "BeamRider", "Enduro"])

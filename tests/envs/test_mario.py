@@ -18,7 +18,8 @@ class Console:
     """Its screen is one buffer, as bright as the frames played. Each frame pays 1, and the fifteenth ends the life."""
 
     def __init__(self):
-        self.screen, self.pressed = np.zeros((240, 256, 3), np.uint8), []
+        self.screen = np.zeros((240, 256, 3), np.uint8)
+        self.pressed = []
 
     def reset(self, seed):
         self.screen[:] = 100
@@ -39,8 +40,10 @@ def test_an_action_is_held_for_six_frames_and_the_newest_frame_comes_first(monke
     assert mario.reset()[0][0, 0].tolist() == [100, 0, 0, 0]
     steps = [mario.step(action) for action in (3, 13, 7)]
     assert console.pressed == [3] * 6 + [13] * 6 + [7] * 3
-    assert [step[1:3] for step in steps] == [(6, False), (6, False), (3, True)] and steps[-1][4] == {"x_pos": 15}
-    assert mario.observation_space.contains(steps[-1][0]) and steps[-1][0][41, 41].tolist() == [115, 112, 106, 100]
+    assert [step[1:3] for step in steps] == [(6, False), (6, False), (3, True)]
+    assert steps[-1][4] == {"x_pos": 15}
+    assert mario.observation_space.contains(steps[-1][0])
+    assert steps[-1][0][41, 41].tolist() == [115, 112, 106, 100]
 
 
 def test_the_preset_trains_on_the_real_game_and_running_right_covers_ground(tmp_path):

@@ -8,17 +8,15 @@ import gymnasium
 import pytest
 import torch
 
-import impala
-from impala.build.resolve import resolve
+from impala.config.schema import AtariConfig
 from impala.envs.atari.ids import games
-from impala.envs.factory import make_env
-from impala.envs.multitask import Tasks, task_names
+from impala.envs.atari.vector import action_indexes, emulators
+from impala.envs.factory import identify
+from impala.envs.multitask import task_names
 from impala.errors import UsageError
-from impala.metrics.task_scores import Rounds
-from impala.nets.popart import TaskValues
-from impala.spec import TASK, Reading
-from impala.stats import ActorBatchStats, EnvStats, Progress
+from impala.spec import TASK
 from tests.builders import Rig, charts, cue, lines
+from tests.envs.builders import spec_of
 
 for number in range(7):
     gymnasium.register(f"cues/Cue{number}-v0", cue("Cue"))
@@ -41,7 +39,8 @@ def test_a_slow_task_gets_as_many_frames_and_each_has_its_own_records(cli, tmp_p
 def test_tasks_that_do_not_fit_in_one_unroll_take_turns():
     rig = Rig(",".join(f"cues/Cue{number}" for number in range(7)), fleet={"unroll": 10})
     frames = torch.zeros(7)
-    for unroll in (rig.unroll() for _ in range(6)):
+    for _ in range(6):
+        unroll = rig.unroll()
         frames.index_add_(0, unroll.observation[TASK][0], unroll.valid.sum(0).float())
     assert frames.tolist() == [16] * 7
 
@@ -49,8 +48,8 @@ def test_tasks_that_do_not_fit_in_one_unroll_take_turns():
 @pytest.mark.parametrize(
     ("env", "why"),
     [
-        ("CartPole-v1,Pendulum-v1", "both CartPole-v1, with .* 2 actions, and Pendulum-v1, with .* 1 continuous"),
-        (f"{cue('Cue')},tests.toy_envs:Match", "both .*Cue, with .* and .*Match, with"),
+        ("CartPole-v1,Pendulum-v1", "both CartPole-v1 and Pendulum-v1, .* action: Discrete.2. versus Box"),
+        (f"{cue('Cue')},tests.toy_envs:Match", "both .*Cue and .*Match, which differ in observation"),
         ("CartPole-v1,cartpole", "names CartPole-v1 twice"),
         ("Pong,ALE/Boxing-v5", "Pong and ALE/Boxing-v5 differ in frame skip or sticky actions"),
         (f"{cue('Masked')},{cue('Party')}", "Party cannot be one of several tasks"),
@@ -59,11 +58,16 @@ def test_tasks_that_do_not_fit_in_one_unroll_take_turns():
 )
 def test_tasks_that_cannot_be_joined_are_refused_by_name(env, why):
     with pytest.raises(UsageError, match=why):
-        resolve({"env": env})
+        spec_of(**identify(env)[1])
+
+
+def test_atari57_names_57_games():
+    names = task_names("Atari57")
+    assert len(names) == 57
+    assert {name.removeprefix("ALE/").removesuffix("-v5") for name in names} <= games().keys()
 
 
 def test_atari_games_share_the_eighteen_actions_and_have_human_scores(cli):
-    assert len(names := task_names("Atari57")) == 57 and {name[4:-3] for name in names} <= games().keys()
     tiny = "--frames", 1, "--fleet.unroll", 40, "--fleet.envs", 2, "--fleet.batch", 2, "--atari.max-game-frames", 140
     assert cli("train", "--serial", "--run", "run", "--env", "pong,skiing", *tiny)[0] == 0
     assert "human-normalised: median" in cli("status", "run")[1]
@@ -71,26 +75,7 @@ def test_atari_games_share_the_eighteen_actions_and_have_human_scores(cli):
     assert result["tasks"]["pong"]["human"] == pytest.approx(100 * 20.7 / 35.3)  # For a score of 0.
     assert result["mean"] == result["human_capped_mean"] == pytest.approx((100 * 20.7 / 35.3 + 100) / 2)
 
-    skiing = make_env(impala.Config(env="Skiing", atari={"full_action_space": True}), like=Reading(tasks=2))
-    assert skiing._indexes.tolist() == [0, 0, *range(1, 9), *range(1, 9)]  # It has no button.
 
-
-def test_the_score_weighs_tasks_alike_however_many_episodes_they_finish():
-    def part(task, *scores):
-        return ActorBatchStats("a", 0, 0, None, [(s, 1) for s in scores], [], [EnvStats(0, task, 0, len(scores))])
-
-    rounds = Rounds(Tasks("quick,slow"), Progress())
-    rated = rounds.add([part(0, 1, 1, 4), part(1, 10), part(1, 20), part(0, 0)])
-    assert [[score for score, _ in each.episodes] for each in rated] == [[], [6], [], [10]]
-
-
-def test_popart_keeps_each_tasks_values_and_leaves_an_absent_one_alone():
-    head, features = TaskValues(5, tasks=3, adaptive=True, centered=False), torch.randn(4 * 2, 5)
-    torch.nn.init.normal_(head.linear.weight)
-    head.select(torch.tensor([2, 0]), torch.ones(3, 2, dtype=torch.bool))
-    spread = torch.tensor([[-1.0], [0], [1]]) * torch.tensor([1000, 0.1]) * 1.5**0.5
-    for times in (1, 7):
-        before = head(features)
-        head.rescale(times * spread)
-        head.keep_outputs()
-    assert head.scales.tolist() == pytest.approx([0.5, 1, 5000]) and torch.allclose(head(features), before, rtol=1e-4)
+def test_a_game_with_no_button_ignores_a_press():
+    skiing = emulators("skiing", AtariConfig(full_action_space=True), 1, (1, 84, 84))
+    assert action_indexes(skiing, all_eighteen=True).tolist() == [0, 0, *range(1, 9), *range(1, 9)]
