@@ -1,80 +1,79 @@
 """Tries an env and a model on a few unrolls, with the parts that a run would use."""
 
+import contextlib
 import time
 from collections.abc import Iterator
-from functools import partial
-from timeit import timeit
 
 import numpy as np
 import torch
 
-from impala.build.factories import ActorParts, make_actor, weights_snapshot
+from impala.actor.factory import ActorParts, make_actor
 from impala.config.units import format_count
-from impala.envs import factory as envs
 from impala.envs.isolation import isolated
 from impala.errors import RunError
+from impala.evaluation.agreement import check_agreement
 from impala.launch.session import Session
 from impala.learner.data.buffer import stored
-from impala.nets.agent import Agent
-from impala.nets.heads import EpsilonGreedy
+from impala.spec import EnvSpec
 from impala.unroll import Unroll
 from impala.wire.messages import BadMessage
-
-# The gap in logits above which actor and learner disagree, by whether both are exact. Rounding stays well below it.
-_TOLERANCE = {True: 1e-4, False: 0.02}
+from impala.wire.tensors import weights_codec
 
 
-def trial(session: Session) -> Iterator[tuple[str, str]]:
-    """Yield findings as they come. Raises RunError if the actor and the learner disagree."""
-    config, spec, _ = plan = session.plan
-    trainer, agent = session.trainer, session.trainer.agent
-    snapshot = weights_snapshot(config, agent)
+def check_correctness(session: Session) -> Iterator[tuple[str, str]]:
+    """Yield a topic and a finding for each check. Raises RunError if an actor and the learner disagree."""
+    config, spec, device = session.plan
+    learner = session.learner
+    codec = weights_codec(config, learner.agent)
+    weights = codec.encode(learner.weights().tensors)
     yield "env", config.env
-    yield "layout", str(spec)
-    yield "net", f"{session.describe_agent()}; {format_count(len(snapshot()()))}B on the wire"
+    yield "spaces", str(spec)
+    yield "net", f"{session.describe_agent()}; {format_count(len(weights))}B on the wire"
 
-    torch.set_num_threads(1)
-    parts = make_actor(config, spec, config.seed)
-    try:
-        parts.load_weights(snapshot()())
-        _play(parts)
-        began, (unroll, payload), ended = time.perf_counter(), _play(parts), time.perf_counter()
+    torch.set_num_threads(1)  # As in an actor.
+    with contextlib.closing(make_actor(config, spec, config.seed)) as actor:
+        actor.load_weights(weights)
+        _play_unroll(actor)  # The first is slower, so it is not timed.
+        began = time.perf_counter()
+        unroll, payload = _play_unroll(actor)
+        seconds = time.perf_counter() - began
         yield "wire", f"{len(payload) / unroll.valid.numel():,.0f} bytes a step"
-        buffer, slots = stored(unroll, spec, torch.device("cpu"))
-        picks = buffer.pick([(np.full_like(slots, t), slots) for t in range(buffer.steps)], steps=0)
-        thought = sum(timeit(partial(parts.agent.policy_logits, buffer.gather(row)), number=1) for row in picks)
-        yield "acting", f"about {min(1, thought / (ended - began)):.0%} of an actor's work is in the net"
+        share = min(1, _seconds_in_net(actor, unroll, spec) / seconds)
+        yield "acting", f"about {share:.0%} of an actor's work is in the net"
 
-        torch.set_num_threads(plan.threads)
-        list(trainer.update(stored(unroll, spec, plan.device), 0))
-        trainer.metrics()
+        # The logits are compared after an update, so that running statistics have moved from their first values.
+        torch.set_num_threads(session.plan.threads)
+        metrics = learner.update(stored(unroll, spec, device), session.progress)
+        metrics.means()  # This raises if the update diverged.
+        actor.load_weights(codec.encode(learner.weights().tensors))
+        for _ in actor.envs:
+            _play_unroll(actor)  # Each of these opens with a row that the old weights played.
+        unroll, _ = _play_unroll(actor)
 
-        # After training, so that any buffers have moved; and the second unroll, whose row 0 has these weights too.
-        parts.load_weights(snapshot()())
-        for _ in parts.envs:
-            _play(parts)
-        gap = _disagreement(agent, parts, _play(parts)[0].restacked(spec), plan.device)
-    finally:
-        envs.close(parts.envs)
-    exact = config.fleet.weights == "fp32" and agent.dtype == torch.float32 and plan.device.type == "cpu"
-    yield "agreement", f"the learner's logits are within {gap:.2g} of the actor's"
-    if gap > _TOLERANCE[exact]:
-        cause = "Dropout and BatchNorm do that, for they behave differently in training; use LayerNorm"
-        raise RunError(f"the actor and the learner disagree, so importance ratios will be wrong. {cause}")
+    gap = check_agreement(learner.agent, stored(unroll, spec, device), config)
+    yield "agreement", f"the learner's logits differ from the actor's by {gap:.2g}, which rounding explains"
 
 
-def _play(parts: ActorParts) -> tuple[Unroll, bytes]:
+def _play_unroll(actor: ActorParts) -> tuple[Unroll, bytes]:
+    """Return the next unroll as the learner receives it, and as it travels."""
     with isolated():
-        list(parts.actor.play())
-    payload = parts.codec.encode(parts.actor.buffer)
+        for _ in actor.actor.play():
+            pass
+    payload = actor.encode_unroll()
     try:
-        return parts.codec.decode(parts.codec.signature, payload), payload
-    except BadMessage as bad:
-        raise RunError(f"the learner would refuse this env's unrolls: {bad}") from None
+        return actor.codec.decode(actor.codec.signature, payload), payload
+    except BadMessage as error:
+        raise RunError(f"the learner would refuse this env's unrolls: {error}") from None
 
 
-@torch.no_grad()
-def _disagreement(learner: Agent, parts: ActorParts, unroll: Unroll, device: torch.device) -> float:
-    # A Q agent ships its ε-greedy probabilities, so its own logits are worked out again.
-    acted = parts.agent.policy_logits(unroll)[0] if isinstance(learner.policy, EpsilonGreedy) else unroll.logits
-    return float((learner(unroll.to(device)).logits.cpu() - acted).abs().max())
+def _seconds_in_net(actor: ActorParts, unroll: Unroll, spec: EnvSpec) -> float:
+    """Time the actor's net alone on the rows of an unroll."""
+    batch = stored(unroll, spec, torch.device("cpu"))
+    places = [(np.full_like(batch.slots, t), batch.slots) for t in range(batch.buffer.steps)]
+    seconds = 0.0
+    for index in batch.buffer.pick(places, steps=0):
+        row = batch.buffer.gather(index)
+        began = time.perf_counter()
+        actor.agent.policy_logits(row)
+        seconds += time.perf_counter() - began
+    return seconds

@@ -1,11 +1,10 @@
 """Times a few seconds of a real run, with real actors, and keeps nothing of it.
 
-Parts that are timed one at a time seem half as fast again: in a run they share caches and hyperthreads, and an actor
-takes up new weights all the time.
+Timing the parts one at a time would overstate their speed by about half. In a run they share caches and hyperthreads,
+and an actor loads new weights all the time.
 """
 
 import contextlib
-import itertools
 import time
 from collections.abc import Iterator
 from statistics import fmean
@@ -14,14 +13,15 @@ from typing import NamedTuple
 from impala.fleet.feed import FleetFeed
 from impala.fleet.supervise import kept_running, local_actors
 from impala.launch.session import Session
-from impala.learner.learner import LocalLearner
 from impala.system import machine, timeouts
 from impala.wire.address import Address
 from impala.wire.keys import new_token
 
+_SECONDS_BETWEEN_STATUSES = 0.5
 
-class Speeds(NamedTuple):
-    """In frames a second. Each side's is for the time that it works."""
+
+class _Speeds(NamedTuple):
+    """In frames a second. An actor's and the learner's count only the time in which they work."""
 
     run: float
     actor: float
@@ -34,51 +34,70 @@ class _Update(NamedTuple):
     ended: float
 
 
-def rehearse(session: Session, actors: int) -> Iterator[tuple[str, str]]:
-    """Yield findings: first with a core for each actor, and then with all of them."""
-    plan, token = session.plan, new_token()
-    feed = session.fleet_feed(server := session.listen(Address("127.0.0.1", 0), token))
-    with contextlib.ExitStack() as stack:
-        hosts = stack.enter_context(contextlib.ExitStack())
-        stack.callback(feed.close, run_is_over=False)
-        updates = _train(session.trainer, feed)
+def measure_speed(session: Session, actors: int) -> Iterator[tuple[str, str]]:
+    """Yield a topic and a finding for each speed: first with a core for each actor, and then with all the actors."""
+    token = new_token()
+    server = session.listen(Address("127.0.0.1", 0), token)
+    feed = session.fleet_feed(server)
+    # The feed closes before the hosts are stopped, so that it does not report them as lost.
+    with contextlib.ExitStack() as hosts, contextlib.ExitStack() as feeding:
+        feeding.callback(feed.close, run_is_over=False)
+        updates = _train(session, feed)
 
-        def add(count: int) -> None:
-            hosts.enter_context(kept_running(local_actors(server.address, count), token, feed))
-
-        add(roomy := min(actors, max(1, machine.cores() - plan.threads)))
-        speeds = _measure(updates, feed, roomy)
+        free_cores = max(1, machine.cores() - session.plan.threads)
+        first_actors = min(actors, free_cores)
+        hosts.enter_context(kept_running(local_actors(server.address, first_actors), token, feed))
+        speeds = _measure(updates, feed, first_actors)
         yield "actor", f"{speeds.actor:,.0f} frames/s on one core"
-        worth = speeds.learner / speeds.actor
-        yield "learner", f"{speeds.learner:,.0f} frames/s on {plan.device}, as much as {worth:.1f} actors make"
-        if actors > roomy:
-            add(actors - roomy)
+        ratio = speeds.learner / speeds.actor
+        yield "learner", f"{speeds.learner:,.0f} frames/s on {session.plan.device}, as much as {ratio:.1f} actors make"
+
+        if actors > first_actors:
+            hosts.enter_context(kept_running(local_actors(server.address, actors - first_actors), token, feed))
             speeds = _measure(updates, feed, actors)
         yield "run", f"{speeds.run:,.0f} frames/s with --actors {actors}"
 
 
-def _train(trainer: LocalLearner, feed: FleetFeed) -> Iterator[_Update]:
-    feed.publish(0)
-    for version in itertools.count(1):
-        while (taken := feed.take()) is None:
-            pass
+def _train(session: Session, feed: FleetFeed) -> Iterator[_Update]:
+    """Train for as long as the caller iterates."""
+    learner = session.learner
+    feed.publish(learner.weights())
+    while True:
+        batch = feed.take()
+        if batch is None:
+            continue
         began = time.monotonic()
-        list(trainer.update(taken[0], frames=0))
-        feed.publish(version)
-        yield _Update(sum(part.frames for part in taken[1]), began, time.monotonic())
+        learner.update(batch, session.progress)
+        feed.publish(learner.weights())
+        yield _Update(sum(part.frames for part in batch.stats), began, time.monotonic())
 
 
-def _measure(updates: Iterator[_Update], feed: FleetFeed, actors: int) -> Speeds:
-    first = next(u for u in updates if sum(actor.state != "starting" for actor in feed.status().actors) >= actors)
-    warm = next(u for u in itertools.chain([first], updates) if u.ended - first.began >= timeouts.WARM_UP)
-    timed, waits, asked_at = [], [], 0.0
+def _warm_up(updates: Iterator[_Update], feed: FleetFeed, actors: int) -> float:
+    """Train until all the actors have played for a while, and return the time."""
+    update = next(updates)
+    while sum(actor.state != "starting" for actor in feed.status().actors) < actors:
+        update = next(updates)
+    deadline = update.began + timeouts.WARM_UP
+    while update.ended < deadline:
+        update = next(updates)
+    return update.ended
+
+
+def _measure(updates: Iterator[_Update], feed: FleetFeed, actors: int) -> _Speeds:
+    began = _warm_up(updates, feed, actors)
+    timed = []
+    actor_waits = []
+    next_status = 0.0
     for update in updates:
         timed.append(update)
-        if update.ended > asked_at + 0.5:
-            waits.append(feed.status().actor_wait)
-            asked_at = update.ended
-        if update.ended - warm.ended >= timeouts.REHEARSAL:
+        if update.ended > next_status:
+            actor_waits.append(feed.status().actor_wait)
+            next_status = update.ended + _SECONDS_BETWEEN_STATUSES
+        if update.ended - began >= timeouts.REHEARSAL:
             break
-    frames = sum(update.frames for update in timed) or 1
-    run = frames / (timed[-1].ended - warm.ended)
-    return Speeds(run, run / actors / max(0.01, 1 - fmean(waits)), frames / sum(u.ended - u.began for u in timed))
+
+    frames = max(1, sum(update.frames for update in timed))
+    run_speed = frames / (timed[-1].ended - began)
+    acting_share = max(0.01, 1 - fmean(actor_waits))
+    learning_seconds = sum(update.ended - update.began for update in timed)
+    return _Speeds(run=run_speed, actor=run_speed / actors / acting_share, learner=frames / learning_seconds)

@@ -1,4 +1,4 @@
-"""Where an env's colour frames go: to a video file, or to a window."""
+"""Turns what an env renders into colour frames, and sends them to a video file or a window."""
 
 import contextlib
 import os
@@ -6,44 +6,132 @@ import signal
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
 from impala.config.schema import Config
-from impala.envs import factory as envs
-from impala.envs.gym import Env
+from impala.envs.base import EnvBatch
+from impala.envs.factory import close, make_envs
+from impala.envs.isolation import isolated
+from impala.envs.spaces import as_array
 from impala.errors import Interrupted, RunError, UsageError
+from impala.spec import EnvSpec
 from impala.system.plugins import require
 
-Show = Callable[[NDArray[np.uint8]], None]
+Frame = NDArray[np.uint8]  # [height, width, 3]
+Viewer = Callable[[Frame], None]
 
-os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # It would print to stdout, which is for results.
+_USUAL_FRAME_RATE = 30.0
+_CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
+_UNIT_LIMIT = 2.0  # Floats up to this are on a scale of 0 to 1, which a renderer's highlights can overshoot.
 
-
-def frames_a_second(env: Env) -> float:
-    return float(env.metadata.get("render_fps") or 30)
-
-
-def colour_frame(env: Env) -> NDArray[np.uint8]:
-    frame: Any = None
-    with contextlib.suppress(NotImplementedError):
-        frame = env.render()
-    if isinstance(env, VectorEnv) and frame is not None:
-        frame = frame[0]
-    if np.ndim(frame) != 3 or np.shape(frame)[2] < 3:
-        raise UsageError('the env draws no colour frames; let its factory take render_mode="rgb_array"')
-    return np.asarray(frame)[..., :3].astype(np.uint8)
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # pygame would print to stdout, which is for results.
 
 
-def check_can_film(config: Config) -> None:
+class FrameConverter:
+    """Converts one env's pictures to RGB bytes, whether they are grey or in colour, channels first or last.
+
+    The range of the values is judged from all the pictures so far, so that a dark one is not brightened.
+    """
+
+    def __init__(self) -> None:
+        self._darkest = 0.0
+        self._brightest = 0.0
+
+    def __call__(self, picture: Any) -> Frame:
+        pixels = _channels_last(picture)
+        if pixels.dtype != np.uint8:
+            pixels = self._to_bytes(pixels)
+        if pixels.shape[2] == 1:
+            pixels = pixels.repeat(3, axis=2)
+        return np.ascontiguousarray(pixels)
+
+    def _to_bytes(self, pixels: NDArray[Any]) -> Frame:
+        values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+        self._darkest = min(self._darkest, float(values.min()))
+        self._brightest = max(self._brightest, float(values.max()))
+        if pixels.dtype == np.uint16 and self._brightest > 255:
+            black, white = 0, 65535
+        elif self._brightest > _UNIT_LIMIT:
+            black, white = 0, 255
+        elif self._darkest < -0.25:
+            black, white = -1, 1
+        else:
+            black, white = 0, 1
+        scaled = (values - black) * (255 / (white - black))
+        return scaled.round().clip(0, 255).astype(np.uint8)
+
+
+def _channels_last(picture: Any) -> NDArray[Any]:
+    """Return [height, width, 1 or 3]."""
+    pixels = as_array(picture)
+    if pixels.ndim == 4 and len(pixels):  # A batch of one, or the frames since the last call.
+        pixels = pixels[-1]
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
+        pixels = np.moveaxis(pixels, 0, 2)
+    is_picture = pixels.ndim == 3 and pixels.shape[2] in _CHANNEL_COUNTS and pixels.size > 0
+    if not is_picture or pixels.dtype.kind not in "biuf":
+        raise UsageError('the env\'s render() gives no picture; let its factory take render_mode="rgb_array"')
+    return pixels[..., :3]
+
+
+class Camera:
+    """Sends the first env's frames to a video file, a window, both or neither. They open at the first frame."""
+
+    def __init__(self, video: Path | None, has_window: bool) -> None:
+        if video is not None and video.suffix.lower() != ".mp4":
+            raise UsageError(f"a video's name should end in .mp4, not {video.name!r}")
+        self.is_on = video is not None or has_window
+        self._video = video and video.absolute()  # An env may change the working directory.
+        self._has_window = has_window
+        self._convert = FrameConverter()
+        self._viewers: list[Viewer] = []
+        self._opened = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        """Complete the video, or after an error or an early stop, delete it."""
+        self._opened.__exit__(*error)
+
+    def shoot(self, envs: EnvBatch) -> None:
+        frame = self._convert(_render(envs))
+        if not self._viewers:
+            self._open(envs.frames_per_second or _USUAL_FRAME_RATE)
+        for show in self._viewers:
+            show(frame)
+
+    def _open(self, frames_per_second: float) -> None:
+        if self._video is not None:
+            self._viewers.append(self._opened.enter_context(_video_file(self._video, frames_per_second)))
+        if self._has_window:
+            self._viewers.append(self._opened.enter_context(_window(frames_per_second)))
+
+
+def _render(envs: EnvBatch) -> Any:
+    """Return the first env's picture, or None if it draws none."""
+    try:
+        return envs.render()
+    except NotImplementedError:
+        return None
+
+
+def check_can_film(config: Config, spec: EnvSpec) -> None:
+    """Refuse a run that asks for videos of an env that draws no pictures, before it has trained."""
     require("video", "av", "pygame")
     try:
-        with contextlib.closing(envs.make_env(config, "rgb_array")) as env:
-            env.reset(seed=0)
-            colour_frame(env)
+        envs = make_envs(config, spec, spec.group, seed=0, render=True)
+        try:
+            with isolated():
+                envs.reset()
+                FrameConverter()(_render(envs))
+        finally:
+            close(envs)
     except UsageError:
         raise
     except Exception as error:
@@ -51,26 +139,29 @@ def check_can_film(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def video_file(path: Path, rate: float) -> Iterator[Show]:
+def _video_file(path: Path, frames_per_second: float) -> Iterator[Viewer]:
     """Stream frames to an MP4 file, which gets its name only once it is complete."""
     import av
 
-    if path.suffix.lower() != ".mp4":
-        raise UsageError(f"a video's name should end in .mp4, not {path.name!r}")
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Opened here, for FFmpeg would take a name with a colon in it for a URL.
+        # The file is opened here, because FFmpeg would take a name with a colon in it for a URL.
         with partial.open("wb") as file, av.open(file, "w", format="mp4") as container:
-            stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1000), {"preset": "veryfast"})
+            rate = Fraction(frames_per_second).limit_denominator(1000)
+            stream = container.add_stream("libx264", rate, {"preset": "veryfast"})
             stream.thread_count = 1
-            sized = False
+            has_size = False
 
-            def write(frame: NDArray[np.uint8]) -> None:
-                nonlocal sized
-                if not sized:  # The usual pixel format needs even sides.
-                    stream.height, stream.width, sized = (len(frame) + 1) & ~1, (len(frame[0]) + 1) & ~1, True
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+            def write(frame: Frame) -> None:
+                nonlocal has_size
+                if not has_size:
+                    # The usual pixel format needs even sides.
+                    height, width, _ = frame.shape
+                    stream.height = height + height % 2
+                    stream.width = width + width % 2
+                    has_size = True
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
 
             yield write
             container.mux(stream.encode())
@@ -83,7 +174,7 @@ def video_file(path: Path, rate: float) -> Iterator[Show]:
 
 
 @contextlib.contextmanager
-def window(rate: float) -> Iterator[Show]:
+def _window(frames_per_second: float) -> Iterator[Viewer]:
     """Show frames at the env's own pace. Closing the window stops the command, as Ctrl-C does."""
     import pygame
 
@@ -94,13 +185,14 @@ def window(rate: float) -> Iterator[Show]:
     pygame.display.set_caption("impala")
     clock = pygame.time.Clock()
 
-    def show(frame: NDArray[np.uint8]) -> None:
+    def show(frame: Frame) -> None:
         picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
-        (pygame.display.get_surface() or pygame.display.set_mode(picture.get_size())).blit(picture, (0, 0))
+        screen = pygame.display.get_surface() or pygame.display.set_mode(picture.get_size())
+        screen.blit(picture, (0, 0))
         pygame.display.flip()
         if any(event.type == pygame.QUIT for event in pygame.event.get()):
             raise Interrupted(signal.SIGINT)
-        clock.tick(rate)
+        clock.tick(frames_per_second)
 
     try:
         yield show

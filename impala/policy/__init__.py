@@ -1,1 +1,1 @@
-"""A trained agent on its own: loading, evaluating, filming and exporting it."""
+"""A trained agent on its own: loading it, acting with it from Python, and exporting it."""

@@ -1,90 +1,81 @@
-"""The agent, from observations as the env gives them to actions as the env takes them, as one module."""
+"""The agent as one module, from observations as the env gives them to actions as the env takes them."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
-from impala.envs.actions import ActionMap, is_whole
-from impala.envs.spaces import Leaf
+from impala.envs.actions import ActionMap
+from impala.envs.observations import ObservationReader
 from impala.nets.agent import Agent
-from impala.spec import ILLEGAL, MASK, TASK
+from impala.policy.frozen import acting_row, choose_action
+from impala.spec import ILLEGAL, MASK
 from impala.unroll import Unroll
 
 
+class EnvStep(NamedTuple):
+    """One step of a batch of envs, in the envs' own shapes."""
+
+    observation: dict[str, Tensor]  # [B, ...] for each part, by its name
+    reward: Tensor  # [B]
+    state: Tensor  # [B, EnvAgent.state_size]
+    legal: Tensor | None  # [B, options]
+
+
 class EnvAgent(nn.Module):
-    """For a batch. Its state is all that it remembers: the core's, the last action, and a 1. Zeros start an episode."""
+    """Wraps an agent in the conversions that training uses.
 
-    def __init__(self, agent: Agent, leaves: dict[str, Leaf], actions: ActionMap, task: int) -> None:
+    Its state is all that it remembers: the core's state, the last action, and a 1. So zeros start an episode.
+    """
+
+    def __init__(self, agent: Agent, task: int) -> None:
         super().__init__()
-        self.inner = agent
-        self.leaves = leaves
-        self.actions = actions
+        self.agent = agent
+        self.observations = ObservationReader(agent.spec)
+        self.actions = ActionMap(agent.spec)
+        self.is_recurrent = agent.state_size > 0
         self._task = task
-        self._parts = [agent.state_size, math.prod(agent.spec.actions.shape), 1]
-        self.state_size = sum(self._parts)
+        self._action_size = math.prod(agent.spec.actions.shape)
+        self._state_sizes = [agent.state_size, self._action_size, 1]
+        self.state_size = sum(self._state_sizes)
 
-    def forward(
-        self,
-        arrays: list[Tensor],
-        reward: Tensor,
-        state: Tensor,
-        legal: Tensor | None,
-        generator: torch.Generator | None = None,
-    ) -> tuple[list[Tensor], Tensor, Tensor]:
+    def forward(self, step: EnvStep, generator: torch.Generator | None = None) -> tuple[list[Tensor], Tensor, Tensor]:
         """Return each part of the action, the logits and the next state. With no generator, the action is the best."""
-        row = self.row(arrays, reward, state, legal)
-        flat, logits, state = self.choose(row, generator)
-        return self._for_env(flat), logits, state
+        logits, core_state = self.policy_logits(step)
+        action = choose_action(self.agent, logits, generator).reshape(-1, self._action_size)
+        has_begun = torch.ones_like(action[:, :1]).float()
+        state = torch.cat([core_state, action.float(), has_begun], -1)
+        return self._env_action(action), logits[0], state
 
-    def choose(self, row: Unroll, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
-        """As `forward`, from the agent's own form of a row to its own form of an action, flat."""
-        policy = self.inner.policy
-        logits, core_state = self.inner.policy_logits(row)
-        if MASK in row.observation and not self.inner.spec.masked:  # It was trained with none, and is given one.
+    def policy_logits(self, step: EnvStep) -> tuple[Tensor, Tensor]:
+        """Return the logits, as [1, B, A], and the core's next state."""
+        row = self.row(step)
+        logits, core_state = self.agent.policy_logits(row)
+        if step.legal is not None and not self.agent.spec.masked:
+            # The agent was trained without masks, so it does not apply this one itself.
             logits = logits.where(row.observation[MASK], ILLEGAL)
-        action = policy.sample(policy.behaviour(logits, generator), generator) if generator else policy.best(logits)
-        flat = action.reshape(-1, self._parts[1])
-        return flat, logits[0], torch.cat([core_state, flat.float(), torch.ones_like(flat[:, :1]).float()], -1)
+        return logits, core_state
 
-    def row(self, arrays: list[Tensor], reward: Tensor, state: Tensor, legal: Tensor | None) -> Unroll:
-        observation = {key: self._arrange(key, array) for key, array in zip(self.leaves, arrays, strict=True)}
-        spec = self.inner.spec
-        if legal is not None:
-            observation[MASK] = functional.pad(legal, (0, spec.actions.logits - legal.shape[1]), value=True)
+    def row(self, step: EnvStep) -> Unroll:
+        """Convert a step to what the agent takes."""
+        spec = self.agent.spec
+        observation = {name: part.arrange(step.observation[name]) for name, part in self.observations.parts.items()}
+        if step.legal is not None:
+            # The logits of continuous values follow those of the options, and are never masked.
+            observation[MASK] = functional.pad(step.legal, (0, spec.actions.logits - step.legal.shape[1]), value=True)
         elif spec.masked:
-            observation[MASK] = torch.ones_like(state[:, :1], dtype=torch.bool)
-        return self.arranged_row(observation, reward, state)
+            observation[MASK] = torch.ones_like(step.state[:, :1], dtype=torch.bool)
 
-    def arranged_row(self, observation: dict[str, Tensor], reward: Tensor, state: Tensor) -> Unroll:
-        actions = self.inner.spec.actions
-        core_state, previous, begun = state.split(self._parts, -1)
-        previous = previous.reshape(-1, *actions.shape).to(torch.float32 if actions.continuous else torch.int64)
-        first = begun.T == 0
-        rows = {key: value[None] for key, value in observation.items()}
-        rows[TASK] = torch.full_like(first, self._task, dtype=torch.int64)
-        unused = dict.fromkeys(("terminal", "logits", "score", "length", "info"), first)
-        before = {"action": previous[None], "previous_action": previous, "state": core_state}
-        return Unroll(rows, reward[None], first, **before, **unused)
+        core_state, previous_action, has_begun = step.state.split(self._state_sizes, -1)
+        action_dtype = torch.float32 if spec.actions.continuous else torch.int64
+        previous_action = previous_action.reshape(-1, *spec.actions.shape).to(action_dtype)
+        return acting_row(observation, step.reward, has_begun[:, 0] == 0, previous_action, core_state, self._task)
 
-    def _arrange(self, key: str, array: Tensor) -> Tensor:
-        leaf, item = self.leaves[key], self.inner.spec.inputs[key]
-        array = (array.permute(0, *(axis % array.ndim for axis in leaf.axes)) if leaf.axes else array).reshape(
-            -1, *item.shape
-        )
-        if leaf.start is not None:
-            return array - torch.from_numpy(leaf.start)
-        return array.flip(-1) if item.stacked or item.flipped else array
-
-    def _for_env(self, flat: Tensor) -> list[Tensor]:
-        bounds = self.actions.offset, self.actions.scale, self.actions.low, self.actions.high
-        offset, scale, low, high = (torch.from_numpy(values).to(flat.dtype) for values in bounds)
-        action, parts = (offset + scale * flat).clamp(low, high), []
-        for _, space, span, _ in self.actions.parts:
-            part = action[:, span].reshape(-1, *space.shape or ())
-            parts.append(
-                part.long() if not isinstance(space, spaces.Box) else part.round() if is_whole(space) else part
-            )
+    def _env_action(self, action: Tensor) -> list[Tensor]:
+        parts = []
+        for values, part in zip(self.actions.rescale(action), self.actions.parts, strict=True):
+            parts.append(values if isinstance(part.space, spaces.Box) else values.long())
         return parts
