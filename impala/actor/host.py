@@ -14,6 +14,7 @@ from typing import NamedTuple
 from impala.actor.channel import SharedWeights
 from impala.actor.process import ActorProcess
 from impala.actor.relay import Relay
+from impala.actor.restarts import CLOSING_SECONDS
 from impala.errors import RunError, UsageError
 from impala.system import timeouts
 from impala.system.text import safe_name
@@ -23,8 +24,7 @@ from impala.wire.messages import Goodbye, Hello, Redirect
 
 log = logging.getLogger(__name__)
 
-CLOSING_SECONDS = 30.0  # For an actor to close all its envs.
-_LAST_STEP_SECONDS = 2.0  # For an actor to end its step and start closing them.
+_LAST_STEP_SECONDS = 2.0  # For an actor to end its step and start closing its envs.
 _TICK = 0.1  # Seconds.
 _FIRST_TIMEOUT = 10.0  # Seconds of silence that end a connection, until a learner sets another time-out.
 _MAX_REJECTIONS = 3  # In a row. One alone could come from a learner that was just then stopping.

@@ -6,6 +6,7 @@ from impala.system import timeouts
 from impala.wire.messages import Failure
 
 MAX_FAILURES = 4  # In a row, with no unroll between them.
+CLOSING_SECONDS = 30.0  # An actor has this long to close all its envs.
 STARTUP_SECONDS = 60.0  # An actor has this long to start, on top of the restart time-out, because imports are slow.
 
 

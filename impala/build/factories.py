@@ -16,6 +16,7 @@ from impala.nets.agent import Agent
 from impala.wire.address import Address
 from impala.wire.server import Server
 from impala.wire.tensors import UnrollCodec, delivery_shapes, unroll_codec, weights_codec
+from impala.wire.welcome import check_needs_no_encryption
 
 
 def for_one_rank(config: Config, learners: int) -> Config:
@@ -33,6 +34,8 @@ def for_one_rank(config: Config, learners: int) -> Config:
 
 def make_server(address: Address, token: str | None, config: Config, agent: Agent) -> Server:
     """Listen for actors, and take no message that is larger than their deliveries can be."""
+    if token is None:
+        check_needs_no_encryption(config)
     codec = unroll_codec(config, agent.spec, agent.state_size)
     return Server(address, token, codec.max_payload)
 

@@ -4,7 +4,7 @@ import logging
 import textwrap
 from collections import Counter
 
-from impala.errors import RunError
+from impala.errors import RunError, UsageError
 from impala.system.text import printable
 from impala.system.throttle import ThrottledLog
 from impala.wire.messages import BadMessage, Failure, Verdict
@@ -27,6 +27,9 @@ class Failures:
         self._log = ThrottledLog()
 
     def report(self, name: str, failure: Failure) -> None:
+        """Log a failure. Raises UsageError if it shows that no actor could play the env."""
+        if failure.verdict == "unsupported":
+            raise UsageError(_reason(failure))
         # Every line is marked, so that another machine's words cannot pass for the learner's.
         quoted = textwrap.indent(_reason(failure), "  | ", lambda _: True)
         headline = _HEADLINES[failure.verdict].format(name)

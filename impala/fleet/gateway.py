@@ -22,7 +22,7 @@ from impala.system.throttle import ThrottledLog
 from impala.wire import messages as wire
 from impala.wire.messages import BadMessage
 from impala.wire.server import Incoming, Server
-from impala.wire.welcome import config_for_actors
+from impala.wire.welcome import config_for_actors, secrets_for_actors
 
 _MAX_NAME_BEFORE_RANK = 40  # Characters, which leaves room for the rank within the limit on a name.
 
@@ -76,7 +76,7 @@ class Gateway:
         self.credits.release(len(slots))
 
     def handle(self, incoming: Incoming, now: float) -> None:
-        """Act on a message, or refuse it. Raises RunError if it shows that every actor has failed."""
+        """Act on a message, or refuse it. Raises RunError or UsageError if it shows that the run cannot go on."""
         peer, message, payload = incoming
         host = self.connections.hosts.get(peer) if peer else None
         if host:
@@ -169,6 +169,7 @@ class Gateway:
             restart_timeout=config.fleet.restart_timeout,
             config=config_for_actors(config),
             spec=self._loader.spec.model_dump_json(),
+            secrets=secrets_for_actors(config, self._server.is_encrypted),
         )
 
     def _on_heartbeat(self, host: HostRecord, heartbeat: wire.Heartbeat, now: float) -> None:

@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from impala.actor.host import CLOSING_SECONDS, supervised_command
+from impala.actor.host import supervised_command
+from impala.actor.restarts import CLOSING_SECONDS
 from impala.errors import RunError, UsageError
 from impala.fleet.feed import FleetFeed
 from impala.system.processes import Child

@@ -22,7 +22,7 @@ Word = Annotated[str, Field(max_length=256)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Index = Annotated[int, Field(ge=0, lt=MAX_ACTORS_A_HOST)]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
-Verdict = Literal["restarting", "unfit", "crashed"]
+Verdict = Literal["restarting", "crashed", "unfit", "unsupported"]
 Remedy = Literal["none", "rejoin", "leave"]
 Cause = Literal[
     "connection", "protocol", "full", "malformed", "oversized", "unexpected", "ungranted", "shapes", "values", "unfit"
@@ -133,7 +133,8 @@ class Delivery(_Header):
 class Failure(_Header):
     """From a host: an actor has ended. From the learner: end it.
 
-    The verdict `unfit` means that it cannot play this run, and `crashed` that it has failed too often to be restarted.
+    The verdict `crashed` means that it has failed too often to be restarted, `unfit` that it cannot play this run on
+    its machine, and `unsupported` that no actor can, because the run would misread the env.
     """
 
     kind: Literal["failure"] = "failure"
