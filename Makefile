@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests with real processes spend much of their time waiting, so three run at once.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-.PHONY: train test lint pytest
+.PHONY: train test test-extended lint pytest
 
 # For example: make train FLAGS="--env CartPole-v1"
 train: .venv/installed
@@ -9,9 +11,12 @@ train: .venv/installed
 
 test: lint pytest
 
-# The system tests spend much of their time waiting, so four run at once.
 pytest: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(FLAGS)
+	$(PYTEST) -m "not extended" $(FLAGS)
+
+# Docker, Ray, the trackers, and rehearsals of the benchmarks.
+test-extended: .venv/installed-dev
+	$(PYTEST) -m extended $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

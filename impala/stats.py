@@ -1,95 +1,161 @@
-"""The records that pass from the learner to the run folder, and from there to people."""
+"""The plain records that pass from the learner to the run folder, and from there to people."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, pstdev
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel
 
-Row = dict[str, Any]  # A line of metrics.jsonl.
+Row = dict[str, Any]
+"""A line of metrics.jsonl."""
 
-MIN_WINDOW = 20  # Episodes in a score.
-COUNTERS = "frames", "seconds", "updates", "episodes", "score"  # What every line of metrics opens with.
-_MEASURED = "lr", "grad_norm", "lag", "window", "actors", "learner_wait", "actor_wait", "frames_per_second"
-_TAKEN = {*COUNTERS, *_MEASURED, "episode_length", "highest_action_probability", "explained_variance"}
-_TAKEN |= {"human_median", "human_capped_mean"}
+MIN_WINDOW = 20
+"""The fewest episodes that a full score is the mean of."""
+
+COUNTERS = ("frames", "seconds", "updates", "episodes", "score")
+"""The keys that every line of metrics.jsonl opens with."""
+
+_RESERVED_NAMES = {
+    *COUNTERS,
+    "actor_wait",
+    "actors",
+    "episode_length",
+    "explained_variance",
+    "frames_per_second",
+    "grad_norm",
+    "highest_action_probability",
+    "human_capped_mean",
+    "human_median",
+    "lag",
+    "learner_wait",
+    "lr",
+    "window",
+}
+_RESERVED_GROUPS = ("time/", "info/", "task/")
 
 Bottleneck = Literal["actors", "learner", "network", "lag window"]
 ActorState = Literal["starting", "acting", "waiting", "stalled", "restarting", "failed", "gone"]
 Outcome = Literal["finished", "solved", "stopped", "interrupted", "failed"]
 
 
+class Ending(NamedTuple):
+    """How a start of a run ended."""
+
+    outcome: Outcome
+    reason: str  # In words, for the summary and `impala status`.
+
+
 def metric_name(name: str) -> str:
-    """Return what a loss's figure is logged as, so that it cannot replace one of the run's own."""
-    return f"loss/{name}" if name in _TAKEN or str(name).startswith(("time/", "info/", "task/")) else name
+    """Return the name under which a loss's metric is logged, so that it cannot replace one of the run's own."""
+    if name in _RESERVED_NAMES or str(name).startswith(_RESERVED_GROUPS):
+        return f"loss/{name}"
+    return name
+
+
+class Episode(NamedTuple):
+    score: float  # The raw return.
+    length: int  # In steps.
+    info: Sequence[float] = ()  # The values of `log_info`, with NaN for any that the env did not give.
 
 
 class EnvStats(NamedTuple):
-    """One unroll's part of a contribution."""
+    """What one env played in one unroll."""
 
-    env: int
+    env: int  # Its column among its actor's envs.
     task: int
     frames: int
-    episodes: int  # How many of the contribution's, which are in this order, are its own.
+    episodes: Sequence[Episode] = ()  # Those that ended in this unroll.
 
 
 class ActorBatchStats(NamedTuple):
-    """One actor's part of a batch."""
+    """One actor's part of a batch. Its envs are in order, and a delivery may be split over two batches."""
 
     actor: str
-    frames: int
     lag: float
-    confidence: float | None  # The mean of the behaviour policy's highest action probability.
-    episodes: list[tuple[float, int]]  # Score and length.
-    infos: list[list[float]]  # For each episode, its values of `log_info`.
-    by_env: Sequence[EnvStats] = ()
-    rewarded: bool = False  # Whether any step paid anything.
-    outlier: float = 0.0  # An observation far beyond those around it, if there was one.
+    envs: Sequence[EnvStats]
+    confidence: float | None = None  # The mean of the behaviour policy's highest action probability.
+    rewarded: bool = False  # Whether any step had a reward.
+    outlier: float = 0.0  # An observation that is far larger than those around it, if there was one.
+    largest_reward: float = 0.0  # The largest absolute reward of any step.
 
     @property
-    def tasks(self) -> list[int]:
-        """That of each episode."""
-        return [share.task for share in self.by_env for _ in range(share.episodes)]
+    def frames(self) -> int:
+        return sum(env.frames for env in self.envs)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [episode for env in self.envs for episode in env.episodes]
 
 
-@dataclass
+class ScoreSum(NamedTuple):
+    """The scores of some episodes, reduced to what their mean and deviation need."""
+
+    episodes: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    @classmethod
+    def of(cls, scores: Sequence[float]) -> Self:
+        return cls(len(scores), math.fsum(scores), math.fsum(score * score for score in scores))
+
+    @classmethod
+    def joined(cls, parts: Iterable["ScoreSum"]) -> Self:
+        parts = list(parts)
+        return cls(
+            episodes=sum(part.episodes for part in parts),
+            total=math.fsum(part.total for part in parts),
+            squares=math.fsum(part.squares for part in parts),
+        )
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.episodes
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(max(0.0, self.squares / self.episodes - self.mean * self.mean))
+
+
+class WarmUp(NamedTuple):
+    """A linear rise from `lr` to the scheduled learning rate, which eases a resumed run into a longer schedule."""
+
+    start: int  # In frames.
+    length: int  # In frames.
+    lr: float
+
+
+@dataclass(frozen=True)
 class Progress:
-    """How far a run has come; saved in each checkpoint."""
+    """How far a run has come. Each checkpoint stores one."""
 
     frames: int = 0
     seconds: float = 0.0
-    updates: int = 0  # Batches trained on, which is also the weights' version.
+    updates: int = 0  # Batches trained on.
     episodes: int = 0
     bytes_received: int = 0
     bytes_sent: int = 0
-    scores: list[float] = field(default_factory=list)  # Of the latest episodes, at most `window`.
-    window: int = MIN_WINDOW
-    eval_score: float | None = None  # The mean score of the latest evaluation.
-    own_score: float | None = None  # What these very weights earned, where that is known. `score` is of older ones.
-    lr: float | None = None  # Of the last update.
-    rewarded: bool = False
-    opening: tuple[float, float] | None = None  # The mean and deviation of the run's first window of scores.
-    had_head_start: bool = False  # Whether the agent had been trained before that window.
-    task_scores: dict[str, list[float]] = field(default_factory=dict)  # With several tasks, the latest of each.
-    task_frames: dict[str, int] = field(default_factory=dict)
+    warm_up: WarmUp | None = None
+    rewarded: bool = False  # Whether any step has had a reward.
 
-    @property
-    def score(self) -> float | None:
-        return sum(self.scores) / len(self.scores) if self.scores else None
+    # The training score. It describes the weights that played the latest episodes, which are older than the newest.
+    score: float | None = None
+    window: int = MIN_WINDOW  # How many episodes of each task a full score covers, at least.
+    # By task name, even if there is only one: a sum for each of the latest batches in which an episode ended.
+    recent_scores: Mapping[str, tuple[ScoreSum, ...]] = field(default_factory=dict)
+    task_frames: Mapping[str, int] = field(default_factory=dict)
+    opening: tuple[float, float] | None = None  # The mean and deviation of the run's first full score.
+    had_head_start: bool = False  # Whether the agent had been trained before that score.
 
-    def add_batch(self, parts: list[ActorBatchStats], scores: list[float], window: int) -> None:
-        self.updates += 1
-        self.frames += sum(part.frames for part in parts)
-        self.episodes += sum(len(part.episodes) for part in parts)
-        self.scores, self.window = (self.scores + scores)[-window:], window
-        self.own_score, self.rewarded = None, self.rewarded or any(part.rewarded for part in parts)
-        if self.opening is None and len(self.scores) >= window:
-            self.opening = fmean(self.scores), pstdev(self.scores)
+    eval_score: float | None = None  # The mean score of the latest evaluation that `eval.every` asked for.
+    own_score: float | None = None  # What these very weights scored in an evaluation, if they have had one.
+    estimated_score: float | None = None  # In best.safetensors, the training score for which it was chosen.
+    solved_score: float | None = None  # What the weights that reached `stop_at_score` scored, once some have.
 
-    def has_reached(self, score: float | None) -> bool:
-        """Say whether the mean over a full window of episodes is at least `score`."""
-        return score is not None and len(self.scores) >= self.window and sum(self.scores) >= score * len(self.scores)
+
+def is_solved(progress: Progress, goal: float | None) -> bool:
+    """Say whether the run has shown that it holds `goal`. Raising the goal lets a solved run go on."""
+    return goal is not None and progress.solved_score is not None and progress.solved_score >= goal
 
 
 class ActorStatus(BaseModel):
@@ -109,9 +175,10 @@ class FleetStatus(BaseModel):
     learner_wait: float = 0.0  # The share of its time that the learner waited for unrolls.
     actor_wait: float = 0.0  # The share of their time that actors waited for grants and weights.
     window: float | None = None  # The batches that may be granted and not yet trained on.
-    refused: dict[str, int] = {}  # By cause, in this start.
-    dropped_unrolls: int = 0  # Later than `fleet.max_lag`, in this start.
-    bytes_received: int = 0  # In this start.
+    refused: dict[str, int] = {}  # Refused messages by cause, since this start.
+    dropped_unrolls: int = 0  # Those that were later than `fleet.max_lag`, since this start.
+    steps_played: int = 0  # Env steps since this start, including those that are not yet trained on.
+    bytes_received: int = 0  # Since this start.
     bytes_sent: int = 0
 
 
@@ -126,23 +193,26 @@ class Status(FleetStatus):
 
     time: float  # When it was written, as Unix time.
     state: Outcome | Literal["running", "not responding"]
+    reason: str = ""  # Why the run ended, in words. It is empty while the run goes on.
     frames: int
     frames_per_second: float
     lag: float | None
     score: float | None
-    health: str = ""  # What ails the learning, and the remedy; empty if nothing does.
+    health: str = ""  # What is wrong with the learning, and the remedy. It is empty if nothing is.
     tasks: dict[str, TaskStatus] = {}  # Empty if there is only one.
     human_median: float | None = None
     human_capped_mean: float | None = None
 
 
 class Evaluation(BaseModel):
+    """What frozen weights scored."""
+
     mean: float
-    stderr: float  # Of the mean; 0 for one episode.
+    stderr: float  # The standard error of the mean; 0 for one episode.
     scores: list[float]
     lengths: list[int]
     capped: int  # Episodes that were cut short.
-    # With several tasks. `mean` is then the one score for them all, and the lists above run through them in turn.
+    # With several tasks, `mean` is the one score for them all, and the lists above run through them in turn.
     tasks: "dict[str, Evaluation] | None" = None
     human: float | None = None
     human_median: float | None = None

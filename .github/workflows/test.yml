@@ -26,3 +26,4 @@ jobs:
           sudo apt-get install -y --no-install-recommends xvfb iproute2
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test
+      - run: make test-extended

@@ -1,113 +1,116 @@
-"""Keeps the weights that earned a run's highest score.
+"""Keeps the run's best checkpoint.
 
-An episode is played by every version of the weights from its start to its end, and its score arrives after the last
-of them. So a few recent versions are kept, and a score is credited to the one in the middle of its episodes.
+Evaluating every version of the weights would cost more than training does, so the training score picks a candidate,
+and an evaluation measures it later. Only a measured score is ever shown for a checkpoint.
+
+An episode is played by every version of the weights from its start to its end, and its score arrives after the last of
+them. So a few recent versions are kept, and a training score is credited to the one in the middle of its episodes.
 """
 
 import contextlib
 import math
-import shutil
 from collections import deque
 from collections.abc import Callable
-from statistics import pstdev
+from dataclasses import replace
 from typing import NamedTuple
 
-from torch import Tensor
-
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import (
-    Checkpoint,
-    checkpoint_bytes,
-    checkpoint_path,
-    checkpoint_paths,
-    label,
-    read_checkpoint,
-)
+from impala.checkpoints.format import Checkpoint, Damaged, checkpoint_bytes, read_checkpoint, read_progress
 from impala.errors import Diverged
-from impala.stats import ActorBatchStats, Progress
 
-_VERSIONS = 7  # They reach twice as far back as the middle usually is.
-_LEAST_STEPS = 4096  # In a score. Where episodes are short, the highest mean of a mere window of them would be luck.
+_VERSIONS = 7
+_VERSIONS_TO_THE_MIDDLE = 3  # So the versions reach twice as far back as the middle usually is.
 
 
-class _Played(NamedTuple):
-    """Sums over the episodes of one batch."""
+class Estimate(NamedTuple):
+    """A training score, and the update after which the weights in the middle of its episodes were made."""
 
-    episodes: int
     score: float
-    middle: float  # In updates.
+    update: float
+    new_episodes: int  # How many of its episodes the last estimate did not have.
+    window: int
 
 
 class Best:
-    def __init__(self, folder: RunFolder, live: Callable[[], Checkpoint]) -> None:
-        self.score = stored.own_score if (stored := label(folder.best)) else None
-        self._folder, self._live = folder, live
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._progress = read_progress(folder.best)
         self._unsaved: Checkpoint | None = None
-        self._played: deque[_Played] = deque()
         self._versions: deque[Checkpoint] = deque(maxlen=_VERSIONS)
-        config, _, self._progress, _ = live()
-        self._steps = config.fleet.batch * config.fleet.unroll
-        self._least_batches = math.ceil(_LEAST_STEPS / self._steps)
-        self._held = self._longest = 0  # Episodes for which the score has equalled the record: now, and then.
-        self._age = 0.0  # Of the middle, in updates.
+        self._episodes_at_record = 0  # For how many episodes in a row the training score has equalled the record.
+        self._longest_at_record = 0
 
-    def note(self, parts: list[ActorBatchStats], envs: int) -> None:
-        """Call it after each update."""
-        now, window = self._progress.updates, self._progress.window
-        if not self._versions or now - self._versions[-1].progress.updates >= self._age / 3:
-            live = self._live()
-            weights = {name: value for name, value in live.tensors.items() if not name.startswith("optimizer.")}
-            self._versions.append(live._replace(tensors=weights).copy())
+    @property
+    def measured_score(self) -> float | None:
+        """What the best weights scored in an evaluation, if they have had one."""
+        return self._progress.own_score if self._progress else None
 
-        ends = [(score, length, now - 1 - part.lag) for part in parts for score, length in part.episodes]
-        if not ends:
-            self._age = max(self._age, now / 2) if not self._played else self._age
-            return
-        middles = sum(end - length * envs / self._steps / 2 for _, length, end in ends)
-        self._played.append(_Played(len(ends), sum(score for score, *_ in ends), middles))
-        count = sum(played.episodes for played in self._played)
-        while len(self._played) > self._least_batches and count - self._played[0].episodes >= window:
-            count -= self._played.popleft().episodes
-        _, score, middle = (sum(column) / count for column in zip(*self._played, strict=True))
-        self._age = now - middle
-        if count < window or len(self._played) < self._least_batches:
-            return
-        # Where scores have a ceiling, the first weights to touch it are seldom sure of it. So a tie counts as a record
-        # once it has held twice as long as the last did.
-        self._held = self._held + len(ends) if score == self.score else 0
-        if self.score is None or score > self.score or self._held >= 2 * max(window, self._longest):
-            self._longest = self._held
-            self.keep(min(self._versions, key=lambda kept: abs(kept.progress.updates - middle)), score)
+    @property
+    def record(self) -> float | None:
+        """The score that other weights must beat: the measured one, or else the estimate."""
+        if self._progress is None:
+            return None
+        return self._progress.estimated_score if self.measured_score is None else self.measured_score
 
-    def keep(self, checkpoint: Checkpoint, score: float) -> None:
-        self.score = checkpoint.progress.own_score = score
-        self._unsaved = checkpoint
+    def checkpoint(self) -> Checkpoint | None:
+        if self._unsaved is not None:
+            return self._unsaved
+        with contextlib.suppress(Damaged):
+            return read_checkpoint(self._folder.best)
+        return None
 
-    def is_far_above(self, now: Progress) -> bool:
-        """Weights that change fast enough to collapse differ from their neighbours, so their score is in doubt."""
-        if self.score is None or now.score is None or now.opening is None:
+    def is_the_best(self, checkpoint: Checkpoint) -> bool:
+        """Say whether this is a copy of the best weights."""
+        if self._progress is None:
             return False
-        return self.score - now.score > max(pstdev(now.scores), (self.score - now.opening[0]) / 4)
+        same_update = checkpoint.progress.updates == self._progress.updates
+        return same_update and checkpoint.progress.seconds == self._progress.seconds
 
-    def save(self, latest: dict[str, Tensor]) -> None:
-        """The optimiser's state is taken from the latest checkpoint, which spares a copy of it for each version."""
-        if best := self._unsaved:
-            with contextlib.suppress(Diverged):
-                self._folder.replace(self._folder.best, checkpoint_bytes(best._replace(tensors=latest | best.tensors)))
-            self._unsaved = None
+    def remember_version(self, update: int, age: float, live: Callable[[], Checkpoint]) -> None:
+        """Copy the live weights now and then. `age` is how many updates ago the middle of an episode usually was."""
+        if self._versions and update - self._versions[-1].progress.updates < age / _VERSIONS_TO_THE_MIDDLE:
+            return
+        self._versions.append(live().copy())
 
-    def forget_recent(self) -> None:
-        """Call it when the run has gone back."""
-        self._played.clear()
+    def offer_estimate(self, estimate: Estimate) -> None:
+        """If this training score is a record, make the version that earned it the best."""
+        record = self.record
+        if estimate.score == record:
+            self._episodes_at_record += estimate.new_episodes
+        else:
+            self._episodes_at_record = 0
+        # Where scores have a ceiling, the first weights to touch it are seldom sure of it. So a tie counts as a record
+        # once it has held twice as long as the last one did.
+        has_held = self._episodes_at_record >= 2 * max(estimate.window, self._longest_at_record)
+        if record is not None and estimate.score <= record and not has_held:
+            return
+        self._longest_at_record = self._episodes_at_record
+        version = min(self._versions, key=lambda kept: abs(kept.progress.updates - estimate.update))
+        self._keep(version, own_score=None, estimated_score=estimate.score)
+
+    def offer_measured(self, checkpoint: Checkpoint, score: float, outranks_estimates: bool = False) -> None:
+        """Take the result of an evaluation. It replaces the estimate of the best weights, even if it is lower."""
+        record = self.measured_score if outranks_estimates else self.record
+        if self.is_the_best(checkpoint) or score > (-math.inf if record is None else record):
+            self._keep(checkpoint, own_score=score, estimated_score=None)
+
+    def forget_record(self) -> None:
+        """Let the next estimate win, because the training score has come to mean something else."""
+        self._progress = None
+
+    def forget_versions(self) -> None:
+        """Call this when the run has gone back to a checkpoint."""
         self._versions.clear()
 
+    def save(self) -> None:
+        if self._unsaved is None:
+            return
+        try:
+            self._folder.replace(self._folder.best, checkpoint_bytes(self._unsaved))
+        except Diverged:  # The file keeps the best that was sound.
+            self._progress = read_progress(self._folder.best)
+        self._unsaved = None
 
-def set_best_aside(folder: RunFolder, now: Progress) -> None:
-    """For when its score no longer compares. The checkpoint that the run goes on from is saved again, with no score."""
-    scored = [path for path in checkpoint_paths(folder) if (found := label(path)) and found.own_score is not None]
-    for path in [folder.best] * folder.best.exists() + scored:
-        if path == checkpoint_path(folder, now):
-            shutil.copy(path, folder.aside(path.name))
-            folder.replace(path, checkpoint_bytes(read_checkpoint(path)._replace(progress=now)))
-        else:
-            path.replace(folder.aside(path.name))
+    def _keep(self, checkpoint: Checkpoint, own_score: float | None, estimated_score: float | None) -> None:
+        self._progress = replace(checkpoint.progress, own_score=own_score, estimated_score=estimated_score)
+        self._unsaved = checkpoint._replace(progress=self._progress)

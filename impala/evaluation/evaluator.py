@@ -1,92 +1,145 @@
-"""Evaluations and videos during a run. Each is an `impala eval` of a snapshot, so the learner never waits for one."""
+"""Scores frozen weights while a run goes on. Both kinds of evaluator call `play`, as `impala eval` does."""
 
-import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import NamedTuple
-
-from pydantic import ValidationError
+from typing import Protocol
 
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, checkpoint_bytes
-from impala.config.schema import EvalConfig
-from impala.config.units import format_count
+from impala.config.secrets import secret_args
+from impala.evaluation.play import EvalRequest, play
 from impala.stats import Evaluation
 from impala.system.processes import Child
+from impala.system.text import one_line
 
-log = logging.getLogger(__name__)
-
-_SCRATCH = ".evaluating-"
+_SCRATCH_PREFIX = ".evaluating-"
 _TIME_LIMIT = 3600.0  # Seconds.
+_POLL_SECONDS = 0.05
 
 
-class Evaluated(NamedTuple):
-    frames: int
-    result: Evaluation
-    checkpoint: bytes  # What was evaluated.
+class EvaluationFailed(Exception):
+    """An evaluation has ended with no result. That never ends a run."""
 
 
-class Evaluator:
-    """Runs one job at a time. One that is due while another runs starts as soon as that one ends."""
+class Evaluator(Protocol):
+    """Runs one evaluation at a time."""
 
-    def __init__(self, folder: RunFolder, config: EvalConfig) -> None:
+    delays_training: bool
+
+    @property
+    def steps(self) -> int:
+        """The env steps that it has played in all while training waited."""
+
+    def start(self, checkpoint: Checkpoint, request: EvalRequest) -> None:
+        """Begin to score a checkpoint, which must be a copy that training does not change."""
+
+    def advance(self, step_limit: float, should_stop: Callable[[], bool]) -> Evaluation | None:
+        """Return the result if there is one by now, keeping `steps` within the limit. Raises EvaluationFailed."""
+
+    def wait(self, should_stop: Callable[[], bool]) -> Evaluation | None:
+        """Return the result, or None once `should_stop` is true. Raises EvaluationFailed."""
+
+    def cancel(self) -> None:
+        """End the evaluation that is under way, if any."""
+
+
+class BackgroundEvaluator:
+    """Evaluates in a child process, so training never waits, and survives an env that crashes or hangs."""
+
+    delays_training = False
+    steps = 0
+
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._config = config
-        self._every = {kind: every for kind, every in (("score", config.every), ("video", config.video_every)) if every}
-        self._due = {kind: time.monotonic() + every for kind, every in self._every.items()}
-        self._frames = dict.fromkeys(self._every, 0)  # Of the last snapshot that each kind of job had.
-        for left in folder.path.glob(f"{_SCRATCH}*"):  # By a learner that was killed.
-            shutil.rmtree(left, ignore_errors=True)
+        self._child: Child | None = None
+        self._scratch = Path()
         self._started_at = 0.0
-        self._job: tuple[str, Child, tempfile.TemporaryDirectory[str]] | None = None
+        for left_behind in folder.path.glob(f"{_SCRATCH_PREFIX}*"):  # By a learner that was killed.
+            shutil.rmtree(left_behind, ignore_errors=True)
 
-    def tend(self, frames: int, snapshot: Callable[[], Checkpoint]) -> Evaluated | None:
-        """Start a job if one is due, or return the result of an evaluation that has ended."""
-        now = time.monotonic()
-        if self._job and now - self._started_at > _TIME_LIMIT:
-            log.warning("an evaluation has not ended in an hour, and is given up; lower --eval.max-steps")
-            self.close()
-        if self._job:
-            return None if self._job[1].exit_code() is None else self._collect(self._job[0], Path(self._job[2].name))
-        if due := [kind for kind, at in self._due.items() if at <= now and frames > self._frames[kind]]:
-            kind = min(due, key=self._due.__getitem__)
-            self._due[kind], self._frames[kind] = now + self._every[kind], frames
-            self._started_at = now
-            self._start(kind, frames, snapshot())
-        return None
+    def start(self, checkpoint: Checkpoint, request: EvalRequest) -> None:
+        content = checkpoint_bytes(checkpoint)
+        self._scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=self._folder.path)).absolute()
+        (self._scratch / "checkpoint").write_bytes(content)
+        arguments = ["impala.evaluation.worker", f"--request={request.model_dump_json()}"]
+        arguments += [f"--{name}={self._scratch / name}" for name in ("checkpoint", "result", "error")]
+        self._child = Child(arguments, secrets=secret_args(checkpoint.config))
+        self._started_at = time.monotonic()
 
-    def close(self) -> None:
-        if self._job:
-            self._job[1].close()
-            self._job[2].cleanup()
-            for partial in self._folder.videos.glob(".*.partial"):
-                partial.unlink()
-            self._job = None
-
-    def _start(self, kind: str, frames: int, checkpoint: Checkpoint) -> None:
-        scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._folder.path)
-        snapshot = Path(scratch.name, "snapshot").absolute()
-        snapshot.write_bytes(checkpoint_bytes(checkpoint))
-        config = self._config
-        arguments = ["impala", "eval", str(snapshot), "--json", f"--seed={frames}", f"--max-steps={config.max_steps}"]
-        arguments += ["--greedy"] * config.greedy + [f"--episodes={config.episodes if kind == 'score' else 1}"]
-        arguments += [f"--video={self._folder.videos / f'{frames:015}.mp4'}"] * (kind == "video")
-        with Path(scratch.name, "result").open("wb") as result:
-            self._job = kind, Child(arguments, stdout=result.fileno()), scratch
-
-    def _collect(self, kind: str, scratch: Path) -> Evaluated | None:
+    def advance(self, step_limit: float, should_stop: Callable[[], bool]) -> Evaluation | None:
+        if self._child is None:
+            return None
+        code = self._child.exit_code()
+        if code is None and time.monotonic() - self._started_at < _TIME_LIMIT:
+            return None
         try:
-            # The last line, for an env's C code may have printed others.
-            result = Evaluation.model_validate_json((scratch / "result").read_bytes().strip().rpartition(b"\n")[2])
-            if kind == "score":
-                frames = self._frames[kind]
-                log.info("evaluation at %s frames: %.4g ± %.2g", format_count(frames), result.mean, result.stderr)
-                return Evaluated(frames, result, (scratch / "snapshot").read_bytes())
-        except ValidationError:
-            log.warning("an evaluation failed, and its error is above; training goes on")
+            return self._result(code)
         finally:
-            self.close()
+            self.cancel()
+
+    def wait(self, should_stop: Callable[[], bool]) -> Evaluation | None:
+        while not should_stop():
+            result = self.advance(0, should_stop)
+            if result is not None:
+                return result
+            time.sleep(_POLL_SECONDS)
         return None
+
+    def cancel(self) -> None:
+        if self._child is None:
+            return
+        self._child.close()
+        self._child = None
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        for partial in self._folder.videos.glob(".*.partial"):
+            partial.unlink()
+
+    def _result(self, exit_code: int | None) -> Evaluation:
+        if exit_code is None:
+            raise EvaluationFailed("it has not ended in an hour; lower --eval.max-steps")
+        if (self._scratch / "error").exists():
+            raise EvaluationFailed((self._scratch / "error").read_text("utf-8"))
+        if exit_code != 0 or not (self._scratch / "result").exists():
+            raise EvaluationFailed(f"its process ended with code {exit_code}")
+        return Evaluation.model_validate_json((self._scratch / "result").read_bytes())
+
+
+class SerialEvaluator:
+    """Evaluates in this process, between updates. So `--serial` repeats exactly, and can use an env from `__main__`."""
+
+    delays_training = True
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._playing: Generator[int, None, Evaluation] | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    def start(self, checkpoint: Checkpoint, request: EvalRequest) -> None:
+        self._playing = play(checkpoint, request)
+
+    def advance(self, step_limit: float, should_stop: Callable[[], bool]) -> Evaluation | None:
+        while self._playing is not None and self._steps < step_limit and not should_stop():
+            try:
+                self._steps += next(self._playing)
+            except StopIteration as end:
+                self._playing = None
+                result: Evaluation = end.value
+                return result
+            except Exception as error:
+                self._playing = None
+                raise EvaluationFailed(one_line(f"{type(error).__name__}: {error}")) from error
+        return None
+
+    def wait(self, should_stop: Callable[[], bool]) -> Evaluation | None:
+        return self.advance(float("inf"), should_stop)
+
+    def cancel(self) -> None:
+        if self._playing is not None:
+            self._playing.close()
+            self._playing = None

@@ -1,58 +1,55 @@
 """One start of a learner, from opening its run folder to writing its summary."""
 
 import contextlib
-import json
 import logging
-import math
-import platform
-from importlib import metadata
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-import psutil
 import torch
 
-from impala.build.factories import (
-    for_one_rank,
-    make_actor,
-    make_feed,
-    make_learner,
-    make_loader,
-    unroll_codec,
-    weights_snapshot,
-)
+from impala.build.factories import for_one_rank, make_fleet_feed, make_serial_feed, make_server
 from impala.build.memory import model_must_fit
 from impala.build.resume import differences, initialize, plan_start
-from impala.checkpoints.best import set_best_aside
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint
+from impala.checkpoints.migrations.folder import migrate_folder
 from impala.config.defaults import Layer
+from impala.config.schema import Config
 from impala.config.units import format_count
-from impala.distributed.balancer import Balancer
-from impala.envs import factory as envs
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.isolation import start_afresh
 from impala.envs.multitask import task_names
 from impala.errors import RunError, UsageError
-from impala.evaluation.evaluator import Evaluator
+from impala.evaluation.checked_feed import CheckedFeed
+from impala.evaluation.evaluator import BackgroundEvaluator, Evaluator, SerialEvaluator
 from impala.fleet.feed import FleetFeed, turn_away
-from impala.launch.serial_feed import SerialFeed
-from impala.learner.learner import scheduled_rate
-from impala.learner.loop import Feed, learn
-from impala.metrics.callback import Callback, Hook
+from impala.fleet.gateway import Balancer
+from impala.fleet.serial import SerialFeed
+from impala.learner.interface import Feed, Learner
+from impala.learner.learner import make_learner
+from impala.learner.loop import learn_with_rollback
+from impala.learner.timing import StageTimer
+from impala.metrics.callback import Callback, UserCallback
 from impala.metrics.console import Display
-from impala.run.state import Recorder, Sources
-from impala.run.stopping import Stopping, reached_goal
-from impala.stats import Progress
+from impala.metrics.trackers import Tracker
+from impala.nets.all_reduce import AllReduce
+from impala.run.changes import adapted
+from impala.run.state import Outputs, Run, Sources
+from impala.run.stopping import INTERRUPTED, Limits, reached_goal
+from impala.run.summary import Summary as Summary
+from impala.run.summary import describe_setup, read_summary
+from impala.stats import Ending, FleetStatus, Progress
 from impala.system import machine
 from impala.system.processes import StopSignals
 from impala.system.seeds import seeded
+from impala.system.text import one_line
 from impala.wire.address import Address
 from impala.wire.server import Server
 
 log = logging.getLogger(__name__)
 
-Summary = dict[str, Any]
+_LONGEST_REASON = 500
 
 
 class Request(NamedTuple):
@@ -66,48 +63,61 @@ class Request(NamedTuple):
     callback: Callback | None = None
     learners: int = 1
     pause_at: int | None = None  # Frames, after which the run is saved and ends as `stopped`.
+    trust: bool = False  # Whether any code that a stored run names may be called.
+
+
+class MonitoredFeed(Feed, Protocol):
+    """A feed that can also say how its actors are doing."""
+
+    def status(self) -> FleetStatus: ...
 
 
 class Session:
-    """Checks the request on creation. Whatever it opens is closed by `stack`."""
+    """Checks a request, and builds its learner. Whatever it opens is closed by `stack`."""
 
-    def __init__(self, request: Request, stack: contextlib.ExitStack, actors: int = 1) -> None:
+    def __init__(
+        self, request: Request, stack: contextlib.ExitStack, actors: int = 1, all_reduce: AllReduce | None = None
+    ) -> None:
         start_afresh()
+        self._request = request
         self._stack = stack
-        self._began, self._request = request.began, request
         self._folder = None if request.run is None else RunFolder(request.run)
         if self._folder:
             stack.callback(self._folder.release)
-        plan, checkpoint = plan_start(request.settings, self._folder, request.device, actors, request.resume_from)
-        self.config, self._spec, self._device = self.plan = plan
-        fleet, learners = self.config.fleet, request.learners
-        if fleet.batch % learners:
-            raise UsageError(f"{learners} learners cannot share a --fleet.batch of {fleet.batch}; make it a multiple")
-        if learners > 1 and self.config.optim.cuda_graph:
-            raise UsageError("--optim.cuda-graph is for one learner; set it to false, or leave out --learners")
-        self.own_config = for_one_rank(self.config, learners)
-        if fleet.target_lag and actors > (busy := max(1, int(fleet.target_lag * fleet.batch / fleet.envs))):
-            remedy = "for more, raise --fleet.target-lag or set it to none"
-            log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", busy, actors, remedy)
+        self._is_serial = False
+        self._has_trained = False
+
+        self.plan, checkpoint = plan_start(
+            request.settings, self._folder, request.device, actors, request.resume_from, request.trust
+        )
+        self.config = self.plan.config
+        _check_sizes(self.config, request.learners, actors)
+        self.rank_config = for_one_rank(self.config, request.learners)
+        self.progress = _starting_progress(checkpoint, request)
+        self._trained_with = checkpoint.config if checkpoint else self.config
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
-        with model_must_fit(self._device):
-            self.trainer = make_learner(self.own_config, *plan[1:], checkpoint.tensors if checkpoint else ())
-        torch.set_num_threads(max(1, plan.threads // learners))
-        self._progress = checkpoint.progress if checkpoint else Progress()
-        if request.resume_from:
-            self._progress.own_score = None  # So that a goal is checked afresh, and no stale copy of a label stays.
-        self._trained_with = checkpoint.config if checkpoint else self.config
+        self.timer = StageTimer()
+        with model_must_fit(self.plan.device):
+            self.learner = make_learner(
+                self.rank_config,
+                self.plan.spec,
+                self.plan.device,
+                roles=checkpoint.state.roles if checkpoint else None,
+                all_reduce=all_reduce,
+                timer=self.timer,
+            )
+        torch.set_num_threads(max(1, self.plan.threads // request.learners))
         stack.push(self._leave_nothing_if_refused)
         if checkpoint:
-            self.trainer.restore(checkpoint.tensors)
+            self.learner.restore(checkpoint.state)
         else:
-            initialize(self.trainer.agent, plan)
+            initialize(self.learner, self.plan)
 
     @property
     def folder(self) -> RunFolder:
-        """Made on first use, so that a refused command leaves nothing behind."""
+        """The run folder. It is made on first use, so that a refused command leaves nothing behind."""
         if self._folder is None:
             self._folder = RunFolder.fresh(self.config.env)
             self._stack.callback(self._folder.release)
@@ -115,122 +125,145 @@ class Session:
         return self._folder
 
     def earlier_result(self, server: Server | None = None) -> Summary | None:
-        """If the run is over already, say how to extend it, tell waiting actors, and return its summary."""
-        goal = reached_goal(self.config, self._progress)
-        if goal is None or self._request.resume_from:
+        """If the run is over already, say how to extend it, tell any waiting actors, and return its summary."""
+        ending = reached_goal(self.config, self.progress)
+        if ending is None or self._request.resume_from:
             return None
-        flag = "--stop-at-score (or set it to none)" if goal == "solved" else "--frames"
-        log.info("this run is %s at %s frames; to extend it, raise %s", goal, format_count(self._progress.frames), flag)
-        if changes := differences(self._trained_with, self.config):
+        flag = "--stop-at-score (or set it to none)" if ending.outcome == "solved" else "--frames"
+        frames = format_count(self.progress.frames)
+        log.info("this run is %s at %s frames; to extend it, raise %s", ending.outcome, frames, flag)
+        changes = differences(self._trained_with, self.config)
+        if changes:
             log.warning("nothing was trained, so these changes were not applied: %s", ", ".join(changes.values()))
         if server:
             turn_away(server)
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            summary: Summary = json.loads(self.folder.summary.read_bytes())
-            if summary["status"] == goal:
-                return summary | {"run": str(self.folder.path)}  # It may have moved.
-        return None  # It was killed before its summary, which the start that follows writes at once.
+        summary = read_summary(self.folder)
+        if summary is None or summary.get("status") != ending.outcome:
+            return None  # It was killed before its summary, which the start that follows writes at once.
+        return {"reason": ending.reason} | summary
 
     def listen(self, address: Address, token: str | None) -> Server:
-        max_payload = unroll_codec(self.config, self.trainer.agent).max_payload
-        return self._stack.enter_context(contextlib.closing(Server(address, token, max_payload)))
+        server = make_server(address, token, self.config, self.learner.agent)
+        self._stack.callback(server.close)
+        return server
 
     def fleet_feed(self, server: Server, balancer: Balancer | None = None) -> FleetFeed:
-        return make_feed(server, self.own_config, self.trainer, self._device, balancer=balancer)
+        agent = self.learner.agent
+        version = self.progress.updates
+        return make_fleet_feed(server, self.rank_config, agent, self.plan.device, self.timer, version, 0, balancer)
 
     def serial_feed(self) -> SerialFeed:
-        torch.set_num_threads(1)  # Sums round differently with another number.
-        seed = self.config.seed + self._progress.frames
+        self._is_serial = True
+        torch.set_num_threads(1)  # Sums round differently with another number of threads.
+        seed = self.config.seed + self.progress.frames
         self._stack.enter_context(seeded(seed))
-        parts = make_actor(self.config, self._spec, seed)
-        self._stack.callback(envs.close, parts.envs)
-        loader = make_loader(self.config, self.trainer, self._device)
-        return SerialFeed(parts, loader, weights_snapshot(self.config, self.trainer.agent), self.config.fleet.batch)
+        version = self.progress.updates
+        feed = make_serial_feed(self.config, self.learner.agent, self.plan.device, self.timer, version, seed)
+        self._stack.callback(feed.close)
+        return feed
 
-    def train(self, feed: Feed, signals: StopSignals) -> Summary:
+    def train(self, learner: Learner, feed: MonitoredFeed, signals: StopSignals) -> Summary:
+        """Run the learner loop to its end. However that comes, the run is saved and its summary is written."""
         self._announce()
-        self._take_up_changes()
-        evaluator, hook = (
-            Evaluator(self.folder, self.config.eval),
-            Hook(self.config, self.folder, self._request.callback),
-        )
-        with hook, Display(self.config, self._began) as display, contextlib.closing(evaluator):
-            sources = Sources(self._checkpoint, self._metrics, feed.status, display.show, hook)
-            run = Recorder(self.folder, sources, evaluator, self._began)
-            pause = self._request.pause_at or math.inf
-            is_stopped = lambda: hook.asks_to_stop() or self._progress.frames >= pause  # noqa: E731
-            stopping = Stopping(self.config, self._began, signals.received, is_stopped)
+        start = self._starting_point(learner)
+        callback = UserCallback(self._request.callback)
+        row_readers = [callback.send]
+        ending = Ending("failed", "it could not start")
+
+        with contextlib.ExitStack() as stack:
+            if self.config.track != "none":
+                tracker = Tracker(self.config, self.folder)
+                stack.callback(lambda: tracker.close(ending.outcome))
+                row_readers.insert(0, tracker.send)
+            display = stack.enter_context(Display(self.config, self._request.began))
+            request = self._request
+            run = Run(
+                self.folder,
+                start,
+                Limits(request.began, self.config.max_time, request.pause_at, signals.received, callback.asks_to_stop),
+                Sources(learner.state, feed.status, self.timer.drain),
+                Outputs(display.show, row_readers),
+                self._evaluator(),
+            )
+            setup = describe_setup(self.folder, self.plan.device)
             try:
-                hook.status = outcome = learn(self.trainer, feed, run, stopping)
+                learn_with_rollback(learner, CheckedFeed(feed, self.learner.agent, self.config), run)
+                ending = run.conclude()
             except BaseException as error:
                 signals.be_patient()
-                hook.status = outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                ending = _ending_by(error)
                 with contextlib.suppress(RunError):  # The first error is the one to report.
-                    run.finish(outcome, self._about())
+                    run.close(ending, setup)
                 raise
+            finally:
+                self._has_trained = run.progress.frames > 0
             signals.be_patient()
-            return run.finish(outcome, self._about())
+            return run.close(ending, setup)
 
     def describe_agent(self) -> str:
-        config, agent = self.config, self.trainer.agent
-        parts = [config.algo, f"{config.model.torso} torso", config.model.core, config.curiosity]
-        parts.append(f"{format_count(sum(parameter.numel() for parameter in agent.parameters()))} parameters")
-        parts.append(f"{str(agent.dtype).removeprefix('torch.')} on {self._device}")
-        parts += [f"{self._request.learners} learners"] * (self._request.learners > 1)
-        return ", ".join(part for part in parts if part != "none")
+        config = self.config
+        agent = self.learner.agent
+        parts = [config.algo, f"{config.model.torso} torso"]
+        parts += [part for part in (config.model.core, config.curiosity) if part != "none"]
+        parameters = sum(parameter.numel() for parameter in agent.parameters())
+        parts.append(f"{format_count(parameters)} parameters")
+        parts.append(f"{str(agent.dtype).removeprefix('torch.')} on {self.plan.device}")
+        if self._request.learners > 1:
+            parts.append(f"{self._request.learners} learners")
+        return ", ".join(parts)
 
-    def _checkpoint(self) -> Checkpoint:
-        self._progress.lr = self.trainer.lr
-        return Checkpoint(self.config, self._spec, self._progress, self.trainer.state())
+    def _starting_point(self, learner: Learner) -> Checkpoint:
+        with self.folder.writing():
+            migrate_folder(self.folder)
+        changes = differences(self._trained_with, self.config)
+        progress = adapted(self.progress, self._trained_with, self.config, changes, self.folder)
+        return Checkpoint(self.config, self.plan.spec, progress, learner.state())
 
-    def _metrics(self) -> dict[str, float]:
-        return self.trainer.metrics() | self.trainer.timer.drain()
+    def _evaluator(self) -> Evaluator:
+        return SerialEvaluator() if self._is_serial else BackgroundEvaluator(self.folder)
 
-    def _leave_nothing_if_refused(self, kind: type[BaseException] | None, *_: object) -> None:
+    def _leave_nothing_if_refused(self, error_type: type[BaseException] | None, *_: object) -> None:
         """Some mistakes show only once the actors start, such as a Ray cluster that is not there."""
-        if kind is UsageError and self._folder and self._folder.is_new and not self._progress.frames:
+        is_empty = not self.progress.frames and not self._has_trained
+        if error_type is UsageError and self._folder and self._folder.is_new and is_empty:
             self._folder.discard()
-
-    def _take_up_changes(self) -> None:
-        """Say how this start differs from the checkpoint's, and ease the run into that."""
-        before, config, progress = self._trained_with, self.config, self._progress
-        if changes := differences(before, config):
-            log.warning("going on with other settings than before: %s", ", ".join(changes.values()))
-        if any(key.startswith(("env_args.", "env_wrapper", "atari.")) for key in changes):
-            log.warning(
-                "the env is another, so the score and the best checkpoint start anew; the old best is set aside"
-            )
-            progress.scores, progress.own_score, progress.eval_score, progress.opening = [], None, None, None
-            progress.had_head_start, progress.task_scores = True, {}
-            with self.folder.writing():
-                set_best_aside(self.folder, progress)
-        last = scheduled_rate(before.optim, progress.frames, before.frames) if progress.lr is None else progress.lr
-        self.trainer.lr, rate = last, scheduled_rate(config.optim, progress.frames, config.frames)
-        # A rate that the user has raised is theirs. One that the schedule raises is a surprise.
-        if progress.frames and rate * before.optim.lr > 1.2 * last * config.optim.lr:
-            frames = format_count(self.trainer.warm_up(progress.frames, last))
-            log.warning("the learning rate rises from %.2g to %.2g; it is warmed up over %s frames", last, rate, frames)
 
     def _announce(self) -> None:
         config = self.config
-        log.info("env    %s (%s)", config.env, self._spec)
+        log.info("env    %s (%s)", config.env, self.plan.spec)
         if parse_atari_id(task_names(config.env)[0]):
-            life = "ends the return" if config.atari.life_loss_terminal else "is ignored"
-            skip, sticky = config.atari.frame_skip, config.atari.sticky
-            log.info("atari  frame skip %d, sticky actions %g, a lost life %s", skip, sticky, life)
+            atari = config.atari
+            life = "ends the return" if atari.life_loss_terminal else "is ignored"
+            log.info("atari  frame skip %d, sticky actions %g, a lost life %s", atari.frame_skip, atari.sticky, life)
         log.info("agent  %s", self.describe_agent())
-        resumed = f", resuming at {format_count(self._progress.frames)} frames" if self._progress.frames else ""
-        log.info("run    %s%s", self.folder.path, resumed)
+        resuming = f", resuming at {format_count(self.progress.frames)} frames" if self.progress.frames else ""
+        log.info("run    %s%s", self.folder.path, resuming)
 
-    def _about(self) -> Summary:
-        versions = {"python": platform.python_version()}
-        for name in ("impala-rl", "torch", "gymnasium", "ale-py", "numpy"):
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                versions[name] = metadata.version(name)
-        hardware = {
-            "cpu": machine.cpu_name(),
-            "cores": machine.cores(),
-            "memory": psutil.virtual_memory().total,
-            "device": torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu",
-        }
-        return {"run": str(self.folder.path), "versions": versions, "hardware": hardware}
+
+def _check_sizes(config: Config, learners: int, actors: int) -> None:
+    fleet = config.fleet
+    if fleet.batch % learners:
+        raise UsageError(f"{learners} learners cannot share a --fleet.batch of {fleet.batch}; make it a multiple")
+    if learners > 1 and config.optim.cuda_graph:
+        raise UsageError("--optim.cuda-graph is for one learner; set it to false, or leave out --learners")
+    if fleet.target_lag:
+        at_play = max(1, int(fleet.target_lag * fleet.batch / fleet.envs))
+        if actors > at_play:
+            remedy = "for more, raise --fleet.target-lag or set it to none"
+            log.warning("the lag window lets %d of the %d actors play at once, in turns; %s", at_play, actors, remedy)
+
+
+def _starting_progress(checkpoint: Checkpoint | None, request: Request) -> Progress:
+    if checkpoint is None:
+        return Progress()
+    # These describe the stored weights, which the first update will change.
+    progress = replace(checkpoint.progress, own_score=None, estimated_score=None)
+    if request.resume_from:
+        return replace(progress, solved_score=None)  # So that the goal is checked afresh.
+    return progress
+
+
+def _ending_by(error: BaseException) -> Ending:
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    return Ending("failed", one_line(str(error) or type(error).__name__)[:_LONGEST_REASON])

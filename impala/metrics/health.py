@@ -1,98 +1,169 @@
-"""Names what ails a run's learning, in a sentence with a remedy."""
+"""Says what is wrong with a run's learning, in a sentence with a remedy."""
 
 import logging
 import math
-from collections import defaultdict
-from statistics import fmean
 
 from impala.config.schema import Config
 from impala.config.units import format_count
+from impala.envs.multitask import task_names
+from impala.metrics.scores import task_sums
 from impala.spec import EnvSpec
-from impala.stats import ActorBatchStats, Progress, Row
+from impala.stats import ActorBatchStats, Progress
 from impala.system.text import printable
 from impala.system.throttle import ThrottledLog
 
-_STEPS, _FEWEST_UPDATES = 10_000, 5  # What a figure is averaged over, and what must have passed before it counts.
-_VALUE_GRACE = 3  # For so many times that, the value may still be finding its feet.
-_FIGURES = "entropy", "action_std", "kl", "lag", "explained_variance", "value_error", "value_target"
-_LEAST_ENTROPY = 0.03  # Of the most that there can be.
-_LEAST_STD = 0.02  # Where an action's bounds are ±1.
-_LEAST_EXPLAINED = 0.05
-_MOST_KL = 0.3
-_BOUNDS = {"kl": (0, 10 * _MOST_KL), "explained_variance": (-1, 1)}  # Or one leap would linger.
+# A metric is averaged over this many steps, and at least this many updates. No verdict is given any sooner.
+_AVERAGED_STEPS = 10_000
+_AVERAGED_UPDATES = 5
+_VALUE_GRACE = 3  # The value is given this many times as long, because it starts out knowing nothing.
+
+_WATCHED = ("entropy", "action_std", "kl", "lag", "explained_variance", "value_error", "value_target")
+_LOWEST_ENTROPY = 0.03  # As a share of the most that there can be.
+_LOWEST_ACTION_STD = 0.02  # Where an action's bounds are ±1.
+_LOWEST_EXPLAINED_VARIANCE = 0.05
+_HIGHEST_KL = 0.3
+_HIGH_LAG = 3
+# These are clamped before they are averaged, because one extreme update would otherwise linger in the mean.
+_BOUNDS = {"kl": (0, 10 * _HIGHEST_KL), "explained_variance": (-1, 1)}
+
+_REWARD_OUTLIER = 1000  # Times the next largest reward.
+_REWARDS_COMPARED = 4  # Parts of batches that must have had a reward before one can count as an outlier.
+_TASKS_NAMED = 5
 
 
 class Health:
-    def __init__(self, config: Config, spec: EnvSpec, progress: Progress) -> None:
-        self._config, self._actions, self._progress = config, spec.actions, progress
-        self._is_masked = spec.masked
+    def __init__(self, config: Config, spec: EnvSpec, start: Progress) -> None:
+        self._config = config
+        self._spec = spec
+        self._first_update = start.updates
+        self._last_update = start.updates
+        steps_in_a_batch = config.fleet.batch * config.fleet.unroll
+        self._averaged_updates = max(_AVERAGED_UPDATES, round(_AVERAGED_STEPS / steps_in_a_batch))
         self._means: dict[str, float] = {}
-        self._waiting: defaultdict[str, list[float]] = defaultdict(list)
-        self._first = self._last = progress.updates
-        self._memory = max(_FEWEST_UPDATES, round(_STEPS / (config.fleet.batch * config.fleet.unroll)))
-        self._peak = -math.inf
+        self._highest_score = -math.inf
+        self._rewards = _RewardWatch()
         self._log = ThrottledLog()
 
     def note(self, part: ActorBatchStats) -> None:
+        """Name an actor that has sent a value far beyond the usual ones."""
         if part.outlier:
-            text = f"{printable(part.actor)} sent an observation of {part.outlier:.3g}, far beyond its usual ones"
-            self._log.write(logging.WARNING, "outlier", f"{text}; check its env")
+            self._warn_of_outlier(part.actor, f"an observation of {part.outlier:.3g}")
+        outlier = self._rewards.add(part)
+        if outlier is not None:
+            self._warn_of_outlier(outlier.actor, f"a reward of size {outlier.largest_reward:.3g}")
 
-    def diagnose(self, row: Row) -> str:
-        """Take the next row of metrics. Return nothing for a healthy run."""
-        self._average(row)
-        if self._last - self._first < self._memory:
+    def diagnose(self, progress: Progress, metrics: dict[str, float]) -> str:
+        """Take the metrics since the last call. Return an empty string for a healthy run."""
+        self._average(progress.updates, metrics)
+        unscored = self._unscored_tasks(progress)
+        if progress.updates - self._first_update < self._averaged_updates:
+            return unscored
+        return self._learning_fault(progress) or unscored
+
+    def _warn_of_outlier(self, actor: str, what: str) -> None:
+        text = f"{printable(actor)} sent {what}, far beyond the usual ones; check its env"
+        self._log.write(logging.WARNING, "outlier", text)
+
+    def _average(self, updates: int, metrics: dict[str, float]) -> None:
+        """Move the running means toward these metrics, by as much as the updates behind them weigh."""
+        new_updates = updates - self._last_update
+        self._last_update = updates
+        if not new_updates:
+            return
+        remembered = min(self._averaged_updates, updates - self._first_update)
+        weight = min(1.0, new_updates / remembered)
+        for name in metrics.keys() & _WATCHED:
+            low, high = _BOUNDS.get(name, (-math.inf, math.inf))
+            value = min(high, max(low, metrics[name]))
+            self._means[name] = (1 - weight) * self._means.get(name, value) + weight * value
+
+    def _unscored_tasks(self, progress: Progress) -> str:
+        """Name the tasks that have finished no episode while each of the others has finished many."""
+        sums = task_sums(progress.recent_scores)
+        if not sums or any(total.episodes < progress.window for total in sums.values()):
             return ""
-        means, is_learning = self._means, self._is_learning()
+        unscored = [name for name in task_names(self._config.env) if name not in sums]
+        if not unscored:
+            return ""
+        names = ", ".join(unscored[:_TASKS_NAMED])
+        if len(unscored) > _TASKS_NAMED:
+            names += f" and {len(unscored) - _TASKS_NAMED} more"
+        return f"no episode of {names} has ended, so the score is that of the other tasks; give it a time limit"
 
-        if not self._progress.rewarded:
-            remedy = "check the env's rewards" + ", or add --curiosity icm" * (self._config.curiosity == "none")
-            return f"no reward has been seen in {format_count(row['frames'])} frames; {remedy}"
-        is_stuck = self._is_certain() and not is_learning
-        if means.get("kl", 0) > _MOST_KL and not self._config.replay.ratio:  # Replayed unrolls are far off anyway.
-            why = (
-                f"the policy is a KL of {means['kl']:.2g} from the actors'"
-                + ", and its entropy has collapsed" * is_stuck
-            )
-            remedy = "lower --optim.lr" + ", or --fleet.target-lag" * (means.get("lag", 0) > 3)
-            return f"the steps are too large: {why}; {remedy}"
-        if is_stuck:
+    def _learning_fault(self, progress: Progress) -> str:
+        if not progress.rewarded:
+            remedy = "check the env's rewards"
+            if self._config.curiosity == "none":
+                remedy += ", or add --curiosity icm"
+            return f"no reward has been seen in {format_count(progress.frames)} frames; {remedy}"
+
+        is_learning = self._is_learning(progress)
+        has_collapsed = self._is_deterministic() and not is_learning
+        kl = self._means.get("kl", 0)
+        # Replayed unrolls are far from the policy whatever the size of its steps.
+        if kl > _HIGHEST_KL and not self._config.replay.ratio:
+            evidence = f"the policy is a KL of {kl:.2g} from the actors'"
+            if has_collapsed:
+                evidence += ", and its entropy has collapsed"
+            remedy = "lower --optim.lr"
+            if self._means.get("lag", 0) > _HIGH_LAG:
+                remedy += ", or --fleet.target-lag"
+            return f"the steps are too large: {evidence}; {remedy}"
+
+        if has_collapsed:
             remedy = "raise --loss.entropy-weight or lower --optim.lr, and go back with --resume-from best"
             return f"the entropy has collapsed, so the policy has stopped exploring without a good score; {remedy}"
-        if means.get("explained_variance", 1) < _LEAST_EXPLAINED and self._last >= _VALUE_GRACE * self._memory:
-            # Where luck decides the returns, the best that a value can do is to have their mean right.
-            is_biased = abs(means["value_error"]) > 0.5 * abs(means["value_target"])
-            if is_biased or not is_learning:
-                remedy = "raise --loss.value-weight, or add --model.core lstm if the env hides what matters"
-                return f"the value explains nothing of the returns' variance; {remedy}"
+
+        if self._value_is_useless(progress, is_learning):
+            remedy = "raise --loss.value-weight, or add --model.core lstm if the env hides what matters"
+            return f"the value explains nothing of the returns' variance; {remedy}"
         return ""
 
-    def _average(self, row: Row) -> None:
-        """Weigh figures by updates. Those of a row that falls in the middle of one wait for its end."""
-        for name in row.keys() & _FIGURES:
-            low, high = _BOUNDS.get(name, (-math.inf, math.inf))
-            self._waiting[name].append(min(high, max(low, row[name])))
-        passed, self._last = row["updates"] - self._last, row["updates"]
-        if passed:
-            share = passed / max(passed, min(self._memory, self._last - self._first))
-            for name, values in self._waiting.items():
-                mean = fmean(values)
-                self._means[name] = (1 - share) * self._means.get(name, mean) + share * mean
-            self._waiting.clear()
-
-    def _is_certain(self) -> bool:
-        if self._actions.continuous:
-            return self._means.get("action_std", 1) < _LEAST_STD
-        if self._is_masked:  # There may be little to choose from.
+    def _is_deterministic(self) -> bool:
+        actions = self._spec.actions
+        if actions.continuous:
+            return self._means.get("action_std", 1) < _LOWEST_ACTION_STD
+        if self._spec.masked:  # The mask may leave little to choose from.
             return False
-        return self._means.get("entropy", math.inf) < _LEAST_ENTROPY * sum(map(math.log, self._actions.sizes))
+        most_entropy = sum(math.log(options) for options in actions.discrete)
+        return self._means.get("entropy", math.inf) < _LOWEST_ENTROPY * most_entropy
 
-    def _is_learning(self) -> bool:
+    def _is_learning(self, progress: Progress) -> bool:
         """Say whether the score is clearly above where it began, and has kept most of its gain."""
-        score, opening = self._progress.score, self._progress.opening
-        if score is None or opening is None:
-            return True  # There is no telling.
-        self._peak, (began, spread) = max(self._peak, score), opening
-        if self._config.init_from or self._progress.had_head_start:  # It may have begun as well as it can play.
-            return score >= began - spread
-        return score - began > max(spread, (self._peak - began) / 3)
+        if progress.score is None or progress.opening is None:
+            return True  # It is too early to tell.
+        self._highest_score = max(self._highest_score, progress.score)
+        first_score, deviation = progress.opening
+        if self._config.init_from or progress.had_head_start:  # It may have begun as well as it can play.
+            return progress.score >= first_score - deviation
+        return progress.score - first_score > max(deviation, (self._highest_score - first_score) / 3)
+
+    def _value_is_useless(self, progress: Progress, is_learning: bool) -> bool:
+        if progress.updates < _VALUE_GRACE * self._averaged_updates:
+            return False
+        if self._means.get("explained_variance", 1) >= _LOWEST_EXPLAINED_VARIANCE:
+            return False
+        # Where luck decides the returns, the best that a value can do is to have their mean right.
+        is_biased = abs(self._means["value_error"]) > 0.5 * abs(self._means["value_target"])
+        return is_biased or not is_learning
+
+
+class _RewardWatch:
+    """Finds a reward that dwarfs all the others, even if it came before them."""
+
+    def __init__(self) -> None:
+        self._largest: list[ActorBatchStats] = []  # The two parts with the largest rewards, in falling order.
+        self._count = 0
+
+    def add(self, part: ActorBatchStats) -> ActorBatchStats | None:
+        """Return the part that holds an outlier, once for each."""
+        if not part.largest_reward:
+            return None
+        self._count += 1
+        self._largest = sorted([*self._largest, part], key=lambda kept: -kept.largest_reward)[:2]
+        if self._count < _REWARDS_COMPARED:
+            return None
+        largest, runner_up = self._largest
+        if largest.largest_reward <= _REWARD_OUTLIER * runner_up.largest_reward:
+            return None
+        return self._largest.pop(0)

@@ -1,50 +1,138 @@
-"""The scores of a run with several tasks.
+"""The training score: the mean return of the latest episodes that the actors have played.
 
-A mean over episodes would be that of the task whose episodes are shortest. So the run's score is taken over rounds: one
-ends whenever every task has finished an episode since the last.
+A score covers whole deliveries. An actor lists its episodes env by env, so the last few alone would all come from its
+last envs, which in a game are always the same players. With several tasks, each has a mean of its own, because a mean
+over all episodes would be that of the task whose episodes are shortest.
 """
 
 from collections import Counter, defaultdict
-from statistics import fmean
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from impala.envs.multitask import Tasks
-from impala.stats import MIN_WINDOW, ActorBatchStats, Progress, TaskStatus
+from impala.stats import MIN_WINDOW, ActorBatchStats, EnvStats, Progress, ScoreSum, TaskStatus
+
+RecentScores = Mapping[str, tuple[ScoreSum, ...]]
+"""By task name, a sum for each of the latest batches in which one of its episodes ended."""
 
 
-class Rounds:
-    def __init__(self, tasks: Tasks, progress: Progress) -> None:
-        self._tasks, self._progress = tasks, progress
-        self._open: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
+class WholeDeliveries:
+    """Holds back the first part of a delivery that is split over batches, until its last part has come."""
 
-    def add(self, parts: list[ActorBatchStats]) -> list[ActorBatchStats]:
-        """Note each task's share. Return the parts with rounds in the place of their episodes."""
-        return [part._replace(episodes=self._add(part)) for part in parts]
+    def __init__(self, envs: int) -> None:
+        self._last_env = envs - 1
+        self._held: dict[str, list[EnvStats]] = {}
 
-    def _add(self, part: ActorBatchStats) -> list[tuple[float, int]]:
-        names, progress, ended = self._tasks.names, self._progress, []
-        frames, scores = Counter(progress.task_frames), dict(progress.task_scores)  # Checkpoints share the old ones.
-        for share in part.by_env:
-            frames[names[share.task]] += share.frames
-        for task, episode in zip(part.tasks, part.episodes, strict=True):
-            scores[names[task]] = [*scores.get(names[task], ()), episode[0]][-MIN_WINDOW:]
-            self._open[names[task]].append(episode)
-        progress.task_frames, progress.task_scores = dict(frames), scores
-        if len(self._open) == len(names):
-            count = min(map(len, self._open.values()))  # As many rounds as the slowest task has episodes.
-            for turn in range(count):
-                each = {name: fmean(score for score, _ in own[turn::count]) for name, own in self._open.items()}
-                ended.append((self._tasks.score(each), max(own[turn][1] for own in self._open.values())))
-            self._open.clear()
-        return ended
+    def add(self, parts: Iterable[ActorBatchStats]) -> list[EnvStats]:
+        """Return the envs of every delivery that this batch completes."""
+        complete = []
+        for part in parts:
+            envs = [*self._held.pop(part.actor, ()), *part.envs]
+            if envs[-1].env == self._last_env:
+                complete += envs
+            else:
+                self._held[part.actor] = envs
+        return complete
 
 
-def task_report(tasks: Tasks, progress: Progress) -> tuple[dict[str, TaskStatus], dict[str, float]]:
-    """Return each task's status, and the same as figures for the metrics, with the summary of any Atari games."""
-    scores = {name: fmean(progress.task_scores[name]) for name in tasks.names if name in progress.task_scores}
-    human, frames = tasks.human(scores), progress.task_frames
-    statuses = {
-        name: TaskStatus(frames=frames.get(name, 0), score=scores.get(name), human=human.get(name))
+def with_batch(
+    recent: RecentScores, envs: Sequence[EnvStats], tasks: Tasks, window: int, fewest_batches: int = 1
+) -> RecentScores:
+    """Add a batch's episodes, and drop the oldest batches for as long as `window` episodes of the task remain."""
+    new_scores = defaultdict(list)
+    for env in envs:
+        for episode in env.episodes:
+            new_scores[tasks.names[env.task]].append(episode.score)
+
+    updated = dict(recent)
+    for name, scores in new_scores.items():
+        sums = [*recent.get(name, ()), ScoreSum.of(scores)]
+        episodes = sum(batch.episodes for batch in sums)
+        while len(sums) > fewest_batches and episodes - sums[0].episodes >= window:
+            episodes -= sums.pop(0).episodes
+        updated[name] = tuple(sums)
+    return updated
+
+
+def task_sums(recent: RecentScores) -> dict[str, ScoreSum]:
+    """Return one sum for each task that has finished an episode."""
+    return {name: ScoreSum.joined(sums) for name, sums in recent.items() if sums}
+
+
+def is_full(recent: RecentScores, window: int) -> bool:
+    """Say whether enough episodes have ended for the score to be acted on."""
+    return any(total.episodes >= window for total in task_sums(recent).values())
+
+
+def overall_score(recent: RecentScores, tasks: Tasks, window: int) -> float | None:
+    """Return the one score for all tasks, or None if it is too early for one.
+
+    Once some task has a full window, any task that has yet to finish an episode is left out. It may never finish one.
+    """
+    means = {name: total.mean for name, total in task_sums(recent).items()}
+    if len(means) < len(tasks.names) and not is_full(recent, window):
+        return None
+    if len(tasks.names) == 1:
+        return means[tasks.names[0]]
+    return tasks.score(means)
+
+
+def score_deviation(recent: RecentScores, tasks: Tasks) -> float:
+    """Return how far the score would move if every task's mean were off by the deviation of its episodes."""
+    sums = task_sums(recent)
+    if len(tasks.names) == 1:
+        return sums[tasks.names[0]].deviation
+    means = {name: total.mean for name, total in sums.items()}
+    lowered = {name: total.mean - total.deviation for name, total in sums.items()}
+    return tasks.score(means) - tasks.score(lowered)
+
+
+def with_scores(progress: Progress, envs: Sequence[EnvStats], tasks: Tasks, envs_at_play: int) -> Progress:
+    """Return the progress with these envs' episodes in its score."""
+    window = max(MIN_WINDOW, envs_at_play // len(tasks.names))
+    recent = with_batch(progress.recent_scores, envs, tasks, window)
+    score = overall_score(recent, tasks, window)
+    opening = progress.opening
+    if opening is None and score is not None and is_full(recent, window):
+        opening = (score, score_deviation(recent, tasks))
+    return replace(progress, score=score, window=window, recent_scores=recent, opening=opening)
+
+
+def with_counts(progress: Progress, parts: Sequence[ActorBatchStats], tasks: Tasks) -> Progress:
+    """Return the progress after one more update, on a batch that is made of these parts."""
+    task_frames = Counter(progress.task_frames)
+    frames = 0
+    episodes = 0
+    for part in parts:
+        for env in part.envs:
+            task_frames[tasks.names[env.task]] += env.frames
+            frames += env.frames
+            episodes += len(env.episodes)
+    return replace(
+        progress,
+        updates=progress.updates + 1,
+        frames=progress.frames + frames,
+        episodes=progress.episodes + episodes,
+        task_frames=dict(task_frames),
+        rewarded=progress.rewarded or any(part.rewarded for part in parts),
+        own_score=None,  # The weights have changed.
+    )
+
+
+def task_statuses(progress: Progress, tasks: Tasks) -> dict[str, TaskStatus]:
+    """Describe each task of a run that has several."""
+    if len(tasks.names) == 1:
+        return {}
+    means = {name: total.mean for name, total in task_sums(progress.recent_scores).items()}
+    human = tasks.human(means)
+    return {
+        name: TaskStatus(frames=progress.task_frames.get(name, 0), score=means.get(name), human=human.get(name))
         for name in tasks.names
     }
-    metrics = {f"task/{key}/{name}": v for name, status in statuses.items() for key, v in status if v is not None}
-    return statuses, metrics | tasks.summary(scores)
+
+
+def human_summary(progress: Progress, tasks: Tasks) -> dict[str, float]:
+    """Return the human-normalised median and capped mean of a run that has several Atari games."""
+    if len(tasks.names) == 1:
+        return {}
+    return tasks.summary({name: total.mean for name, total in task_sums(progress.recent_scores).items()})

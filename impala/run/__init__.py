@@ -1,1 +1,1 @@
-"""What a run folder holds."""
+"""A run in progress: its state, when it ends, and its summary."""

@@ -1,171 +1,234 @@
-"""Counts a run's progress, and calls on the journal, the checkpoints and the evaluator when each is due."""
+"""The one owner of a run's progress. It hands that to the logger, the checkpoints and the evaluations in turn."""
 
-import contextlib
-import json
-import logging
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from torch import Tensor
-
-from impala.checkpoints.best import Best
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import Checkpoint, Damaged, read_checkpoint, save_checkpoint
+from impala.checkpoints.format import Checkpoint
 from impala.checkpoints.rewind import rewind
+from impala.checkpoints.rollback import Rollback
 from impala.checkpoints.save_timer import SaveTimer
-from impala.config.units import format_count
 from impala.envs.multitask import Tasks
 from impala.errors import Diverged, RunError
 from impala.evaluation.evaluator import Evaluator
-from impala.metrics.logger import Journal
-from impala.metrics.task_scores import Rounds, task_report
-from impala.run.stopping import reached_goal
-from impala.stats import COUNTERS, MIN_WINDOW, ActorBatchStats, FleetStatus, Outcome, Progress, Row, Status
+from impala.evaluation.schedule import EvaluationSchedule, Verdict
+from impala.learner.data.buffer import Batch
+from impala.learner.divergence import check_sound
+from impala.learner.interface import LearnerState
+from impala.learner.metric_sums import MetricSums
+from impala.metrics.logger import Logger
+from impala.metrics.scores import WholeDeliveries, with_counts, with_scores
+from impala.run.stopping import INTERRUPTED, PAUSED, Limits, reached_goal
+from impala.run.summary import Summary, write_summary
+from impala.stats import Ending, FleetStatus, Progress, Row, Status
 from impala.system import timeouts
-
-log = logging.getLogger(__name__)
-
-_MAX_DIVERGENCES = 3  # From one checkpoint, or within this many seconds:
-_RECENT = 600.0
 
 
 class Sources(NamedTuple):
-    """What a recorder asks of the rest of the learner."""
+    """What a run reads from the rest of the learner."""
 
-    checkpoint: Callable[[], Checkpoint]  # Of the run as it is now, with the live progress.
-    metrics: Callable[[], dict[str, float]]  # Since the last call. It raises `Diverged`.
+    state: Callable[[], LearnerState]
     fleet: Callable[[], FleetStatus]
+    time_shares: Callable[[], dict[str, float]]
+
+
+class Outputs(NamedTuple):
+    """Where reports go, besides the run folder."""
+
     show: Callable[[Status, Progress], None]
-    hook: Callable[[Row], None]
+    row_readers: Sequence[Callable[[Row], None]]
 
 
-class Recorder:
-    def __init__(self, folder: RunFolder, sources: Sources, evaluator: Evaluator, began: float) -> None:
-        """Take over the folder where the run now stands. `began` is the command's start, by `time.monotonic`."""
-        self._config, _, self.progress, _ = start = sources.checkpoint()
-        self._folder, self._sources, self._evaluator, self._began = folder, sources, evaluator, began
-        self._saved = start.copy("cpu")  # The last checkpoint, to go back to.
-        self._before = self._saved.progress  # The counters of earlier starts.
-        self._save_timer = SaveTimer(self._config.checkpoint_every, time.monotonic())
-        self._divergences: list[tuple[float, int]] = []  # When, and back to how many frames.
-        self._is_ruined, self._report_at = False, time.monotonic() + timeouts.REPORT_EVERY
-        self._tasks = Tasks(self._config.env)
-        self._journal = self._rewound()
-        self._best = Best(folder, sources.checkpoint)
+class Run:
+    def __init__(
+        self,
+        folder: RunFolder,
+        start: Checkpoint,
+        limits: Limits,
+        sources: Sources,
+        outputs: Outputs,
+        evaluator: Evaluator,
+    ) -> None:
+        """Take over the folder, and set aside whatever it holds that is later than `start`."""
+        self._folder = folder
+        self._config = start.config
+        self._spec = start.spec
+        self._tasks = Tasks(start.config.env)
+        self._limits = limits
+        self._sources = sources
+        self._outputs = outputs
 
-    def record_batch(self, parts: list[ActorBatchStats], actors: int) -> None:
-        envs = actors * self._config.fleet.envs
-        rated = self._rounds.add(parts) if self._rounds else parts
-        scores = [score for part in rated for score, _ in part.episodes]
-        self._clocked().add_batch(parts, scores, window=max(MIN_WINDOW, envs // len(self._tasks.names)))
-        self._best.note(rated, envs)
-        for part in parts:
-            self._journal.add(part)
+        self._progress = start.progress
+        self._earlier = start.progress  # Its seconds and bytes are those of the earlier starts.
+        self._ending: Ending | None = None
+        self._metrics = MetricSums()  # Since the last report.
+        self._deliveries = WholeDeliveries(start.config.fleet.envs)
+        self._is_training = True  # The clock stops for the last evaluations.
+        self._has_diverged = False  # Whether the live weights must not be saved.
 
-    def keep_up(self) -> None:
-        """Write whatever is due. Call it between updates."""
+        self._rollback = Rollback(folder, start)
+        self._logger = self._rewind()
+        self._evaluations = EvaluationSchedule(start.config, start.spec, folder, evaluator, self._live)
+        self._save_timer = SaveTimer(start.config.checkpoint_every, time.monotonic())
+        self._report_at = time.monotonic() + timeouts.REPORT_EVERY
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    def is_over(self) -> bool:
+        self._ending = reached_goal(self._config, self._progress) or self._limits.reached(self._progress)
+        return self._ending is not None
+
+    def record(self, batch: Batch, metrics: MetricSums) -> None:
+        """Count a batch that has been trained on."""
+        self._metrics += metrics
+        self._update_clock()
+        envs = self._deliveries.add(batch.stats)
+        envs_at_play = batch.actors * self._config.fleet.envs
+        self._progress = with_counts(self._progress, batch.stats, self._tasks)
+        self._progress = with_scores(self._progress, envs, self._tasks, envs_at_play)
+        self._evaluations.note_batch(envs, batch.lag, envs_at_play, self._progress)
+        for part in batch.stats:
+            self._logger.add(part, self._progress)
+
+    def heartbeat(self) -> bool:
+        """Report if that is due, and say whether a signal has come. Long work calls this as it goes."""
+        if time.monotonic() >= self._report_at:
+            self._report()
+        return self._limits.is_interrupted()
+
+    def do_what_is_due(self) -> None:
+        """Evaluate, save and report, if it is time to. Call this between updates."""
         with self._folder.writing():
-            if evaluated := self._evaluator.tend(self.progress.frames, self._sources.checkpoint):
-                self._clocked().eval_score = evaluated.result.mean
-                self._journal.add_evaluation(evaluated.frames, evaluated.result)
-                if self._config.eval.decides and reached_goal(self._config, self.progress) == "solved":
-                    self._folder.replace(self._folder.passed, evaluated.checkpoint)  # Training has moved on from it.
-        if self._save_timer.is_due(now := time.monotonic()):
-            self._report(None)  # First, so that the logs reach as far as the checkpoint.
+            verdict = self._evaluations.advance(self._progress, self.heartbeat)
+            self._take(verdict)
+        now = time.monotonic()
+        if self._save_timer.is_due(now):
+            self._report()  # This comes first, so that the logs reach as far as the checkpoint.
             self._save()
             self._save_timer.saved(now, time.monotonic())
-        self.report_if_due()
+        self.heartbeat()
 
-    def report_if_due(self) -> None:
-        if time.monotonic() >= self._report_at:
-            self._report(None)
+    def check_for_divergence(self) -> None:
+        """Wait for the device, and raise Diverged if the updates since the last report have gone wrong."""
+        self._checked_means()
 
-    def roll_back(self, error: Diverged) -> dict[str, Tensor]:
-        """Go back to the last checkpoint, and return its tensors. Raises RunError if that keeps happening."""
-        now, frames = time.monotonic(), self._saved.progress.frames
-        self._divergences = [(at, to) for at, to in self._divergences if to == frames or now - at < _RECENT]
-        self._divergences.append((now, frames))
-        if len(self._divergences) >= _MAX_DIVERGENCES:
-            self._is_ruined = True
-            remedy = "lower --optim.lr, or clip rewards with --loss.reward-clip, and start again with the same --run"
-            raise RunError(f"training keeps diverging ({error}); {remedy}")
-        log.warning("training has diverged (%s); going back to %s frames", error, format_count(frames))
-        self._evaluator.close()
-        vars(self.progress).update(vars(self._saved.progress))
-        self._journal = self._rewound()
-        self._best.forget_recent()
-        return self._saved.tensors
+    def roll_back(self, error: Diverged) -> LearnerState:
+        """Go back to the last checkpoint, and return its state. Raises RunError if that keeps happening."""
+        self._has_diverged = True
+        checkpoint = self._rollback.go_back(error)
+        self._has_diverged = False
+        self._progress = checkpoint.progress
+        self._metrics = MetricSums()
+        self._deliveries = WholeDeliveries(self._config.fleet.envs)
+        self._evaluations.go_back()
+        self._logger = self._rewind()
+        return checkpoint.state
 
-    def fallen_from(self) -> Checkpoint | None:
-        """If the run has fallen far from its best, save it and return that best."""
-        if not self._best.is_far_above(self.progress):
-            return None
-        self._report(None)
-        self._save()
-        log.info("the score has fallen from %.4g; checking the weights that earned that", self._best.score)
-        with contextlib.suppress(Damaged):
-            return read_checkpoint(self._folder.best)
-        return None
+    def conclude(self) -> Ending:
+        """Once the loop has ended, make the last evaluations, and return how the run has ended."""
+        ending = self._ending or INTERRUPTED
+        if ending.outcome == "stopped" and not self._progress.frames:
+            raise RunError("the time ran out before anything was trained; see the actors, or raise --max-time")
+        if ending in (INTERRUPTED, PAUSED):
+            return ending
+        self._report()
+        self._is_training = False
+        self._save()  # The evaluations take a while, and nothing that was trained should depend on them.
+        with self._folder.writing():
+            self._take(self._evaluations.finish(self._progress, self._show_life))
+        return reached_goal(self._config, self._progress) or ending
 
-    def relabel(self, best: Checkpoint, score: float) -> None:
-        self._best.keep(best, score)
-
-    def finish(self, outcome: Outcome, about: dict[str, Any]) -> dict[str, Any]:
-        """Write the last report, checkpoint and summary. Each is tried even if the one before fails."""
+    def close(self, ending: Ending, about: Summary) -> Summary:
+        """Write the last report, checkpoint and summary. Each is tried even if the one before it fails."""
         try:
             try:
-                self._report(outcome)
+                self._evaluations.cancel()
+                self._report(ending)
             finally:
                 self._save(is_last=True)
         except BaseException:
-            outcome = "failed"
+            ending = Ending("failed", "its last report or checkpoint could not be written")
             raise
         finally:
-            names = *COUNTERS, "own_score", "eval_score", "bytes_received", "bytes_sent"
-            scores = [score for score in (self._best.score, self.progress.own_score) if score is not None]
-            summary = {"status": outcome, **{name: getattr(self.progress, name) for name in names}}
-            summary |= {"best_score": max(scores, default=None), **about}
-            if self._rounds:
-                each, metrics = task_report(self._tasks, self.progress)
-                summary["tasks"] = {name: status.model_dump() for name, status in each.items()}
-                summary |= {name: value for name, value in metrics.items() if name.startswith("human_")}
-            with self._folder.writing():
-                self._folder.replace(self._folder.summary, json.dumps(summary, indent=2).encode() + b"\n")
+            scores = {
+                "own_score": self._evaluations.own_score(self._progress),
+                "best_score": self._evaluations.best_score,
+            }
+            summary = write_summary(self._folder, ending, self._progress, self._tasks, scores | about)
         return summary
 
-    def _rewound(self) -> Journal:
-        self._rounds = Rounds(self._tasks, self.progress) if self._tasks.names[1:] else None
-        with self._folder.writing():
-            rewind(self._folder, self._saved)
-            return Journal(self._folder, self._saved._replace(progress=self.progress))
+    def _show_life(self) -> bool:
+        """As `heartbeat`, once training is over and there is nothing more to log."""
+        if time.monotonic() >= self._report_at:
+            self._logger.repeat_status()
+            self._report_at = time.monotonic() + timeouts.REPORT_EVERY
+        return self._limits.is_interrupted()
 
-    def _clocked(self) -> Progress:
-        self.progress.seconds = round(self._before.seconds + time.monotonic() - self._began, 3)
-        return self.progress
+    def _live(self) -> Checkpoint:
+        return Checkpoint(self._config, self._spec, self._progress, self._sources.state())
+
+    def _take(self, verdict: Verdict) -> None:
+        if verdict.periodic is not None:
+            self._update_clock()
+            self._progress = replace(self._progress, eval_score=verdict.periodic.mean)
+            self._logger.add_evaluation(verdict.frames, self._progress.seconds, verdict.periodic)
+        if verdict.solved_score is not None:
+            self._progress = replace(self._progress, solved_score=verdict.solved_score)
+
+    def _rewind(self) -> Logger:
+        with self._folder.writing():
+            rewind(self._folder, self._rollback.last)
+            return Logger(self._folder, self._config, self._spec, self._progress)
+
+    def _update_clock(self) -> None:
+        if self._is_training:
+            seconds = self._earlier.seconds + time.monotonic() - self._limits.began
+            self._progress = replace(self._progress, seconds=round(seconds, 3))
+
+    def _checked_means(self) -> dict[str, float]:
+        means = self._metrics.means()
+        if means:
+            state = self._sources.state()
+            check_sound(state.tensors, state.roles.bounded)
+        return means
 
     def _save(self, is_last: bool = False) -> None:
-        news = [(side.updates, side.own_score, side.eval_score) for side in (self.progress, self._saved.progress)]
+        saved = self._rollback.last
         with self._folder.writing():
-            if self._is_ruined:
-                save_checkpoint(self._folder, self._saved)  # It may be the run's start, which no file holds.
-            elif news[0] != news[1] or (is_last and self.progress.updates):  # So that it is as late as the logs.
-                save_checkpoint(self._folder, checkpoint := self._sources.checkpoint().copy("cpu"))
-                self._saved = checkpoint
-            self._best.save(self._saved.tensors)
+            if self._has_diverged:
+                self._rollback.save(saved)  # It may be the run's start, which no file holds yet.
+            elif self._progress.updates > saved.progress.updates:
+                self._rollback.save(self._live())
+            elif is_last and self._progress.updates and self._progress != saved.progress:
+                self._rollback.save(self._live())  # So that the checkpoint is as late as the logs.
+            self._evaluations.save_best()
 
-    def _report(self, outcome: Outcome | None) -> None:
+    def _report(self, ending: Ending | None = None) -> None:
         try:
-            metrics = self._sources.metrics()
+            means = self._checked_means()
         except Diverged:
-            if outcome is None:
+            if ending is None:
                 raise
-            self._is_ruined, metrics = True, {}
-        progress, fleet = self._clocked(), self._sources.fleet()
-        progress.bytes_received = self._before.bytes_received + fleet.bytes_received
-        progress.bytes_sent = self._before.bytes_sent + fleet.bytes_sent
+            self._has_diverged = True
+            means = {}
+        self._metrics = MetricSums()
+
+        fleet = self._sources.fleet()
+        self._update_clock()
+        self._progress = replace(
+            self._progress,
+            bytes_received=self._earlier.bytes_received + fleet.bytes_received,
+            bytes_sent=self._earlier.bytes_sent + fleet.bytes_sent,
+        )
         with self._folder.writing():
-            status, row = self._journal.report(metrics, fleet, outcome)
-        self._sources.show(status, progress)
-        self._sources.hook(row)
-        self._report_at = time.monotonic() + timeouts.REPORT_EVERY  # From now, or a slow callback would always be due.
+            report = self._logger.report(self._progress, means, self._sources.time_shares(), fleet, ending)
+        self._outputs.show(report.status, self._progress)
+        if report.row is not None:
+            for read in self._outputs.row_readers:
+                read(report.row)
+        # The interval counts from now, because a slow callback would otherwise always be due.
+        self._report_at = time.monotonic() + timeouts.REPORT_EVERY

@@ -5,28 +5,38 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from impala.config.schema import Config
-from impala.stats import Outcome, Progress
+from impala.config.units import format_count, format_duration
+from impala.stats import Ending, Progress, is_solved
+
+INTERRUPTED = Ending("interrupted", "a signal stopped it")
+PAUSED = Ending("stopped", "it has reached the end of a stage")
 
 
-class Stopping(NamedTuple):
-    config: Config
+class Limits(NamedTuple):
+    """What can end one start of a run before the run's goal is reached."""
+
     began: float  # The command's start, by `time.monotonic`.
+    max_time: float | None
+    pause_at: int | None  # In frames.
     is_interrupted: Callable[[], bool]
-    is_stopped: Callable[[], bool]  # By the callback.
+    callback_asks_to_stop: Callable[[], bool]
 
-    def outcome(self, progress: Progress, is_proving: bool) -> Outcome | None:
-        return (None if is_proving else reached_goal(self.config, progress)) or self.cut_short()
-
-    def cut_short(self) -> Outcome | None:
-        limit = self.config.max_time
-        out_of_time = limit is not None and time.monotonic() - self.began >= limit
+    def reached(self, progress: Progress) -> Ending | None:
         if self.is_interrupted():
-            return "interrupted"
-        return "stopped" if self.is_stopped() else "finished" if out_of_time else None
+            return INTERRUPTED
+        if self.callback_asks_to_stop():
+            return Ending("stopped", "the callback stopped it")
+        if self.pause_at is not None and progress.frames >= self.pause_at:
+            return PAUSED
+        if self.max_time is not None and time.monotonic() - self.began >= self.max_time:
+            return Ending("stopped", f"its --max-time of {format_duration(self.max_time)} ran out")
+        return None
 
 
-def reached_goal(config: Config, progress: Progress) -> Outcome | None:
-    goal, score = config.stop_at_score, progress.eval_score if config.eval.decides else progress.own_score
-    if goal is not None and score is not None and score >= goal and (config.eval.decides or progress.has_reached(goal)):
-        return "solved"
-    return "finished" if progress.frames >= config.frames else None
+def reached_goal(config: Config, progress: Progress) -> Ending | None:
+    """Say how the run has ended, if no start with this config would train it any further."""
+    if is_solved(progress, config.stop_at_score):
+        return Ending("solved", f"it has reached the score of {config.stop_at_score:g}")
+    if progress.frames >= config.frames:
+        return Ending("finished", f"it has trained on all of its {format_count(config.frames)} frames")
+    return None

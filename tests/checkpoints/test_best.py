@@ -1,0 +1,43 @@
+"""Which weights are kept as the best."""
+
+from impala.checkpoints.best import Best, Estimate
+from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.format import Checkpoint
+from impala.learner.interface import LearnerState, Roles
+from impala.stats import Progress
+
+
+def weights_of(update):
+    return Checkpoint(None, None, Progress(updates=update), LearnerState({}, Roles()))
+
+
+def offer(best, update, score, middle=None):
+    """Offer a training score, and return the update whose weights are then the best."""
+    best.remember_version(update, age=0, live=lambda: weights_of(update))
+    best.offer_estimate(Estimate(score, update if middle is None else middle, new_episodes=20, window=20))
+    return best.checkpoint().progress.updates
+
+
+def test_a_score_is_credited_to_the_weights_in_the_middle_of_its_episodes(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    for update in range(1, 6):
+        offer(best, update, score=0)
+    assert offer(best, 6, score=9, middle=2.2) == 2
+    assert (best.record, best.measured_score) == (9, None)
+
+
+def test_at_a_ceiling_the_best_is_of_the_longest_stretch_there(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    scores = [9] * 6 + [5] + [9] * 4
+    assert [offer(best, update, score) for update, score in enumerate(scores, 1)] == [1, 1, 3, 3, 5, 5, 5, 5, 5, 5, 5]
+
+
+def test_a_measurement_replaces_an_estimate_so_that_later_weights_can_win(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    offer(best, 1, score=1000)
+    assert offer(best, 2, score=7) == 1
+
+    best.offer_measured(best.checkpoint(), 5)
+    assert best.measured_score == 5
+    assert offer(best, 3, score=7) == 3
+    assert best.measured_score is None

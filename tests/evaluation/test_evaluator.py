@@ -1,0 +1,36 @@
+"""The evaluator that runs beside a fleet's learner."""
+
+import os
+
+import pytest
+
+from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.format import load_checkpoint
+from impala.config.secrets import with_secrets
+from impala.evaluation.evaluator import BackgroundEvaluator, EvaluationFailed
+from impala.evaluation.play import EvalRequest
+from tests.run.runs import Scripted, train
+
+REQUEST = EvalRequest(episodes=3, greedy=False, max_steps=100, seed=0)
+
+
+def guarded(password):
+    if password == "crash":
+        os._exit(9)
+    return Scripted(usual=len(password))
+
+
+def test_it_scores_with_the_runs_secrets_and_outlives_an_env_that_crashes(tmp_path):
+    train(tmp_path, env=f"{__name__}:guarded", env_args={"password": "sesame"}, frames=1)
+    stored = load_checkpoint(tmp_path, trust=True)
+    evaluator = BackgroundEvaluator(RunFolder(tmp_path))
+
+    def scored(password):
+        evaluator.start(stored._replace(config=with_secrets(stored.config, {"password": password})), REQUEST)
+        assert not any(password.encode() in path.read_bytes() for path in tmp_path.glob(".evaluating-*/*"))
+        return evaluator.wait(lambda: False)
+
+    with pytest.raises(EvaluationFailed, match="code 9"):
+        scored("crash")
+    assert scored("sesame").scores == [6, 6, 6]
+    assert not list(tmp_path.glob(".evaluating-*"))
