@@ -1,5 +1,7 @@
 """Scores frozen weights while a run goes on. Both kinds of evaluator call `play`, as `impala eval` does."""
 
+import contextlib
+import math
 import shutil
 import tempfile
 import time
@@ -7,6 +9,7 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Protocol
 
+from impala.actor.watchdog import Stuck, Watchdog
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, checkpoint_bytes
 from impala.config.secrets import secret_args
@@ -112,9 +115,12 @@ class SerialEvaluator:
 
     delays_training = True
 
-    def __init__(self) -> None:
+    def __init__(self, step_timeout: float) -> None:
+        """An evaluation fails if its env takes longer than `step_timeout` seconds over a step, or over starting."""
+        self._step_timeout = step_timeout
         self._steps = 0
         self._playing: Generator[int, None, Evaluation] | None = None
+        self._result: Evaluation | None = None
 
     @property
     def steps(self) -> int:
@@ -124,22 +130,36 @@ class SerialEvaluator:
         self._playing = play(checkpoint, request)
 
     def advance(self, step_limit: float, should_stop: Callable[[], bool]) -> Evaluation | None:
-        while self._playing is not None and self._steps < step_limit and not should_stop():
-            try:
-                self._steps += next(self._playing)
-            except StopIteration as end:
-                self._playing = None
-                result: Evaluation = end.value
-                return result
-            except Exception as error:
-                self._playing = None
-                raise EvaluationFailed(one_line(f"{type(error).__name__}: {error}")) from error
-        return None
+        if self._playing is not None and self._steps < step_limit:
+            with contextlib.closing(Watchdog()) as watchdog:
+                while self._playing is not None and self._steps < step_limit and not should_stop():
+                    self._play_on(self._playing, watchdog)
+        # How far `play` overshoots the limit depends on the clock. So a result counts only once the limit covers it.
+        if self._steps > step_limit:
+            return None
+        result = self._result
+        self._result = None
+        return result
 
     def wait(self, should_stop: Callable[[], bool]) -> Evaluation | None:
-        return self.advance(float("inf"), should_stop)
+        return self.advance(math.inf, should_stop)
 
     def cancel(self) -> None:
+        self._result = None
         if self._playing is not None:
             self._playing.close()
             self._playing = None
+
+    def _play_on(self, playing: Generator[int, None, Evaluation], watchdog: Watchdog) -> None:
+        try:
+            with watchdog.limit(self._step_timeout):
+                self._steps += next(playing)
+        except StopIteration as end:
+            self._playing = None
+            self._result = end.value
+        except Stuck:
+            self._playing = None
+            raise EvaluationFailed(f"its env made no step for {self._step_timeout:g} s") from None
+        except Exception as error:
+            self._playing = None
+            raise EvaluationFailed(one_line(f"{type(error).__name__}: {error}")) from error

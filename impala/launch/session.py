@@ -220,7 +220,9 @@ class Session:
         return Checkpoint(self.config, self.plan.spec, progress, learner.state())
 
     def _evaluator(self) -> Evaluator:
-        return SerialEvaluator() if self._is_serial else BackgroundEvaluator(self.folder)
+        if self._is_serial:
+            return SerialEvaluator(self.config.fleet.restart_timeout)
+        return BackgroundEvaluator(self.folder)
 
     def _leave_nothing_if_refused(self, error_type: type[BaseException] | None, *_: object) -> None:
         """Some mistakes show only once the actors start, such as a Ray cluster that is not there."""

@@ -46,11 +46,18 @@ def _with_new_scores(progress: Progress, folder: RunFolder) -> Progress:
 
 def _with_warm_up(progress: Progress, before: Config, now: Config) -> Progress:
     """Raising `frames` raises the scheduled learning rate, which would undo the fine steps of a run's end."""
-    last_lr = learning_rate(before, progress.frames, progress.warm_up)
+    if not progress.updates:
+        return progress
+    before_last_update = progress.frames - progress.frames // progress.updates
+    if progress.warm_up:
+        before_last_update = max(before_last_update, progress.warm_up.start)
+    last_lr = learning_rate(before, before_last_update, progress.warm_up)
     new_lr = learning_rate(now, progress.frames, progress.warm_up)
+    if new_lr == learning_rate(before, progress.frames, progress.warm_up):
+        return progress  # The schedule is the same, even if it is in the middle of a warm-up.
     # Each is taken as a share of its `optim.lr`, because a rate that the user has raised is no surprise.
     is_surprise = new_lr * before.optim.lr > _SURPRISING_RISE * last_lr * now.optim.lr
-    if not progress.frames or not is_surprise:
+    if not is_surprise or now.frames <= progress.frames:
         return progress
     warm_up = warm_up_from(now, progress.frames, last_lr)
     frames = format_count(warm_up.length)

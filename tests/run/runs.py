@@ -32,8 +32,8 @@ def own(name):
 class Scripted(gymnasium.Env):
     """Pays at the end of each episode, whatever the agent does.
 
-    It pays `spike` in the episodes from `spike_from` up to `spike_to`, counted for each env, and otherwise `usual`. Envs
-    that are built after the first spike, as those of an evaluation are, never have one.
+    It pays `spike` in the episodes from `spike_from` up to `spike_to`, counted for each env, and otherwise `usual`.
+    Envs that are built after the first spike, as those of an evaluation are, never have one.
     """
 
     observation_space = spaces.Box(0, 1, (1,), np.float32)
