@@ -69,4 +69,5 @@ def _training_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
         yield "replay.frames", "a --replay.ratio above 0"
         yield "replay.megabytes", "a --replay.ratio above 0"
     if not config.eval.every and not config.eval.video_every:
-        yield "eval.", "--eval.every"
+        yield "eval.episodes", "--eval.every"
+        yield "eval.greedy", "--eval.every"

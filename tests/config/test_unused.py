@@ -14,7 +14,7 @@ RELEASED_CONFIG = Path(__file__).parents[1] / "fixtures/format-1/run/config.toml
     [
         ("--env CartPole-v1 --atari.screen-size 44 --model.layer-norm false", "--atari.screen-size --model.layer-norm"),
         ("--icm.bonus-weight 1 --model.core-size 8", "--model.core-size --icm.bonus-weight"),
-        ("--eval.greedy", "--eval.greedy"),
+        ("--eval.greedy --eval.max-steps 50", "--eval.greedy"),  # The check of the best weights reads the limit.
         ("--model.core lstm --model.core-size 8 --optim.segment 4", "--optim.segment"),
         ("--algo sarsa --loss.double false", "--loss.double"),
         ("--loss.correction none --loss.trust-region 0.3", "--loss.trust-region"),
