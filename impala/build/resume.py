@@ -1,22 +1,27 @@
 """Decides what a start of the learner will do, given what its run folder already holds."""
 
 import logging
+import math
 import os
+from pathlib import Path
 
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import Checkpoint, load_checkpoint, newest_checkpoint
+from impala.checkpoints.format import Checkpoint, find_checkpoint, newest_checkpoint, read_config
 from impala.checkpoints.migrations.config import assumed_settings
+from impala.checkpoints.migrations.folder import best_paths
+from impala.checkpoints.trust import POLICY_SETTINGS, TRAINING_SETTINGS, Consent
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import read_layer, validate
 from impala.config.schema import Config
-from impala.config.secrets import redacted
+from impala.config.secrets import map_values, redacted_args
 from impala.envs.factory import identify
 from impala.envs.multitask import task_names
 from impala.errors import Diverged, UsageError
 from impala.learner import transfer
 from impala.learner.divergence import check_sound
 from impala.learner.learner import LocalLearner
+from impala.system.redaction import PLACEHOLDER
 from impala.system.text import one_line, user_path
 
 log = logging.getLogger(__name__)
@@ -33,82 +38,124 @@ def plan_start(
     resume_from: str | None = None,
     trust: bool = False,
 ) -> tuple[Plan, Checkpoint | None]:
-    """Resolve the config on top of the saved one, and find the checkpoint to go on from. This changes no file."""
+    """Resolve the config on top of the saved one, and find the checkpoint to go on from. This changes no file.
+
+    Raises UsageError if the stored settings name code that the user has not agreed to run.
+    """
+    consent = Consent(trust, named=asked)
     saved: Layer = {}
-    checkpoint = None
     if folder is not None and os.path.lexists(folder.path):
         folder.claim()
-        if resume_from is None:
-            checkpoint = newest_checkpoint(folder)
         if folder.config.exists():
             saved = read_layer(folder.config)
-    if resume_from is not None:
-        checkpoint = _chosen_checkpoint(resume_from, folder)
+    source, checkpoint = _starting_point(folder, resume_from, consent)
+    if checkpoint is None and saved and _task(merge(saved, asked)) != _task(saved):
+        saved = {}  # Nothing has been learned, so the task may change, but one task's defaults would not suit another.
+    if folder is not None:
+        _check_folder_code(folder, saved, consent)
+
     if checkpoint is None:
-        return _plan_new_run(asked, saved, device, actors), None
-    source = resume_from or (folder and folder.path)
-    return _plan_resume(asked, saved, checkpoint, source, device, actors), checkpoint
+        return _plan_new_run(merge(saved, asked), device, actors, consent), None
+    settings = _resumed_settings(asked, saved, checkpoint)
+    trained = checkpoint.config.model_dump(exclude_none=True)
+    _refuse_changes(source, _task(trained), _task(settings))
+    settings["env"] = checkpoint.config.env  # Scores are logged under the tasks' names as they were first spelled.
+    consent.check(source, settings, TRAINING_SETTINGS)
+    plan = resolve(settings, device, actors, stored=trained, spec=checkpoint.spec)
+    _refuse_changes(source, _fixed_settings(checkpoint.config), _fixed_settings(plan.config))
+    return plan, checkpoint
 
 
 def initialize(learner: LocalLearner, plan: Plan) -> None:
     """Give a new run's learner the agent of `init_from`, if that is set."""
     if plan.config.init_from is None:
         return
-    source = load_checkpoint(user_path(plan.config.init_from))
+    # `plan_start` has read the same file with the user's consent.
+    source = find_checkpoint(user_path(plan.config.init_from), Consent(trust=True))
     transfer.initialize(learner, source.state, source.config, source.spec, plan.config, plan.spec)
 
 
 def differences(before: Config, after: Config) -> dict[str, str]:
     """Describe each setting that differs, by its key."""
-    old = flatten(redacted(before).model_dump())
-    new = flatten(redacted(after).model_dump())
+    old = _comparable_settings(before)
+    new = _comparable_settings(after)
     described = {}
     for key in old | new:
-        if old.get(key) != new.get(key):
+        if not _is_same(old.get(key), new.get(key)):
             described[key] = one_line(f"{key} {old.get(key)!r:.60} → {new.get(key)!r:.60}")
     return described
 
 
-def _plan_new_run(asked: Layer, saved: Layer, device: str, actors: int) -> Plan:
-    """Nothing has been learned yet, so any setting may change."""
-    # The saved config is dropped if the task has changed, because the defaults for one task would not suit another.
-    if saved and _task(merge(saved, asked)) == _task(saved):
-        asked = merge(saved, asked)
-    init_from = validate(Config, {"init_from": asked.get("init_from")}).init_from
-    if init_from is None:
-        return resolve(asked, device, actors)
-    source = load_checkpoint(user_path(init_from))
-    inherited = source.config.model.model_dump(include=_INHERITED_MODEL_SETTINGS)
-    return resolve(merge({"model": inherited}, asked), device, actors, like=source.spec)
+def _starting_point(
+    folder: RunFolder | None, resume_from: str | None, consent: Consent
+) -> tuple[Path, Checkpoint | None]:
+    """Return the file or folder to go on from, and its checkpoint if it has one."""
+    if resume_from is None:
+        if folder is None:
+            return Path(), None
+        return folder.path, newest_checkpoint(folder, consent)
 
-
-def _plan_resume(asked: Layer, saved: Layer, checkpoint: Checkpoint, source: object, device: str, actors: int) -> Plan:
-    trained = checkpoint.config.model_dump(exclude_none=True)
-    # A setting that config.toml lacks stays as the run was trained, whatever its default has become.
-    recipe = {table: trained[table] for table in ("model", "optim", "loss")}
-    settings = merge(assumed_settings(checkpoint.config.algo), recipe, saved or trained, asked)
-    _refuse_changes(source, _task(trained), _task(settings))
-    settings["env"] = checkpoint.config.env  # Scores are logged under the tasks' names as they were first spelled.
-    plan = resolve(settings, device, actors, stored=trained, spec=checkpoint.spec)
-    _refuse_changes(source, _fixed_settings(checkpoint.config), _fixed_settings(plan.config))
-    return plan
-
-
-def _chosen_checkpoint(resume_from: str, folder: RunFolder | None) -> Checkpoint:
     if resume_from.strip().lower() == "best":
         if folder is None:
             raise UsageError("--resume-from best needs --run, to say which run's best is meant")
-        checkpoint = load_checkpoint(folder.path, best=True)
+        source = folder.path
+        checkpoint = find_checkpoint(source, consent, best=True)
     else:
-        path = user_path(resume_from)
-        checkpoint = load_checkpoint(path)
-        if folder and folder.config.exists() and not path.resolve().is_relative_to(folder.path.resolve()):
-            log.warning("%s is from outside this run, whose logs up to its frames are kept as its history", path)
+        source = user_path(resume_from)
+        checkpoint = find_checkpoint(source, consent)
+        if folder and folder.config.exists() and not source.resolve().is_relative_to(folder.path.resolve()):
+            log.warning("%s is from outside this run, whose logs up to its frames are kept as its history", source)
     try:
         check_sound(checkpoint.state.tensors, checkpoint.state.roles.bounded)
     except Diverged as error:
         raise UsageError(f"training had diverged in {resume_from}: {error}; choose an earlier checkpoint") from None
-    return checkpoint
+    return source, checkpoint
+
+
+def _check_folder_code(folder: RunFolder, saved: Layer, consent: Consent) -> None:
+    """Check the code that config.toml names, and that of the best checkpoint, which a run reads and plays."""
+    consent.check_overridden(folder.path, saved, TRAINING_SETTINGS)
+    for path in best_paths(folder):
+        config = read_config(path)
+        if config is not None:
+            consent.check(path, config.model_dump(), POLICY_SETTINGS)
+
+
+def _plan_new_run(settings: Layer, device: str, actors: int, consent: Consent) -> Plan:
+    init_from = validate(Config, {"init_from": settings.get("init_from")}).init_from
+    if init_from is None:
+        return resolve(settings, device, actors)
+    source = find_checkpoint(user_path(init_from), consent)  # Only its weights are used, and none of its code.
+    inherited = source.config.model.model_dump(include=_INHERITED_MODEL_SETTINGS)
+    return resolve(merge({"model": inherited}, settings), device, actors, like=source.spec)
+
+
+def _resumed_settings(asked: Layer, saved: Layer, checkpoint: Checkpoint) -> Layer:
+    """A setting that config.toml lacks stays as the run was trained, whatever its default has become."""
+    trained = checkpoint.config.model_dump(exclude_none=True)
+    recipe = {table: trained[table] for table in ("model", "optim", "loss")}
+    return merge(assumed_settings(checkpoint.config.algo), recipe, saved or trained, asked)
+
+
+def _comparable_settings(config: Config) -> Layer:
+    """Flatten a config. All secrets look alike in it, because a new key, or a new way to give it, is no new env."""
+
+    def hide(value: object, is_secret: bool) -> object:
+        return PLACEHOLDER if is_secret else value
+
+    env_args = {name: map_values(hide, name, value) for name, value in redacted_args(config.env_args).items()}
+    return flatten(config.model_dump() | {"env_args": env_args})
+
+
+def _is_same(old: object, new: object) -> bool:
+    """Compare two values as `==` does, except that NaN equals itself."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if isinstance(old, float) and isinstance(new, float) and math.isnan(old):
+        return math.isnan(new)
+    return old == new
 
 
 def _task(layer: Layer) -> dict[str, object]:
@@ -130,7 +177,7 @@ def _fixed_settings(config: Config) -> dict[str, object]:
     }
 
 
-def _refuse_changes(source: object, before: dict[str, object], after: dict[str, object]) -> None:
+def _refuse_changes(source: Path, before: dict[str, object], after: dict[str, object]) -> None:
     changes = [
         f"{source} was trained with {name} {before[name]} and cannot go on with {value}; choose another --run"
         for name, value in after.items()

@@ -17,6 +17,11 @@ from impala.system.text import safe_name
 
 _CHECKPOINT_NAME = re.compile(r"\d{15}\.safetensors")
 
+SWEEP_RECORD = "sweep.json"
+SWEEP_TRIALS = "trials"
+SWEEP_NAMES = (SWEEP_RECORD, SWEEP_TRIALS, "config.toml", "curves.png")
+"""What a sweep writes in its folder."""
+
 
 class RunFolder:
     """The files of one run. Creating this object touches nothing on disk."""
@@ -81,6 +86,8 @@ class RunFolder:
 
     def checkpoint_paths(self) -> list[Path]:
         """List the files in checkpoints/ that a run wrote, oldest first."""
+        if not os.path.isdir(self.checkpoints):  # noqa: PTH112 - unlike Path's, it does not raise for a bad name
+            return []
         return sorted(path for path in self.checkpoints.glob("*") if _CHECKPOINT_NAME.fullmatch(path.name))
 
     def holds_a_run(self) -> bool:
@@ -177,7 +184,13 @@ class RunFolder:
             _sync_directory(path.parent)
 
     def _refuse_to_overwrite(self) -> None:
-        """Refuse a folder that is not a run's, if it has files with the names that a run writes."""
+        """Refuse a folder in which a new run would overwrite someone else's files, or they would overwrite its own."""
+        if self.checkpoint_paths():
+            return
+        if (self.path / SWEEP_RECORD).exists():
+            remedy = f"choose another --run, and use --config {self.config} to train with its best settings"
+            raise UsageError(f"{self.path} is a sweep's folder, and the sweep would overwrite a run in it; {remedy}")
+        refuse_nesting(self.path)
         if self.holds_a_run():
             return
         names = [path.name for path in self.own_paths if self._is_someone_elses(path)]
@@ -194,6 +207,19 @@ class RunFolder:
         if path.is_dir():
             return any(path.iterdir())
         return os.path.lexists(path)
+
+
+def refuse_nesting(path: Path) -> None:
+    """Raise UsageError if a new folder would be, or lie within, something that another run or a sweep writes."""
+    path = path.resolve()
+    for outer in path.parents:
+        names = path.relative_to(outer).parts
+        run = RunFolder(outer)
+        if outer / names[0] in run.own_paths and run.holds_a_run():
+            raise UsageError(f"{outer / names[0]} belongs to the run in {outer}; choose another --run")
+        is_trial = len(names) > 1 and names[0] == SWEEP_TRIALS
+        if names[0] in SWEEP_NAMES and not is_trial and (outer / SWEEP_RECORD).exists():
+            raise UsageError(f"{outer / names[0]} belongs to the sweep in {outer}; choose another --run")
 
 
 def _sync_directory(path: Path) -> None:

@@ -14,8 +14,10 @@ from torch import Tensor
 from impala.checkpoints.container import Damaged as Damaged
 from impala.checkpoints.container import pack, peek, unpack
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.migrations.checkpoint import migrate, migrate_header
+from impala.checkpoints.migrations.checkpoint import builds_env, migrate, migrate_header
 from impala.checkpoints.migrations.folder import best_paths, kept_by_earlier_releases
+from impala.checkpoints.trust import ENV_SETTINGS, POLICY_SETTINGS, Consent
+from impala.config.defaults import Layer
 from impala.config.layers import from_toml, to_toml
 from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
@@ -31,6 +33,7 @@ KEEP_LAST = 3
 AGENT = "algorithm.agent."  # Where a learner's state holds the agent's state dict.
 
 _PROGRESS = TypeAdapter(Progress)
+_OWN_FILE = Consent(trust=True)
 
 
 class Checkpoint(NamedTuple):
@@ -72,8 +75,11 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     return pack(metadata, tensors)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Read one file. Raises Damaged if it is not a whole checkpoint, and UsageError if it needs a newer release."""
+def read_checkpoint(path: Path, consent: Consent = _OWN_FILE) -> Checkpoint:
+    """Read one file. Raises Damaged if it is not a whole checkpoint, and UsageError if it needs a newer release.
+
+    Migrating a file can build its env, so pass the user's `consent` for any file that this run has not vouched for.
+    """
     metadata, tensors = unpack(path)
     with _parsing():
         version = int(metadata["format"])
@@ -85,6 +91,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         except UsageError as error:  # The checksum has shown that the config is as it was written.
             raise UsageError(f"{path} has settings that this impala-rl cannot read; upgrade it\n{error}") from None
         progress = _PROGRESS.validate_json(header["progress"])
+        if builds_env(metadata):
+            consent.check(path, config.model_dump(), ENV_SETTINGS)
         metadata, tensors = migrate(path, metadata, tensors)
         spec = EnvSpec.model_validate_json(metadata["spec"])
         roles = Roles.model_validate_json(metadata["roles"])
@@ -95,6 +103,14 @@ def read_progress(path: Path) -> Progress | None:
     """Read a checkpoint's progress alone, without verifying the file. Return None if there is none to read."""
     try:
         return _PROGRESS.validate_json(migrate_header(path, peek(path))["progress"])
+    except (KeyError, ValueError):
+        return None
+
+
+def read_config(path: Path) -> Config | None:
+    """Read a checkpoint's config alone, without verifying the file. Return None if there is none to read."""
+    try:
+        return from_toml(migrate_header(path, peek(path))["config"])
     except (KeyError, ValueError):
         return None
 
@@ -118,7 +134,7 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
             path.unlink()
 
 
-def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
+def newest_checkpoint(folder: RunFolder, consent: Consent = _OWN_FILE) -> Checkpoint | None:
     """Return the newest checkpoint that is whole and has not diverged, or None if the run has not saved one yet.
 
     If training had diverged in all of them, return the oldest.
@@ -127,7 +143,7 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     diverged = None
     for path in reversed(paths):
         try:
-            checkpoint = read_checkpoint(path)
+            checkpoint = read_checkpoint(path, consent)
             check_sound(checkpoint.state.tensors, checkpoint.state.roles.bounded)
         except Damaged as error:
             log.warning("skipping the damaged checkpoint %s (%s)", path, error)
@@ -141,38 +157,50 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     return diverged
 
 
-def load_checkpoint(path: Path, *, best: bool = False, trust: bool = False) -> Checkpoint:
+def load_checkpoint(path: Path, *, best: bool = False, trust: bool = False, named: Layer | None = None) -> Checkpoint:
+    """Find a checkpoint in order to play it. Raises UsageError if it names code that the user has not agreed to run.
+
+    `named` holds the settings that the user gave in this command, which the caller lays over the stored ones.
+    """
+    consent = Consent(trust, named)
+    checkpoint = find_checkpoint(path, consent, best=best)
+    consent.check_overridden(path, checkpoint.config.model_dump(), POLICY_SETTINGS)
+    return checkpoint
+
+
+def find_checkpoint(path: Path, consent: Consent, *, best: bool = False) -> Checkpoint:
     """Read the checkpoint that a user means by a file or a run folder. Raises UsageError if there is none.
 
-    A run folder stands for the checkpoint that solved it, if there is one, and otherwise for its newest.
+    A run folder stands for the checkpoint that solved it, if there is one, and otherwise for its newest. It is
+    for the caller to check `consent` before it runs any code that the checkpoint names.
     """
     folder = RunFolder(path)
     # The functions of os.path are used because, unlike Path's, they do not raise for a name that is too long.
     if best:
         if not os.path.isdir(path):  # noqa: PTH112
             raise UsageError(f"{path} is not a run folder, so it has no best checkpoint")
-        checkpoint = _best_checkpoint(folder)
+        checkpoint = _best_checkpoint(folder, consent)
         if checkpoint is None:
-            checkpoint = load_checkpoint(path, trust=trust)
+            checkpoint = find_checkpoint(path, consent)
             log.warning("%s has finished too few episodes to have a best checkpoint; taking its newest", path)
         return checkpoint
 
     for file in (folder.passed, path):
         if os.path.isfile(file):  # noqa: PTH113
             try:
-                return read_checkpoint(file)
+                return read_checkpoint(file, consent)
             except Damaged as error:
                 raise UsageError(f"{file} is not a whole checkpoint ({error})") from None
-    checkpoint = newest_checkpoint(folder)
+    checkpoint = newest_checkpoint(folder, consent)
     if checkpoint is None:
         raise UsageError(f"{path} is neither a checkpoint nor a run folder that holds one")
     return checkpoint
 
 
-def _best_checkpoint(folder: RunFolder) -> Checkpoint | None:
+def _best_checkpoint(folder: RunFolder, consent: Consent) -> Checkpoint | None:
     for path in best_paths(folder):
         try:
-            return read_checkpoint(path)
+            return read_checkpoint(path, consent)
         except Damaged as error:
             log.warning("skipping the damaged checkpoint %s (%s)", path, error)
     return None

@@ -9,12 +9,15 @@ import logging
 import os
 from pathlib import Path
 
+import tomli_w
+
 from impala.checkpoints.container import Damaged, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, checkpoint_bytes, checkpoint_path, checkpoint_paths, read_progress
 from impala.checkpoints.log_records import Reader, offset_after, read_events, read_lines
-from impala.config.layers import to_toml
+from impala.config.layers import read_layer, to_toml
 from impala.config.schema import Config
+from impala.config.secrets import redacted_args
 from impala.config.units import format_count
 from impala.stats import Progress, is_solved
 
@@ -72,8 +75,19 @@ def _write_config(folder: RunFolder, config: Config) -> None:
     if folder.config.exists():
         if folder.config.read_bytes() == content:
             return
-        folder.copy_aside(folder.config)
+        _copy_config_aside(folder)
     folder.replace(folder.config, content)
+
+
+def _copy_config_aside(folder: RunFolder) -> None:
+    """Keep the earlier config as it was written, unless it holds a secret, which a user may have typed into it."""
+    settings = read_layer(folder.config)
+    arguments = settings.get("env_args")
+    if not isinstance(arguments, dict) or repr(redacted_args(arguments)) == repr(arguments):
+        folder.copy_aside(folder.config)
+        return
+    text = tomli_w.dumps(settings | {"env_args": redacted_args(arguments)})
+    folder.replace(folder.aside(folder.config.name), text.encode())
 
 
 def _move_later_files(folder: RunFolder, checkpoint: Checkpoint) -> list[Path]:

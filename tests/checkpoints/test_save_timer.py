@@ -7,11 +7,15 @@ from impala.checkpoints.save_timer import SaveTimer
 
 def saves(update, save, interval=30, seconds=600):
     """List when each save began and ended, in a run whose updates and saves take so long."""
-    timer, now, spans = SaveTimer(interval, 0), 0, []
+    timer = SaveTimer(interval, 0)
+    now = 0
+    spans = []
     while now < seconds:
-        if timer.is_due(now := now + update):
-            spans.append((now, now := now + save))
-            timer.saved(*spans[-1])
+        now += update
+        if timer.is_due(now):
+            spans.append((now, now + save))
+            timer.saved(now, now + save)
+            now += save
     return spans
 
 

@@ -1,6 +1,7 @@
-"""Ways to put any bytes through each parser. A target returns, or raises what the parser should never raise.
+"""Ways to put any bytes through each parser. A target returns, unless the parser raises what it never should.
 
-The first byte chooses how deep the rest goes in: past a checksum or a decompressor, random bytes would never get.
+The first byte chooses how deep the rest goes in, because random bytes would never get past a checksum or a
+decompressor.
 """
 
 import contextlib
@@ -10,32 +11,32 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
-import safetensors.torch
 import torch
 import zstandard
 
-from impala.algorithms.registry import ALGORITHMS, make_agent
-from impala.build.factories import unroll_codec
-from impala.checkpoints import format as checkpoints
-from impala.config.layers import from_toml, parse_layer, presets, read_layer, to_toml, validate
+from impala.algorithms.registry import ALGORITHMS
+from impala.build.factories import make_loader
+from impala.checkpoints.container import Damaged, pack, peek
+from impala.checkpoints.format import read_checkpoint
+from impala.checkpoints.trust import Consent
+from impala.config.layers import parse_layer, presets, read_layer, to_toml, validate
 from impala.config.schema import Config
 from impala.errors import RunError, UsageError
 from impala.fleet.gateway import Gateway
 from impala.fleet.lag_window import Pace
 from impala.learner.data.batcher import summarize
-from impala.learner.data.buffer import stored
-from impala.learner.data.decode import Loader
 from impala.learner.timing import StageTimer
-from impala.spec import EnvSpec
-from impala.unroll import Unroll
 from impala.wire import messages
 from impala.wire.server import Incoming
-from tests.fixtures.record import RUN, exchange
+from tests.builders import Rig, played
+from tests.fixtures.record import HERE, RUN
 
-BREAK = b"\xc1\xc1"  # Between the parts of one input; neither msgpack nor UTF-8 has this byte.
+BREAK = b"\xc1\xc1"  # It separates the parts of one input. Neither msgpack nor UTF-8 has this byte.
+SECONDS_BETWEEN_MESSAGES = 3.0
+MAX_MESSAGES = 32
+METADATA_KEYS = "format", "config", "progress", "spec", "roles", "layout", "spaces"
 
 
 @contextlib.contextmanager
@@ -47,76 +48,101 @@ def as_file(data):
 
 
 @functools.cache
-def recorded_run():
-    sent = [messages.decode(header) for _, header, _ in exchange(1)]
-    welcome = next(message for message in sent if message.kind == "welcome")
-    config, spec = from_toml(welcome.config), EnvSpec.model_validate_json(welcome.spec)
-    return config, spec, unroll_codec(config, make_agent(config, spec))
+def small_run():
+    fleet = {"envs": 2, "batch": 2, "unroll": 32, "target_lag": 1}
+    return Rig("CartPole-v1", fleet=fleet, model={"core": "lstm", "core_size": 4}, optim={"lstm_segment": 8})
+
+
+class CheckingServer:
+    """Stands in for the socket, and checks that each reply is a valid message."""
+
+    is_waking = False
+    is_encrypted = True
+
+    def wake(self):
+        pass
+
+    def send(self, peer, reply, *payload):
+        return messages.decode(messages.encode(reply))
 
 
 def message(data):
-    config, spec, codec = recorded_run()
-    depth, rest = int.from_bytes(data[:1]) % 3, data[1:]
+    depth = int.from_bytes(data[:1]) % 3
+    rest = data[1:]
     if depth == 0:
-        return _converse(config, spec, codec, rest.split(BREAK))
+        _converse(rest.split(BREAK))
+        return
+    rig = small_run()
+    payload = zstandard.compress(rest) if depth == 2 else rest
     with contextlib.suppress(messages.BadMessage):
-        unroll = codec.decode(codec.signature, zstandard.compress(rest) if depth == 2 else rest)
-        json.dumps(summarize(unroll, range(unroll.width), spec), allow_nan=False)
-    return None
+        unroll = rig.codec.decode(rig.codec.signature, payload)
+        json.dumps(summarize(unroll, range(unroll.width), rig.spec), allow_nan=False)
 
 
-def _converse(config, spec, codec, headers):
-    """Give the headers to a learner's gateway as one peer's, a few seconds apart."""
-    server = SimpleNamespace(wake=lambda: None, send=lambda _, reply, *__: messages.decode(messages.encode(reply)))
-    server.is_waking = False
-    buffer = stored(Unroll.zeros(spec, config.fleet.unroll, config.fleet.envs, 0), spec, torch.device("cpu")).buffer
-    gateway = Gateway(server, config, Loader(codec, buffer, spec, StageTimer(), False), lambda _: None)
+def _converse(headers):
+    """Give the headers to a learner's gateway, as if one peer had sent them a few seconds apart."""
+    rig = small_run()
+    loader = make_loader(rig.config, rig.agent, rig.device, StageTimer())
+    gateway = Gateway(CheckingServer(), rig.config, loader, lambda arrival: None)
     gateway.publish(0, b"")
     logging.disable(logging.WARNING)
+    received = None
     try:
-        for turn, header in enumerate(headers[:32]):
+        for turn, header in enumerate(headers[:MAX_MESSAGES]):
             try:
                 received = messages.decode(header)
             except messages.BadMessage as bad:
                 received = bad
-            gateway.handle(Incoming(b"peer", received), now=3.0 * turn)
-            gateway.expire(now=3.0 * turn)
-            gateway.serve(3.0 * turn, Pace(turn, 1.0))
-    except RunError as error:
-        assert "every actor has failed" in str(error)
+            now = SECONDS_BETWEEN_MESSAGES * turn
+            gateway.handle(Incoming(b"peer", received), now)
+            gateway.expire(now)
+            gateway.serve(now, Pace(turn, 1.0))
+    except (RunError, UsageError):
+        assert isinstance(received, messages.Failure)  # Only the failure of its last actor may end a run.
     finally:
         logging.disable(logging.NOTSET)
         gateway.close()
 
 
 def message_seeds():
-    from_host = [(header, payload) for side, header, payload in exchange(1) if side == "host"]
-    headers = [header for header, _ in from_host]
-    payload = next(payload for _, payload in from_host if payload)
-    crash = messages.encode(messages.Failure(actor=0, text="Traceback\nKeyError", verdict="crashed"))
-    talks = [headers, [*headers[:3], crash], *([header] for _, header, _ in exchange(1))]
-    return [b"\0" + BREAK.join(talk) for talk in talks] + [b"\1" + payload, b"\2" + zstandard.decompress(payload)]
-
-
-_METADATA = "format", "config", "layout", "progress"
+    rig = small_run()
+    opening = [
+        messages.Hello(host="id", name="box", actors=1),
+        messages.Fetch(host="id"),
+        messages.Heartbeat(actors=[messages.Pulse(ready=True, steps=0, waited=0.0)], load=0.5),
+    ]
+    endings = [
+        messages.Delivery(actor=0, ticket=0, version=0.0, signature=rig.codec.signature),
+        messages.Failure(actor=0, text="Traceback\nKeyError", verdict="crashed"),
+        messages.Grant(actor=0, ticket=0, min_version=0),
+        messages.Goodbye(),
+    ]
+    talks = [[*opening, ending] for ending in endings] + [[single] for single in opening + endings]
+    seeds = [b"\0" + BREAK.join(messages.encode(sent) for sent in talk) for talk in talks]
+    payload = bytes(rig.codec.encode(played(rig.actor)))
+    return [*seeds, b"\1" + payload, b"\2" + zstandard.decompress(payload)]
 
 
 def checkpoint(data):
-    is_signed, rest = int.from_bytes(data[:1]) % 2, data[1:]
-    with as_file(_signed(rest) if is_signed else rest) as path, contextlib.suppress(checkpoints.Damaged, UsageError):
-        checkpoints.read_checkpoint(path)
+    needs_checksum = int.from_bytes(data[:1]) % 2
+    content = _with_checksum(data[1:]) if needs_checksum else data[1:]
+    with as_file(content) as path, contextlib.suppress(Damaged, UsageError):
+        read_checkpoint(path, Consent())
 
 
-def _signed(parts):
-    metadata = dict(zip(_METADATA, (part.decode(errors="replace") for part in parts.split(BREAK)), strict=False))
-    tensors = {"weight": torch.ones(2, 3), "count": torch.tensor(7)}
-    return safetensors.torch.save(tensors, metadata | {"checksum": checkpoints._checksum(metadata, tensors)})
+def _with_checksum(parts):
+    values = [part.decode(errors="replace") for part in parts.split(BREAK)]
+    metadata = {key: value for key, value in zip(METADATA_KEYS, values, strict=False) if value}
+    return pack(metadata, {"weight": torch.ones(2, 3), "count": torch.tensor(7)})
 
 
 def checkpoint_seeds():
-    with safetensors.safe_open(max(RUN.glob("checkpoints/*")), "pt") as file:
-        parts = BREAK.join(file.metadata()[key].encode() for key in _METADATA)
-    return [b"\0" + _signed(parts), b"\1" + parts]
+    seeds = []
+    for folder in sorted(HERE.glob("format-*/*/checkpoints")):
+        metadata = peek(max(folder.iterdir()))
+        parts = BREAK.join(metadata.get(key, "").encode() for key in METADATA_KEYS)
+        seeds += [b"\0" + _with_checksum(parts), b"\1" + parts]
+    return seeds
 
 
 def config(data):

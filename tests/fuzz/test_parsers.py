@@ -21,7 +21,8 @@ def test_a_garbled_input_is_read_or_refused(name):
     def garble(data, edits):
         for where, removed, junk, keeps_length in edits:
             at = int(where * len(data))
-            data = data[:at] + junk + data[at + (len(junk) if keeps_length else removed) :]
+            end = at + (len(junk) if keeps_length else removed)
+            data = data[:at] + junk + data[end:]
         TARGETS[name].run(data)
 
     garble()

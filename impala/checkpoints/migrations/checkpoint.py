@@ -11,7 +11,7 @@ from impala.checkpoints.container import Metadata
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.migrations.config import migrate_config
 from impala.checkpoints.migrations.progress import OldProgress, migrate_progress
-from impala.checkpoints.migrations.spec import migrate_spec
+from impala.checkpoints.migrations.spec import migrate_spec, needs_env
 from impala.checkpoints.migrations.tensors import migrate_tensors
 from impala.config.layers import from_toml, parse_layer
 from impala.stats import Progress
@@ -19,6 +19,11 @@ from impala.stats import Progress
 
 def is_format_1(metadata: Metadata) -> bool:
     return metadata.get("format") == "1"
+
+
+def builds_env(metadata: Metadata) -> bool:
+    """Say whether `migrate` will build the env that the checkpoint names, because the file lacks the env's spaces."""
+    return is_format_1(metadata) and needs_env(json.loads(metadata["layout"]), metadata.get("spaces"))
 
 
 def migrate_header(path: Path, metadata: Metadata) -> Metadata:
@@ -34,7 +39,7 @@ def migrate_header(path: Path, metadata: Metadata) -> Metadata:
 
 
 def migrate(path: Path, metadata: Metadata, tensors: dict[str, Tensor]) -> tuple[Metadata, dict[str, Tensor]]:
-    """Return the current form of a whole checkpoint. This may build its env, if format 1 left out the env's spaces."""
+    """Return the current form of a whole checkpoint. This may run code that it names; see `builds_env`."""
     if not is_format_1(metadata):
         return metadata, tensors
     header = migrate_header(path, metadata)

@@ -6,6 +6,7 @@ the first release had no best.safetensors at all.
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -14,16 +15,17 @@ from impala.checkpoints.container import Damaged, pack, peek, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.migrations.checkpoint import is_format_1, migrate
 from impala.checkpoints.migrations.progress import OldProgress
-from impala.config.layers import from_toml, to_toml
+from impala.config.layers import from_toml, read_layer, to_toml
+from impala.config.secrets import redacted_args
 
 log = logging.getLogger(__name__)
 
 
 def best_paths(folder: RunFolder) -> list[Path]:
     """List the files that may hold a folder's best checkpoint. The first of them that is whole does."""
-    paths = [path for path in (folder.best, *folder.checkpoint_paths()) if path.exists()]
+    paths = [path for path in (folder.best, *folder.checkpoint_paths()) if os.path.lexists(path)]
     if _is_converted(paths):
-        return [folder.best] if folder.best.exists() else []
+        return [folder.best] if folder.best in paths else []
     ranks = {}
     for path, old in _old_progress(paths).items():
         if old.claimed_score is not None:
@@ -44,6 +46,7 @@ def migrate_folder(folder: RunFolder) -> None:
     """Put the best checkpoint of an older run in best.safetensors. Call this before the run writes anything else."""
     if _is_converted([folder.best, *folder.checkpoint_paths()]):
         return
+    _warn_of_stored_secrets(folder)
     for path in best_paths(folder):
         try:
             metadata, tensors = unpack(path)
@@ -56,6 +59,21 @@ def migrate_folder(folder: RunFolder) -> None:
             folder.copy_aside(folder.best)
         folder.replace(folder.best, pack(metadata, tensors))
         return
+
+
+def _warn_of_stored_secrets(folder: RunFolder) -> None:
+    """Earlier releases stored secrets. Their files stay as they are, because some cannot be read without the secret."""
+    if not folder.config.exists():
+        return
+    arguments = read_layer(folder.config).get("env_args", {})
+    names = [name for name, value in redacted_args(arguments).items() if repr(value) != repr(arguments[name])]
+    if names and folder.checkpoint_paths():
+        log.warning(
+            "the env argument %s is a secret, so it is not stored again, and later starts will ask for it; "
+            "the checkpoints and TensorBoard files that an earlier release wrote in %s still hold it",
+            ", ".join(names),
+            folder.path,
+        )
 
 
 def _is_converted(paths: list[Path]) -> bool:

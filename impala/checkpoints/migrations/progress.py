@@ -4,7 +4,7 @@ from pydantic import BaseModel, Field
 
 from impala.config.schema import Config
 from impala.envs.multitask import task_names
-from impala.optim.schedules import learning_rate
+from impala.optim.schedules import learning_rate, warm_up_from
 from impala.stats import Progress, ScoreSum, WarmUp
 
 _SUDDEN_RISE = 1.2  # A resumed run was warmed up if its learning rate would have risen by more than this factor.
@@ -84,14 +84,13 @@ def _one_sum_each(scores: list[float]) -> tuple[ScoreSum, ...]:
 
 def _solved_score(old: OldProgress, config: Config) -> float | None:
     """Return the score for which the release called the run solved, if it did."""
+
+    def reaches_goal(score: float | None) -> bool:
+        return config.stop_at_score is not None and score is not None and score >= config.stop_at_score
+
     if config.eval.decides:
-        needed = [old.eval_score]
-    else:
-        needed = [old.claimed_score, old.full_score]
-    goal = config.stop_at_score
-    if goal is None or any(score is None or score < goal for score in needed):
-        return None
-    return needed[0]
+        return old.eval_score if reaches_goal(old.eval_score) else None
+    return old.claimed_score if reaches_goal(old.claimed_score) and reaches_goal(old.full_score) else None
 
 
 def _unfinished_warm_up(old: OldProgress, config: Config) -> WarmUp | None:
@@ -100,5 +99,4 @@ def _unfinished_warm_up(old: OldProgress, config: Config) -> WarmUp | None:
         return None
     if learning_rate(config, old.frames) <= _SUDDEN_RISE * old.lr:
         return None
-    length = max(1, min(config.frames - old.frames, old.frames) // 10)
-    return WarmUp(old.frames, length, old.lr)
+    return warm_up_from(config, old.frames, old.lr)

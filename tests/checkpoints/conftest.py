@@ -1,0 +1,1 @@
+from tests.checkpoints.runs import run  # noqa: F401
