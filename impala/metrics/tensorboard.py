@@ -4,6 +4,7 @@ Events are encoded by tensorboardX and written at once, and no file stays open. 
 because each costs two threads and three descriptors, and blocks for ever after a write error.
 """
 
+import math
 import struct
 import time
 from pathlib import Path
@@ -34,7 +35,7 @@ class TensorBoard:
         overlays = {name: ["Multiline", [f"actor/{name}$"]] for name in _OVERLAID}
         _write(self._learner_file, summary=custom_scalars({"All actors": overlays}), step=frames)
 
-        plain = {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
+        plain = {key: _as_hyperparameter(value) for key, value in settings.items()}
         # The experiment's record is left out, so that TensorBoard takes the columns from all the runs that it shows.
         _experiment, session_start, _session_end = hparams(plain, {})
         _write(self._learner_file, summary=session_start, step=frames)
@@ -62,6 +63,12 @@ class TensorBoard:
         self._actor_files[actor] = _new_file(self._folder / "actors" / actor)
         if len(self._named_actors) < MAX_NAMED_ACTORS:
             self._named_actors.add(actor)
+
+
+def _as_hyperparameter(value: object) -> float | str:
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
+    return str(value)
 
 
 def _under(group: str, metrics: dict[str, float]) -> dict[str, float]:
