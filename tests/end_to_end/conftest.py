@@ -8,21 +8,28 @@ from tests.end_to_end.harness import SHORT, Command, Run, free_port
 
 @pytest.fixture
 def python(tmp_path):
-    """Start Python with these arguments. Whatever is left at the end of the test is killed, and its log shown."""
+    """Start Python with these arguments. Whatever is left at the end of the test is killed, and its log is shown."""
     started = []
 
     def start(*arguments, afresh=False, **env):
-        started.append(Command(arguments, tmp_path / f"command-{len(started)}.log", tmp_path, env, afresh))
-        return started[-1]
+        env.setdefault("XDG_CONFIG_HOME", str(tmp_path / "config home"))  # Where the user's own token is kept.
+        log = tmp_path / f"command-{len(started)}.log"
+        command = Command(arguments, log, tmp_path, env, afresh)
+        started.append(command)
+        return command
 
     yield start
     for command in started:
-        with contextlib.suppress(psutil.Error):
-            for process in (*command.children(recursive=True), command):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            command.wait()
+        _kill(command)
         print(f"--- {' '.join(command.args)}\n{command.log[-4000:]}")
+
+
+def _kill(command):
+    with contextlib.suppress(psutil.Error):
+        for process in (*command.children(recursive=True), command):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        command.wait()
 
 
 @pytest.fixture
@@ -37,16 +44,24 @@ def address():
 
 @pytest.fixture
 def train(python, run):
-    return lambda *flags, **env: python("-m", "impala", "train", "--run", run.path, "--frames", "1B", *flags, **env)
+    def start(*flags, **env):
+        return python("-m", "impala", "train", "--run", run.path, "--frames", "1B", *flags, **env)
+
+    return start
 
 
 @pytest.fixture
 def learner(python, run, address):
-    usual = ["-m", "impala", "learner", "--run", run.path, "--listen", address, "--frames", "1B", *SHORT]
-    return lambda *flags, **env: python(*usual, *flags, **env)
+    def start(*flags, **env):
+        usual = ["--run", run.path, "--listen", address, "--frames", "1B", *SHORT]
+        return python("-m", "impala", "learner", *usual, *flags, **env)
+
+    return start
 
 
 @pytest.fixture
 def actor(python, address):
-    usual = ["-m", "impala", "actor", "--connect", address]
-    return lambda name, *flags, **env: python(*usual, "--name", name, *flags, **env)
+    def start(name, *flags, **env):
+        return python("-m", "impala", "actor", "--connect", address, "--name", name, *flags, **env)
+
+    return start

@@ -20,20 +20,23 @@ from tests.end_to_end import forks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
-SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for updates, so those come often.
-# A run that mostly sleeps, which leaves the cores to the processes that are starting.
+SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for updates, so these make them come often.
 FEW = ["--fleet.envs", "2", "--fleet.batch", "2", "--fleet.unroll", "16", "--optim.passes", "1"]
+# A run that mostly sleeps, which leaves the cores to the processes that are starting.
 LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.005", *FEW]
-PATIENCE = 400  # Seconds, for what must only happen at some time. A busy machine can be four times as slow.
+PATIENCE = 60  # Seconds, for what must only happen at some time. On a quiet machine, no such wait takes more than 15.
 
 
 def until(condition, seconds=PATIENCE):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"line {condition.__code__.co_firstlineno} did not hold in {seconds} s"
+    while True:
+        value = condition()
+        if value:
+            return value
+        where = f"{Path(condition.__code__.co_filename).name}:{condition.__code__.co_firstlineno}"
+        assert time.monotonic() < deadline, f"the condition at {where} did not hold in {seconds} s"
         time.sleep(0.1)
-    return value
 
 
 def free_port():
@@ -42,27 +45,35 @@ def free_port():
 
 
 def living(processes):
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return [process for process in processes if _is_alive(process)]
 
-    return [process for process in processes if is_alive(process)]
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def need(is_there, program):
-    """Skip a test whose program is missing; or fail it, where every program is meant to be installed."""
-    if not is_there:
-        (pytest.fail if os.environ.get("IMPALA_TEST_NEEDS_PROGRAMS") else pytest.skip)(f"{program} is not installed")
+    """Skip a test whose program is missing, or fail it where every program is meant to be installed."""
+    if is_there:
+        return
+    if os.environ.get("IMPALA_TEST_NEEDS_PROGRAMS"):
+        pytest.fail(f"{program} is not installed")
+    pytest.skip(f"{program} is not installed")
 
 
 class Command(psutil.Process):
-    """A learner is forked, unless it must start `afresh`. Anything else is a new Python."""
+    """A Python process that writes to a log. A learner is forked, unless it must start `afresh`."""
 
     def __init__(self, arguments, log, cwd, env, afresh):
-        self.args, self.log_path = list(map(str, arguments)), log
+        self.args = [str(argument) for argument in arguments]
+        self.log_path = log
         env = os.environ | {"PYTHONPATH": str(ROOT), "IMPALA_TOKEN": TOKEN} | env
+        is_learner = self.args[:2] == ["-m", "impala"] and self.args[2] in ("train", "learner", "sweep")
         with log.open("wb") as file:
-            if self.args[:2] == ["-m", "impala"] and self.args[2] in ("train", "learner", "sweep") and not afresh:
+            if is_learner and not afresh:
                 started = forks.start(self.args[2:], log, cwd, env)
                 self.poll = lambda: started.exitcode
             else:
@@ -71,6 +82,7 @@ class Command(psutil.Process):
         super().__init__(started.pid)
 
     def wait(self, timeout=PATIENCE):
+        """Return the exit code."""
         until(lambda: self.poll() is not None, timeout)
         return self.poll()
 
@@ -79,13 +91,18 @@ class Command(psutil.Process):
         return self.log_path.read_text()
 
     def says(self, text):
-        return until(lambda: text in self.log)
+        """Wait for the text to be in the log. Fail at once if the command ends without writing it."""
+        until(lambda: self.poll() is not None or text in self.log)
+        assert text in self.log
+        return True
 
     def actors(self):
+        """List the actor processes that it has started, directly or not."""
         found = []
         for child in self.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                found += [child] * ("impala.actor.worker" in child.cmdline())
+                if "impala.actor.worker" in child.cmdline():
+                    found.append(child)
         return found
 
 
@@ -98,7 +115,9 @@ class Run:
     @property
     def status(self):
         file = self.path / "status.json"
-        return json.loads(file.read_text()) if file.exists() else {"frames": 0, "actors": [], "refused": {}}
+        if not file.exists():
+            return {"frames": 0, "actors": [], "refused": {}}
+        return json.loads(file.read_text())
 
     @property
     def summary(self):
@@ -117,9 +136,13 @@ class Run:
         return sorted(self.path.glob("checkpoints/*"))
 
     def actor(self, name):
-        return next((actor for actor in self.status["actors"] if actor["name"] == name), {})
+        for actor in self.status["actors"]:
+            if actor["name"] == name:
+                return actor
+        return {}
 
     def next_report(self):
+        """Wait for a status that was written after now, and return it."""
         since = time.time()
         until(lambda: self.status.get("time", 0) > since)
         return self.status
@@ -136,7 +159,7 @@ class Run:
 
 
 class Puppet:
-    """A host that speaks the protocol by hand."""
+    """A host whose every message the test writes itself."""
 
     def __init__(self, address, name="puppet", token=TOKEN, actors=1):
         self.link = Link(Address.parse(address), token)
@@ -145,14 +168,19 @@ class Puppet:
         self.link.send(messages.Hello(host=self.id, name=name, actors=actors))
 
     def expect(self, kind):
+        """Wait for a message of this class, and return it with its payload."""
         deadline = time.monotonic() + PATIENCE
-        while not (found := [item for item in self.inbox if isinstance(item[0], kind)]):
+        while True:
+            for index, (message, _) in enumerate(self.inbox):
+                if isinstance(message, kind):
+                    return self.inbox.pop(index)
             assert time.monotonic() < deadline, f"no {kind.__name__} came"
             self.link.wait([], 0.1)
             self.inbox += self.link.receive()
-        self.inbox.remove(found[0])
-        return found[0]
 
     def ask_for_work(self):
-        self.link.send(messages.Heartbeat(actors=[messages.Pulse(ready=True, steps=0, waited=0.0)], load=0.0))
-        return self.expect(messages.Grant)[0]
+        """Say that its one actor is ready, and return the grant that follows."""
+        pulse = messages.Pulse(ready=True, steps=0, waited=0.0)
+        self.link.send(messages.Heartbeat(actors=[pulse], load=0.0))
+        grant, _ = self.expect(messages.Grant)
+        return grant

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 from collections import deque
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -11,39 +12,48 @@ import pytest
 from impala.config.schema import FleetConfig
 from impala.fleet.lag_window import Pace
 from impala.system.stopwatch import Stopwatch
-from tests.fleet.test_credits import join, make_fleet
+from tests.fleet.builders import join, make_fleet
 
 
 class World:
-    """Times are in seconds, and each varies by a tenth."""
+    """An update takes `update` seconds, and a message `link` seconds. Updates and unrolls vary by a tenth."""
 
     def __init__(self, update, link=0.0, **fleet):
         self.config = FleetConfig(**fleet)
-        (self.roster, self.turns), self.update, self.link = make_fleet(**fleet), update, link
-        self.now, self.version, self.last_update = 0.0, 0, None
-        self.events, self.order, self.chance = [], itertools.count(), random.Random(0)
-        self.queue, self.training, self.waiting = deque(), False, Stopwatch()
-        self.unroll_seconds, self.free_at, self.lags = {}, {}, []
-        self.waiting.set(True, 0)
+        self.registry, self.credits = make_fleet(**fleet)
+        self.update = update
+        self.link = link
 
-    def add(self, actors, seconds):
-        host = join(self.roster, str(next(self.order)), actors=actors)
+        self.now = 0.0
+        self.events = []  # A heap of (time, order, function).
+        self.order = itertools.count()
+        self.chance = random.Random(0)
+        self.unroll_seconds = {}  # By actor.
+        self.free_at = {}  # By actor.
+
+        self.version = 0
+        self.last_update = None
+        self.queue = deque()  # The version of each unroll that waits for the learner.
+        self.is_training = False
+        self.waiting = Stopwatch()
+        self.waiting.set(True, 0)
+        self.lags = []
+
+    def add(self, actors, seconds, load=0.0):
+        """Add a host whose actors take this long to play an unroll."""
+        host = join(self.registry, str(next(self.order)), actors=actors, load=load)
         self.unroll_seconds |= dict.fromkeys(host.actors, seconds)
         return host
 
     def run(self, seconds):
         """Return the batches a second, and their mean lag."""
-        end, began_with, self.lags = self.now + seconds, self.version, []
+        end = self.now + seconds
+        first_version = self.version
+        self.lags = []
         while self.now < end:
-            for actor, ticket in self.turns.grants(self.now, Pace(self.waiting.read(self.now), self.last_update)):
-                start = max(self.now + self.link, self.free_at.get(actor, 0))
-                self.free_at[actor] = start + self.about(self.unroll_seconds[actor])
-                self.at((start + self.free_at[actor]) / 2, self.play, actor, ticket, self.free_at[actor] + self.link)
-            self.now = min(self.now + 0.2, self.events[0][0]) if self.events else self.now + 0.2
-            if self.events and self.events[0][0] <= self.now:
-                _, _, happen, *arguments = heapq.heappop(self.events)
-                happen(*arguments)
-        return (self.version - began_with) / seconds, fmean(self.lags)
+            self.grant()
+            self.advance()
+        return (self.version - first_version) / seconds, fmean(self.lags)
 
     def settled(self):
         self.run(20)
@@ -52,28 +62,49 @@ class World:
     def about(self, seconds):
         return seconds * self.chance.uniform(0.9, 1.1)
 
-    def at(self, when, *call):
-        heapq.heappush(self.events, (when, next(self.order), *call))
+    def at(self, when, function, *arguments):
+        heapq.heappush(self.events, (when, next(self.order), partial(function, *arguments)))
+
+    def advance(self):
+        """Go to the next event, or to the network thread's next tick."""
+        tick = self.now + 0.2
+        if self.events and self.events[0][0] <= tick:
+            self.now, _, happen = heapq.heappop(self.events)
+            happen()
+        else:
+            self.now = tick
+
+    def grant(self):
+        pace = Pace(self.waiting.read(self.now), self.last_update)
+        for actor, ticket in self.credits.grants(self.now, pace):
+            start = max(self.now + self.link, self.free_at.get(actor, 0))
+            end = start + self.about(self.unroll_seconds[actor])
+            self.free_at[actor] = end
+            self.at((start + end) / 2, self.play, actor, ticket, end + self.link)
 
     def play(self, actor, ticket, arrives_at):
+        """An unroll counts as played with the weights of its midpoint."""
         self.at(arrives_at, self.deliver, actor, ticket, self.version)
 
     def deliver(self, actor, ticket, version):
         if actor.alive:
-            self.turns.redeem(actor, ticket, self.now)
+            self.credits.redeem(actor, ticket, self.now)
             self.queue += [version] * self.config.envs
             self.train()
 
     def train(self):
-        if not self.training and len(self.queue) >= self.config.batch:
+        if not self.is_training and len(self.queue) >= self.config.batch:
             self.lags += [self.version - self.queue.popleft() for _ in range(self.config.batch)]
-            self.training, seconds = True, self.about(self.update)
+            self.is_training = True
+            seconds = self.about(self.update)
             self.at(self.now + seconds, self.publish, seconds)
-        self.waiting.set(not self.training, self.now)
+        self.waiting.set(not self.is_training, self.now)
 
     def publish(self, seconds):
-        self.training, self.version, self.last_update = False, self.version + 1, seconds
-        self.turns.untrained -= self.config.batch
+        self.is_training = False
+        self.version += 1
+        self.last_update = seconds
+        self.credits.release(self.config.batch)
         self.train()
 
 
@@ -102,20 +133,21 @@ def test_a_large_fleet_fills_the_learner_and_little_queues(at_play):
     world = World(update=0.1)
     world.add(256, seconds=at_play * 0.1)
     rate, lag = world.settled()
-    assert rate > 0.88 * 10 and lag < at_play / 2 + 1.5 + 0.05 * at_play
+    assert rate > 0.88 * 10
+    assert lag < at_play / 2 + 1.5 + 0.05 * at_play
 
 
 @pytest.mark.parametrize(("load", "widens"), [(0.5, True), (1.0, False)])
-def test_grants_in_hand_are_added_only_for_a_machine_with_idle_cores(load, widens):
+def test_second_grants_are_added_only_for_a_machine_with_idle_cores(load, widens):
     world = World(update=0.6)
-    world.add(2, seconds=1).load = load
+    world.add(2, seconds=1, load=load)
     world.settled()
-    assert (world.turns.window.batches >= 3) == widens
+    assert (world.credits.window.batches >= 3) == widens
 
 
 def test_every_actor_of_a_busy_machine_still_gets_to_play():
     world = World(update=0.01)
-    world.add(12, seconds=1).load = 1.0
+    world.add(12, seconds=1, load=1.0)
     assert world.settled()[0] > 0.95 * 12
 
 
@@ -126,7 +158,7 @@ def test_slow_actors_do_not_hold_up_fast_ones():
     assert world.settled()[0] > 0.95 * (4 / 0.3 + 20 / 6)
 
 
-def test_a_long_link_is_hidden_by_a_grant_in_hand():
+def test_a_long_link_is_hidden_by_a_second_grant():
     world = World(update=0.02, link=0.3)
     world.add(6, seconds=1)
     assert world.settled()[0] > 0.95 * 6
@@ -139,7 +171,7 @@ def test_a_fleet_that_doubles_and_then_halves_is_followed_within_seconds():
     more = world.add(12, seconds=1)
     world.run(3)
     assert world.run(10)[0] == pytest.approx(2 * rate, rel=0.1)
-    world.roster.leave(more, world.now)
+    world.registry.leave(more, world.now)
     world.run(3)
     assert world.run(20) == pytest.approx((rate, lag), rel=0.15)
 
