@@ -14,7 +14,7 @@ import numpy as np
 from impala.distributed.balancer import Balancer
 from impala.distributed.collectives import Group
 from impala.distributed.messages import AskStatus, Failure, Poll, Publish, ShareReport, StatusReport
-from impala.errors import RunError
+from impala.errors import RunError, UsageError
 from impala.fleet.feed import FleetFeed
 from impala.learner.data.buffer import Batch
 from impala.learner.interface import Weights
@@ -65,7 +65,8 @@ class GatheringFeed:
         # A failure is raised one call late. A signal that reached every rank then counts as a signal, and not as the
         # failure of whichever rank noticed it first.
         if self._failure:
-            raise RunError(f"learner {self._failure.rank}: {self._failure.text}")
+            kind = UsageError if self._failure.is_refusal else RunError
+            raise kind(f"learner {self._failure.rank}: {self._failure.text}")
         reports = self._poll_all()
         if self._failure:
             return None

@@ -56,4 +56,4 @@ def _poll(feed: ShareFeed, rank: int, is_interrupted: Callable[[], bool]) -> Sha
     try:
         return feed.poll()
     except (RunError, UsageError) as error:
-        return Failure(rank=rank, text=str(error))
+        return Failure(rank=rank, text=str(error), is_refusal=isinstance(error, UsageError))

@@ -59,6 +59,7 @@ class Failure(_Message):
     kind: Literal["failure"] = "failure"
     rank: int
     text: str
+    is_refusal: bool = False  # Whether it is a UsageError, which has its own exit code.
 
 
 # Training, over gloo. Rank 0 sends the commands, and none of them names code or holds a secret.

@@ -7,7 +7,7 @@ import pytest
 
 from impala.build.resolve import resolve
 from impala.distributed.feed import merge_statuses
-from impala.errors import RunError
+from impala.errors import RunError, UsageError
 from impala.learner.data.buffer import Batch
 from impala.stats import ActorBatchStats, ActorStatus, EnvStats, Episode, FleetStatus
 from tests.distributed.threads import ScriptedFeed, running_ranks
@@ -43,11 +43,12 @@ def test_a_batch_waits_for_every_rank_that_has_actors_and_has_the_statistics_of_
     assert list(episode.info) == pytest.approx([math.nan, 2.0], nan_ok=True)
 
 
-def test_another_ranks_error_reaches_rank_0_with_the_ranks_number(plan):
-    feeds = [ScriptedFeed(None), ScriptedFeed(None, [RunError("every actor has failed")])]
+@pytest.mark.parametrize("kind", [RunError, UsageError])
+def test_another_ranks_error_reaches_rank_0_with_its_kind_and_the_ranks_number(plan, kind):
+    feeds = [ScriptedFeed(None), ScriptedFeed(None, [kind("every actor has failed")])]
     with running_ranks(plan.config, plan.spec, feeds) as ranks:
         assert ranks.feed.take() is None
-        with pytest.raises(RunError, match="learner 1: every actor has failed"):
+        with pytest.raises(kind, match="learner 1: every actor has failed"):
             ranks.feed.take()
 
 
