@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from impala.config.schema import Config
+from impala.errors import Diverged
 from impala.fleet.bottleneck import diagnose, mean_waits
 from impala.fleet.gateway import Balancer, Gateway
 from impala.fleet.lag_window import Pace
-from impala.fleet.publishing import payload_if_sound
+from impala.fleet.publishing import checked_payload
 from impala.learner.data.batcher import Arrival, Batcher
 from impala.learner.data.buffer import Batch
 from impala.learner.data.decode import Loader
@@ -85,6 +86,9 @@ class FleetFeed:
         """Offer the next version of the weights to the actors, and release the batch that was taken."""
         with self._timer.timing("publish"):
             snapshot = self._codec.snapshot(weights.tensors)
+        if self._network_thread.ident is None:
+            self._start(checked_payload(snapshot, weights.bounded))
+            return
         if self._last_offer is not None:
             # The last offer waits for the GPU, so this keeps the learner's thread at most one update ahead of it.
             with self._timer.timing("step"):
@@ -98,10 +102,6 @@ class FleetFeed:
         if self._taken_at is not None:
             self._update_seconds = time.monotonic() - self._taken_at
             self._taken_at = None
-
-        if self._network_thread.ident is None:  # No actor is welcomed before there are weights to play with.
-            self._last_offer.result()
-            self._network_thread.start()
 
     def count_actors(self) -> int:
         """Count the actors that are alive, including those that are starting."""
@@ -157,6 +157,12 @@ class FleetFeed:
             self._gateway.connections.say_goodbye()
             turn_away(self._server)
 
+    def _start(self, first_weights: bytes) -> None:
+        """No actor is welcomed before there are weights to play with."""
+        self._version += 1
+        self._gateway.publish(self._version, first_weights)
+        self._network_thread.start()
+
     def _next_batch(self) -> Batch | None:
         while not self._arrivals.empty():
             self._batcher.add(self._arrivals.get())
@@ -178,10 +184,11 @@ class FleetFeed:
         """The publishing thread's work for one update."""
         try:
             with self._timer.timing("publish"):
-                payload = payload_if_sound(snapshot, bounded)  # Once it returns, the device is done with the slots too.
-            if payload is not None:
-                with self._lock:
-                    self._gateway.publish(version, payload)
+                payload = checked_payload(snapshot, bounded)  # Once it returns, the device is done with the slots too.
+            with self._lock:
+                self._gateway.publish(version, payload)
+        except Diverged:
+            pass  # Actors keep the weights that they have, until the learner's own check rolls the run back.
         except BaseException as error:
             self.fail(error)
             raise

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from impala.errors import Diverged
 from impala.fleet.records import HostRecord
 from impala.fleet.registry import Registry
 from impala.learner.divergence import check_sound
@@ -13,15 +12,9 @@ from impala.wire.server import Server
 from impala.wire.tensors import WeightsSnapshot
 
 
-def payload_if_sound(snapshot: WeightsSnapshot, bounded: tuple[str, ...]) -> bytes | None:
-    """Encode the weights, or return None if they have diverged.
-
-    Actors then keep the weights that they have, until the learner's own check rolls the run back.
-    """
-    try:
-        check_sound(snapshot.tensors(), bounded)
-    except Diverged:
-        return None
+def checked_payload(snapshot: WeightsSnapshot, bounded: tuple[str, ...]) -> bytes:
+    """Encode the weights. Raises Diverged if they have diverged, so that no actor ever gets such weights."""
+    check_sound(snapshot.tensors(), bounded)
     return snapshot.payload()
 
 

@@ -16,7 +16,7 @@ from impala.actor.watchdog import Stuck, Watchdog
 from impala.config.schema import Config
 from impala.envs.isolation import isolated
 from impala.fleet.failures import Failures, no_actor_is_left
-from impala.fleet.publishing import payload_if_sound
+from impala.fleet.publishing import checked_payload
 from impala.learner.data.batcher import Arrival, Batcher
 from impala.learner.data.buffer import Batch
 from impala.learner.data.decode import Loader
@@ -41,7 +41,7 @@ class SerialFeed:
         self._seed = seed
         self._batcher = Batcher(config.fleet.batch, loader.buffer)
         self._version = first_version - 1  # Of the newest weights.
-        self._weights = b""  # The newest that were sound.
+        self._weights = b""  # The newest, for envs that are rebuilt.
 
         self._parts: ActorParts | None = None  # It is None until the envs are built, and after they fail.
         self._unroll: Iterator[int] = iter(())  # The one that is being played.
@@ -69,14 +69,12 @@ class SerialFeed:
         return None
 
     def publish(self, weights: Weights) -> None:
-        self._version += 1
+        """Give the actor new weights. Raises Diverged, and leaves it those that it has, if they have diverged."""
         with self._loader.timer.timing("publish"):
-            payload = payload_if_sound(self._codec.snapshot(weights.tensors), weights.bounded)
-            if payload is None:
-                return
-            self._weights = payload
+            self._weights = checked_payload(self._codec.snapshot(weights.tensors), weights.bounded)
             if self._parts is not None:
-                self._parts.load_weights(payload)
+                self._parts.load_weights(self._weights)
+        self._version += 1
 
     def status(self) -> FleetStatus:
         acting_share = self._loader.timer.totals["wait"] / (time.monotonic() - self._began)

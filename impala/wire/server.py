@@ -22,7 +22,8 @@ _PAUSE_SECONDS = 2.0  # A longer gap between polls means that the process was st
 _MESSAGES_PER_POLL = 64
 _GOODBYE_LINGER_MS = 1000
 _SILENT_CONNECTION = (
-    "a connection closed before any message: a wrong or missing token, an oversized frame, or not an actor"
+    "a connection closed before any message: a wrong or missing token, an oversized frame, or not an actor. "
+    "An actor of an older release does not find the token by itself; upgrade it"
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from impala.build.factories import make_serial_feed
 from impala.build.resolve import resolve
-from impala.errors import RunError, UsageError
+from impala.errors import Diverged, RunError, UsageError
 from impala.learner.learner import make_learner
 from impala.learner.timing import StageTimer
 from impala.spec import TASK
@@ -162,7 +162,8 @@ def test_actors_keep_their_weights_when_the_learners_have_diverged(serial):
     run = serial(toy("Counter"))
     assert run.next_batch().lag == 0
     run.learner.agent.policy.linear.weight.data.fill_(torch.nan)
-    run.publish()
+    with pytest.raises(Diverged):
+        run.publish()
     assert run.next_unroll().logits.isfinite().all()
     assert run.actor.restarts == 0
 
