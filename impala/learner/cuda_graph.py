@@ -23,8 +23,8 @@ _WARM_UP_STEPS = 3  # cuDNN and cuBLAS choose kernels and allocate on their firs
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    index: MinibatchIndex  # The graph's input.
-    metrics: StepMetrics  # The graph's output.
+    inputs: MinibatchIndex
+    metrics: StepMetrics
 
 
 class GraphedStep:
@@ -46,7 +46,7 @@ class GraphedStep:
                 return self._warm_up(buffer, index)
             self._captures[key] = self._capture(buffer, index._replace(places=index.places.clone()))
         capture = self._captures[key]
-        capture.index.places.copy_(index.places)
+        capture.inputs.places.copy_(index.places)
         with self._timer.timing("step"):
             capture.graph.replay()
         return capture.metrics

@@ -13,8 +13,8 @@ from impala.nets.all_reduce import AllReduce
 from impala.spec import TASK
 from impala.unroll import Unroll
 
-_GROWTH = 8  # The size that is taken for real grows by at most this factor with each batch.
-_HEADROOM = 16  # The limit is this many times that size.
+_GROWTH = 4  # The size that is taken for real grows by at most this factor with each batch.
+_HEADROOM = 256  # The limit is this many times that size.
 
 # Rewards are counted in bins, by the next power of two. Counts can be summed over learners, which a maximum cannot.
 _MAX_EXPONENT = 64
@@ -22,11 +22,11 @@ _BINS = 2 * _MAX_EXPONENT + 1
 
 
 class RewardLimit(nn.Module):
-    """Clamps the rewards of each task to 128 times the size of the largest in earlier batches, or a little more.
+    """Clamps the rewards of each task to about a thousand times the largest in earlier batches.
 
-    Ordinary rewards never come near the limit, and pass unchanged. A rare large reward still stands out when it is
-    clamped, and every batch that has one raises the limit eightfold. So if it is real and comes again, it soon counts
-    in full.
+    Ordinary rewards never come near the limit, and pass unchanged. A clamped reward still outweighs a thousand
+    ordinary ones, and every batch that has one raises the limit fourfold. So if it is real and comes again, it soon
+    counts in full.
     """
 
     size: Tensor  # [tasks]; the largest reward that is taken for real, or 0 before the task's first reward

@@ -30,7 +30,7 @@ def test_a_freak_reward_is_clamped_whenever_it_comes(earlier_batches, sign):
     limit = RewardLimit(1, AllReduce())
     for _ in range(earlier_batches):
         limited(limit, [[0, 1, 1, 0]])
-    assert limited(limit, [[1, sign * 1e6, 0, 1], [1, sign * 1e30, 0, 1]]) == [[1, sign * 128, 0, 1]] * 2
+    assert limited(limit, [[1, sign * 1e6, 0, 1], [1, sign * 1e30, 0, 1]]) == [[1, sign * 1024, 0, 1]] * 2
 
 
 def test_a_rare_reward_that_comes_again_soon_counts_in_full():
@@ -41,12 +41,12 @@ def test_a_rare_reward_that_comes_again_soon_counts_in_full():
         seen.append(reward)
         for _ in range(20):
             limited(limit, [[0, 0]])
-    assert seen == [128, 1024, 8192, 65536, 524288, 1e6]
+    assert seen == [1024, 4096, 16384, 65536, 262144, 1e6]
 
 
 def test_each_task_has_its_own_limit():
     limit = RewardLimit(3, AllReduce())
-    assert limited(limit, [[1e6, 1e6, 0], [1, 1, 1e6]], tasks=[2, 0]) == [[1e6, 1e6, 0], [1, 1, 128]]
+    assert limited(limit, [[1e6, 1e6, 0], [1, 1, 1e6]], tasks=[2, 0]) == [[1e6, 1e6, 0], [1, 1, 1024]]
 
 
 def test_a_resumed_run_remembers_which_rewards_are_real():
