@@ -1,0 +1,1 @@
+"""Every kind of env, through every path that plays one."""

@@ -1,0 +1,100 @@
+"""The ways of training: one column of the matrix each."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import tomli_w
+
+from impala.checkpoints.format import Checkpoint, load_checkpoint
+from impala.config.defaults import merge
+from tests.builders import lines
+from tests.matrix import spy, zygote
+from tests.matrix.kinds import UNROLL, Kind
+from tests.matrix.scripted import JOURNAL_VARIABLE, read_journal
+
+PATIENCE = 90  # Seconds for a run that takes about one.
+DELIVERIES = 4  # A start trains on the frames of this many full ones, which takes a few updates.
+
+FLAGS = {
+    "serial": ["--serial"],
+    "resume": ["--serial", "--eval.every", "0.001", "--eval.episodes", "4"],
+    "fleet": ["--actors", "2"],
+    "two-learners": ["--actors", "2", "--learners", "2"],
+}
+
+
+class Start(NamedTuple):
+    """What happened in one start of a run."""
+
+    kind: Kind
+    run: Path
+    played: dict  # The envs' journal.
+    learners: list[list[spy.Update]]
+    checkpoint: Checkpoint
+    summary: dict
+    episodes: list[dict]  # The lines that it added to episodes.jsonl.
+    earlier: "Start | None"  # The start that it resumed.
+
+    @property
+    def updates(self):
+        """Those in which a learner had something to train on."""
+        return [update for updates in self.learners for update in updates if update.minibatches]
+
+
+def settings_for(kind):
+    """With one pass and no replay, each step is trained on once. In fp32, actors compute what the learner does."""
+    common = {
+        "env": ",".join(kind.tasks),
+        "log_info": ["player", "episode"],
+        "model": {"precision": "fp32", "width": 16, "normalize_input": True, "center_features": True},
+        "optim": {"passes": 1, "segment": 8, "minibatch": UNROLL * kind.columns, "lr": 0.01},
+        "fleet": {"envs": kind.columns, "batch": 2 * kind.columns, "unroll": UNROLL, "weights": "fp32"},
+    }
+    return merge(common, kind.settings)
+
+
+def train(kind, path, folder, earlier=None):
+    """Run `impala train` in a process of its own, and return its exit code and what it wrote."""
+    journal = folder / "journal"
+    journal.mkdir()
+    frames = DELIVERIES * UNROLL * kind.columns
+    flags = ["--run", str(folder / "run"), "--trust", *FLAGS[path]]
+    if earlier:
+        shutil.copytree(earlier.run, folder / "run")
+        # The serial numbers go on, so that no identity repeats in the run's logs.
+        shutil.copy(earlier.run.parent / "journal/serial-numbers", journal)
+        frames += earlier.summary["frames"]
+    else:
+        (folder / "settings.toml").write_text(tomli_w.dumps(settings_for(kind)))
+        flags += ["--config", str(folder / "settings.toml")]
+
+    command = [sys.executable, "-m", "impala", "train", "--frames", str(frames), *flags]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("IMPALA_")}
+    variables |= {JOURNAL_VARIABLE: str(journal), "CUDA_VISIBLE_DEVICES": ""}
+    with (folder / "log").open("wb") as log:
+        process = zygote.Forked(command, env=variables, stdout=log.fileno(), stderr=log.fileno())
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(PATIENCE)
+    process.kill()
+    return process.wait(), (folder / "log").read_text()
+
+
+def read_start(kind, folder, earlier):
+    run = folder / "run"
+    earlier_episodes = len(earlier.episodes) if earlier else 0
+    return Start(
+        kind=kind,
+        run=run,
+        played=read_journal(folder / "journal"),
+        learners=spy.read_updates(folder / "journal"),
+        checkpoint=load_checkpoint(run, trust=True),
+        summary=json.loads((run / "summary.json").read_text()),
+        episodes=lines(run / "episodes.jsonl")[earlier_episodes:],
+        earlier=earlier,
+    )
