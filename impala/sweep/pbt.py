@@ -2,6 +2,8 @@
 
 The members train in stages, each in its own run folder. Once all have ended a stage, the worse half take the weights
 and the settings of members of the better half, and perturb those settings.
+
+Each stage starts new episodes. So if a member ends none in a stage, nobody is replaced, and later stages are longer.
 """
 
 import json
@@ -81,9 +83,10 @@ class Population(Strategy):
         if trial.status == "failed":
             return
         origin = f", from {Path(trial.lineage[-1].run).name}" if trial.lineage and _has_copied(trial) else ""
-        trial.lineage = [*(trial.lineage or []), _ended_stage(trial)]
+        ended = _ended_stage(trial)
+        trial.lineage = [*(trial.lineage or []), ended]
         who = f"trial {trial.name}{origin} ({describe_settings(trial.settings)})"
-        log.info("stage %d of %d: %s has %s", self._state.stage, STAGES, who, describe_score(trial.score))
+        log.info("stage %d of %d: %s has %s", self._state.stage, STAGES, who, describe_score(ended.score))
 
     def _members(self) -> list[Trial]:
         """List the trials that have neither ended nor failed."""
@@ -106,10 +109,11 @@ class Population(Strategy):
         if self._state.stage:
             self._select(members)
 
-        # A batch can be longer than a stage, so skip the stages that every member is already past.
-        fewest_frames = min(_frames_of(trial) for trial in members)
+        # A batch can be longer than a stage, so skip the stages that would end too soon.
+        earliest_end = min(_frames_of(trial) for trial in members) + 1
+        earliest_end += 2 * max(_longest_unscored_stage(trial) for trial in members)
         stage = self._state.stage + 1
-        while stage < STAGES and self._end_of(stage) <= fewest_frames:
+        while stage < STAGES and self._end_of(stage) < earliest_end:
             stage += 1
         self._state.begin_stage(stage)
         self._waiting += self._behind()
@@ -119,8 +123,10 @@ class Population(Strategy):
         generator = random.Random(f"{self._seed} {self._state.stage}")
         ranked = sorted(members, key=_stage_score, reverse=True)
         half = len(ranked) // 2
-        better = [trial for trial in ranked[:half] if _stage_score(trial) > -math.inf]
-        worse = ranked[len(ranked) - half :] if better else []
+        if _stage_score(ranked[-1]) == -math.inf:
+            half = 0  # A member with no score may be the best, as when good play makes episodes long.
+        better = ranked[:half]
+        worse = ranked[len(ranked) - half :]
 
         folder = RunFolder(self._state.folder)
         with folder.writing():
@@ -187,13 +193,29 @@ def _stage_score(trial: Trial) -> float:
     return trial.lineage[-1].score
 
 
+def _longest_unscored_stage(trial: Trial) -> int:
+    """Return its length in frames, or 0 if every stage had a score."""
+    longest = 0
+    began = 0
+    for stage in trial.lineage or []:
+        if stage.score is None:
+            longest = max(longest, stage.frames - began)
+        began = stage.frames
+    return longest
+
+
 def _ended_stage(trial: Trial) -> Ancestor:
     """Score the stage by all its episodes if they outnumber a score's window, because selection on few is luck."""
     folder = RunFolder(Path(trial.run))
     summary = json.loads(folder.summary.read_bytes())
     scores = _episode_scores(folder, after_frames=_frames_of(trial))
     has_one_task = "tasks" not in summary  # The raw scores of several tasks have no meaningful mean.
-    score = fmean(scores) if has_one_task and len(scores) > MIN_WINDOW else summary["score"]
+    if not scores:
+        score = None  # The run's score is from earlier stages.
+    elif has_one_task and len(scores) > MIN_WINDOW:
+        score = fmean(scores)
+    else:
+        score = summary["score"]
     return Ancestor(run=trial.run, frames=summary["frames"], settings=trial.settings, score=score)
 
 

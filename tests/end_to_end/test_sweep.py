@@ -25,7 +25,7 @@ def start_sweep(python, tmp_path, *flags):
     library.mkdir(exist_ok=True)
     (library / "paying.py").write_text(ENV)
     shared = ["--env", "paying:make", "--env-arg", f"api_key={SECRET}", "--run", tmp_path / "my sweep", *FEW]
-    return python("-m", "impala", "sweep", *shared, *flags, afresh=True, PYTHONPATH=str(library))
+    return python("-m", "impala", "sweep", *shared, *flags, PYTHONPATH=str(library))
 
 
 def files_with_the_secret(folder):

@@ -20,7 +20,8 @@ def peak_at_a_thousandth(settings):
 class Formula:
     """A runner whose score grows towards `final_score(settings)`. Its checkpoints hold its frames and its score."""
 
-    def __init__(self, final_score, jobs):
+    def __init__(self, final_score, jobs, episode_frames):
+        self._episode_frames = episode_frames
         self._final_score = final_score
         self._jobs = jobs
 
@@ -33,6 +34,7 @@ class Formula:
         if job.adopt and job.adopt.exists():
             saved.append(job.adopt)
         self._frames, self._score = json.loads(saved[-1].read_text()) if saved else (0, 0.0)
+        self._began_at = self._frames
 
     def report(self):
         if self._is_stopped:
@@ -60,13 +62,15 @@ class Formula:
         folder.checkpoints.mkdir(parents=True, exist_ok=True)
         (folder.checkpoints / f"{self._frames:015}.safetensors").write_text(json.dumps([self._frames, self._score]))
         folder.summary.write_text(json.dumps({"status": status, "score": self._score, "frames": self._frames}))
-        folder.episodes.touch()
+        has_ended_an_episode = self._frames - self._began_at >= self._episode_frames
+        episode = json.dumps({"frames": self._frames, "score": self._score})
+        folder.episodes.write_text(f"{episode}\n" if has_ended_an_episode else "")
 
 
-def run_sweep(state, strategy, final_score=peak_at_a_thousandth, capacity=2, trust=False):
+def run_sweep(state, strategy, final_score=peak_at_a_thousandth, capacity=2, trust=False, episode_frames=STRIDE):
     """Run the strategy to its end, and return the jobs that were started."""
     jobs = []
-    placement = Placement(lambda: Formula(final_score, jobs), lambda: capacity)
+    placement = Placement(lambda: Formula(final_score, jobs, episode_frames), lambda: capacity)
     Scheduler(state, strategy, placement, TrialOptions(Config(frames=FRAMES), "cpu", trust)).run()
     return jobs
 

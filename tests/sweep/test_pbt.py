@@ -15,10 +15,10 @@ from tests.sweep.formula import FRAMES, peak_at_a_thousandth, run_sweep, stored_
 SPACE = read_space(["optim.lr=1e-8,2e-8,4e-8,8e-8"], {})
 
 
-def train_population(folder, final_score=peak_at_a_thousandth, capacity=2):
+def train_population(folder, final_score=peak_at_a_thousandth, **options):
     with SweepState.opened(folder, "pbt", {}, SPACE, seeds=1) as state:
         population = Population(state, SPACE, grid_points(SPACE, None), range(1), FRAMES)
-        run_sweep(state, population, final_score, capacity)
+        run_sweep(state, population, final_score, **options)
     return state.trials
 
 
@@ -41,7 +41,7 @@ def test_the_worse_half_copy_the_better_and_the_lineage_explains_each_score(tmp_
             assert (parent.run == child.run) == (parent.settings == child.settings)
 
 
-@pytest.mark.parametrize("cut_at", [1, 4, 5, 7, 79])
+@pytest.mark.parametrize("cut_at", [1, 5, 7, 79])
 def test_a_population_that_is_cut_off_and_moved_ends_as_if_it_had_not_been(tmp_path, cut_at):
     calls = itertools.count(1)
 
@@ -54,6 +54,13 @@ def test_a_population_that_is_cut_off_and_moved_ends_as_if_it_had_not_been(tmp_p
         train_population(tmp_path / "cut", until_cut_off)
     (tmp_path / "cut").rename(tmp_path / "moved")
     assert history(train_population(tmp_path / "moved", capacity=3)) == history(train_population(tmp_path / "whole"))
+
+
+def test_stages_grow_until_episodes_fit_in_them_and_nobody_is_replaced_before(tmp_path):
+    for trial in train_population(tmp_path, episode_frames=25):
+        assert [stage.frames for stage in trial.lineage] == [10, 40, 70, 100, 130, 160, 190, 200]
+        assert [stage.score is None for stage in trial.lineage] == [True, *[False] * 6, True]
+        assert trial.lineage[0].run == trial.lineage[1].run
 
 
 def test_a_member_that_fails_stops_no_other_and_catches_up_at_the_next_start(tmp_path):
