@@ -4,18 +4,15 @@ python benchmarks/agents.py classic     # every agent on CartPole and Acrobot
 python benchmarks/agents.py pendulum recall rooms waypoints
 """
 
-import argparse
-import json
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from lib.common import impala, make_parser, print_head, print_row, read_json
+from lib.scoring import score_run
 
-import impala
 from impala.algorithms.registry import ALGORITHMS
-from impala.evaluation.play import evaluate
 
 SUITES = {
     "classic": [f"--env {env} --algo {algo}" for env in ("CartPole-v1", "Acrobot-v1") for algo in ALGORITHMS],
@@ -29,28 +26,26 @@ SUITES = {
     "waypoints": [f"--env impala/Waypoints-v0 --frames 150k --algo {algo}" for algo in ("a3c", "nstep-q")],
 }
 EPISODES = {"recall": 1000, "waypoints": 1000}
+USUAL_EPISODES = 20
 
 
-def measure(flags: str, episodes: int) -> str:
+def measure(flags: str, episodes: int) -> None:
     with tempfile.TemporaryDirectory() as run:
-        subprocess.run(
-            [sys.executable, "-m", "impala", "train", "--run", run, *flags.split()], check=True, capture_output=True
-        )
-        seconds = json.loads(Path(run, "summary.json").read_text())["seconds"]
-        policy = impala.load_policy(run)
-    result = evaluate(policy, policy.make_env(), episodes, greedy=True, max_steps=1000, seed=0)
-    return f"| `{flags}` | {result.mean:.4g} ± {result.stderr:.2g} | {seconds:.0f} |"
+        subprocess.run(impala("train", "--run", run, *flags.split()), check=True, capture_output=True)
+        seconds = read_json(Path(run, "summary.json"))["seconds"]
+        result = score_run(Path(run), episodes, greedy=True)
+    print_row(f"`{flags}`", f"{result.mean:.4g} ± {result.stderr:.2g}", f"{seconds:.0f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     suites = parser.parse_args().suites
     torch.set_num_threads(1)
-    print("| Flags | Greedy score | Seconds |\n|---|---|---|")
+    print_head("Flags", "Greedy score", "Seconds")
     for suite in suites:
         for flags in SUITES[suite]:
-            print(measure(flags, EPISODES.get(suite, 20)), flush=True)
+            measure(flags, EPISODES.get(suite, USUAL_EPISODES))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import sys
 
 import av
 
-FIRST_FRAME, FRAMES = 450, 240
+FIRST_FRAME = 450
+FRAMES = 240
 
 
 def main(video: str, clip: str) -> None:

@@ -6,33 +6,36 @@
 It needs `pip install '.[mujoco]' 'gymnasium[box2d]'`. Flags that it does not know go to `impala train`.
 """
 
-import argparse
-import json
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from lib.common import impala, make_parser, print_head, print_row, read_json, read_lines
+
 ENVS = ["HalfCheetah-v5", "Hopper-v5", "Ant-v5", "LunarLander-v3"]
 
 
+def measure(env: str, seed: str, flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as run:
+        command = impala("train", "--env", env, "--frames", "1M", "--seed", seed, "--run", run, *flags)
+        subprocess.run(command, stdout=sys.stderr, check=True)
+        summary = read_json(Path(run, "summary.json"))
+        episodes = read_lines(Path(run, "episodes.jsonl"))
+    late = statistics.fmean(episode["score"] for episode in episodes if episode["frames"] > 0.9 * summary["frames"])
+    print_row(env, seed, f"{summary['score']:,.0f}", f"{late:,.0f}", f"{summary['seconds']:.0f}")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--envs", nargs="+", default=ENVS)
     parser.add_argument("--seeds", nargs="+", default=["1"])
     options, flags = parser.parse_known_args()
-    print("| Env | Seed | Last score | Over the last tenth | Seconds |\n" + "|---" * 5 + "|")
-    for env, seed in ((env, seed) for env in options.envs for seed in options.seeds):
-        with tempfile.TemporaryDirectory() as run:
-            command = ["-m", "impala", "train", "--env", env, "--frames", "1M", "--seed", seed, "--run", run, *flags]
-            subprocess.run([sys.executable, *command], stdout=sys.stderr, check=True)
-            summary = json.loads(Path(run, "summary.json").read_text())
-            episodes = map(json.loads, Path(run, "episodes.jsonl").read_text().splitlines())
-            late = statistics.fmean(line["score"] for line in episodes if line["frames"] > 0.9 * summary["frames"])
-        print(f"| {env} | {seed} | {summary['score']:,.0f} | {late:,.0f} | {summary['seconds']:.0f} |", flush=True)
+    print_head("Env", "Seed", "Last score", "Over the last tenth", "Seconds")
+    for env in options.envs:
+        for seed in options.seeds:
+            measure(env, seed, flags)
 
 
 if __name__ == "__main__":

@@ -6,24 +6,25 @@
 Flags that it does not know go to `impala train`. Runs that are already complete are only read.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import psutil
-from processes import memory
+from lib.common import impala, make_parser, print_head, print_row, read_json, read_lines
+from lib.processes import memory
 
-Run = dict[str, Any]
+FRAME_SKIP = 4
+
+Run = dict[str, Any]  # Its summary, with its name, metrics, episodes and samples of memory.
 
 
 def train(folder: Path, flags: list[str]) -> None:
     """Run the real command, and keep the memory of all its processes beside its logs."""
-    command = psutil.Popen([sys.executable, "-m", "impala", "train", "--run", str(folder), *flags])
+    command = psutil.Popen(impala("train", "--run", folder, *flags))
     samples = []
     while command.poll() is None:
         time.sleep(5)
@@ -34,24 +35,34 @@ def train(folder: Path, flags: list[str]) -> None:
 
 
 def read(folder: Path) -> Run:
-    run = json.loads((folder / "summary.json").read_text())
-    for name in ("metrics", "episodes"):
-        run[name] = [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
-    return run | {"name": folder.name, "memory": json.loads((folder / "memory.json").read_text())}
+    return read_json(folder / "summary.json") | {
+        "name": folder.name,
+        "metrics": read_lines(folder / "metrics.jsonl"),
+        "episodes": read_lines(folder / "episodes.jsonl"),
+        "memory": read_json(folder / "memory.json"),
+    }
 
 
 def print_table(runs: list[Run]) -> None:
-    print("| Run | First 20 games | Last 20 games | Frames | Seconds | Frames/s | Bytes a step | GB, early and late |")
-    print("|---|---|---|---|---|---|---|---|")
+    print_head(
+        "Run", "First 20 games", "Last 20 games", "Frames", "Seconds", "Frames/s", "Bytes a step", "GB, early and late"
+    )
     for run in runs:
-        first = statistics.fmean(episode["score"] for episode in run["episodes"][:20])
-        early, late = run["memory"][len(run["memory"]) // 4], run["memory"][-2]
-        print(
-            f"| {run['name']} | {first:.1f} | {run['score']:.1f} | {run['frames'] / 1e6:.2f}M | {run['seconds']:.0f} "
-            f"| {run['frames'] / run['seconds']:,.0f} | {run['bytes_received'] / run['frames'] * 4:.0f} "
-            f"| {early / 1e9:.2f}, {late / 1e9:.2f} |"
+        first_score = statistics.fmean(episode["score"] for episode in run["episodes"][:20])
+        early_memory = run["memory"][len(run["memory"]) // 4]
+        late_memory = run["memory"][-2]  # The last sample may be from after the run's end.
+        print_row(
+            run["name"],
+            f"{first_score:.1f}",
+            f"{run['score']:.1f}",
+            f"{run['frames'] / 1e6:.2f}M",
+            f"{run['seconds']:.0f}",
+            f"{run['frames'] / run['seconds']:,.0f}",
+            f"{run['bytes_received'] / run['frames'] * FRAME_SKIP:.0f}",
+            f"{early_memory / 1e9:.2f}, {late_memory / 1e9:.2f}",
         )
-    frames, seconds = (statistics.median(run[key] for run in runs) for key in ("frames", "seconds"))
+    frames = statistics.median(run["frames"] for run in runs)
+    seconds = statistics.median(run["seconds"] for run in runs)
     print(f"\nMedian: {frames / 1e6:.2f}M frames, {seconds:.0f} s, on {runs[0]['hardware']}")
 
 
@@ -59,23 +70,21 @@ def draw(runs: list[Run], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    axes = figure.subplots(1, 2, sharey=True)
-    for axis, key, unit, label in zip(
-        axes, ("seconds", "frames"), (60, 1e6), ("minutes", "million frames"), strict=True
-    ):
+    by_time, by_frames = figure.subplots(1, 2, sharey=True)
+    for axes, key, unit, label in [(by_time, "seconds", 60, "minutes"), (by_frames, "frames", 1e6, "million frames")]:
         for run in runs:
             lines = [line for line in run["metrics"] if line["score"] is not None]
-            axis.plot([line[key] / unit for line in lines], [line["score"] for line in lines], label=run["name"])
-        axis.set(xlabel=label, xlim=0)
-        axis.grid(alpha=0.3)
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set(ylabel="mean score of the last 20 games")
-    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=3, frameon=False)
+            axes.plot([line[key] / unit for line in lines], [line["score"] for line in lines], label=run["name"])
+        axes.set(xlabel=label, xlim=0)
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    by_time.set(ylabel="mean score of the last 20 games")
+    figure.legend(handles=by_time.lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--envs", nargs="+", default=["Pong"], help="Atari games")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--folder", type=Path, default=Path("runs/curves"))

@@ -1,7 +1,7 @@
 """All that one command can learn of a machine with a GPU, in under nine minutes and with no network.
 
     python benchmarks/gpu.py --out results
-    python benchmarks/gpu.py --device cpu --quick --out results   # a rehearsal, whose figures mean nothing
+    python benchmarks/gpu.py --device cpu --quick --out results   # a rehearsal, whose numbers mean nothing
 
 Each part is a process of its own with a time limit, and the most telling come first. DIR/results.json is rewritten
 after each, and DIR/log.txt has all that they printed. It exits 1 if a part failed or found no time. The tests need
@@ -19,14 +19,16 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import psutil
-from processes import kill_tree
+from lib.common import BENCHMARKS, ROOT, make_parser, python, read_json
+from lib.processes import kill_tree
 
-ROOT = Path(__file__).resolve().parents[1]
 BUDGET = 525.0  # Seconds in all.
 REHEARSAL_LIMIT = 180.0  # For each part, for a rehearsal may share two slow cores.
 
-GPU, LSTM = "--preset gpu", "--model.core lstm"
-GRAPH, OVERLAP = "--optim.cuda-graph", "--fleet.overlap-copies"
+GPU = "--preset gpu"
+LSTM = "--model.core lstm"
+GRAPH = "--optim.cuda-graph"
+OVERLAP = "--fleet.overlap-copies"
 TINY = "--atari.screen-size 36 --fleet.envs 2 --fleet.batch 2 --fleet.unroll 64"
 
 
@@ -65,36 +67,55 @@ PARTS = [
 ]
 
 
-def run(part: Part, options: argparse.Namespace, limit: float, log: IO[bytes]) -> dict:
-    flags = f"{part.flags} {TINY}" if options.quick and part.job not in ("describe", "tests") else part.flags
+def run_part(part: Part, options: argparse.Namespace, limit: float, log: IO[bytes]) -> dict:
+    flags = part.flags
+    if options.quick and part.job not in ("describe", "tests"):
+        flags += f" {TINY}"
     log.write(f"\n=== {part.name}\n".encode())
-    began, logged = time.monotonic(), log.tell()
+    began = time.monotonic()
+    log_start = log.tell()
+
+    job = {"job": part.job, "flags": flags, "device": options.device, "quick": options.quick, "limit": limit}
+    result = run_job(job, log)
+    if result["status"] in ("failed", "timed out"):
+        printed = Path(log.name).read_bytes()[log_start:]
+        result["last_words"] = printed[-2000:].decode(errors="replace")
+    return result | {"flags": flags, "took": round(time.monotonic() - began, 1)}
+
+
+def run_job(job: dict, log: IO[bytes]) -> dict:
+    """Run gpu_parts.py, and return its answer."""
+    paths = [str(ROOT)]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer.json")
-        job = {"job": part.job, "flags": flags, "device": options.device, "quick": options.quick, "limit": limit}
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         process = psutil.Popen(
-            [sys.executable, ROOT / "benchmarks/gpu_parts.py", json.dumps(job), answer],
-            env=os.environ | {"PYTHONPATH": paths},
+            python(BENCHMARKS / "gpu_parts.py", "--job", json.dumps(job), "--answer", answer),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
         )
         try:
-            code = process.wait(limit)
+            code = process.wait(job["limit"])
         except psutil.TimeoutExpired:
-            result = {"status": "timed out"}
-        else:
-            result = json.loads(answer.read_text()) if answer.exists() else {"status": "failed", "exit_code": int(code)}
+            return {"status": "timed out"}
         finally:
             kill_tree(process)
-    if result["status"] in ("failed", "timed out"):
-        result["last_words"] = Path(log.name).read_bytes()[logged:][-2000:].decode(errors="replace")
-    return result | {"flags": flags, "took": round(time.monotonic() - began, 1)}
+        if not answer.exists():
+            return {"status": "failed", "exit_code": int(code)}
+        return read_json(answer)
+
+
+def write_results(results: dict, folder: Path) -> None:
+    partial = folder / "results.partial"
+    partial.write_text(json.dumps(results, indent=2) + "\n")
+    partial.replace(folder / "results.json")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--quick", action="store_true", help="run one part of each kind, on tiny sizes")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
@@ -113,13 +134,14 @@ def main() -> int:
             limit = REHEARSAL_LIMIT if options.quick else min(part.limit, deadline - time.monotonic())
             if limit < part.limit / 2:
                 continue
-            result = results[part.name] = run(part, options, limit, log)
-            (partial := options.out / "results.partial").write_text(json.dumps(results, indent=2) + "\n")
-            partial.replace(options.out / "results.json")
+            result = run_part(part, options, limit, log)
+            results[part.name] = result
+            write_results(results, options.out)
             print(f"{part.name:36}{result['status']:10}{result.get('summary', '')}", flush=True)
             if part.job == "describe" and result["status"] == "failed":
                 break
-    if left_out := [name for name, result in results.items() if result["status"] == "not run"]:
+    left_out = [name for name, result in results.items() if result["status"] == "not run"]
+    if left_out:
         print(f"not run: {'; '.join(left_out)}")
     return int(any(result["status"] not in ("ok", "skipped") for result in results.values()))
 

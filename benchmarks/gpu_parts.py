@@ -1,6 +1,7 @@
-"""The jobs of gpu.py, which runs each in a process of its own. Each returns its figures and a summary."""
+"""The jobs of gpu.py, which runs each in a process of its own. Each returns its measurements and a summary."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -8,7 +9,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,15 +16,18 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from lib.common import ROOT, make_parser, python, read_lines
+
 from impala.system.startup import importing
 
 with importing():
     import numpy as np
     import psutil
     import torch
-    from learner import Swarm, measure, record
+    from lib.simulated import Swarm, measure, play_unroll, recorded_unrolls
 
-    from impala.build.factories import make_actor, make_learner, make_loader
+    from impala.actor.factory import make_actor
+    from impala.build.factories import make_loader
     from impala.build.resolve import resolve
     from impala.cli.run_options import add_run_options, read_request
     from impala.config.defaults import merge
@@ -32,6 +35,9 @@ with importing():
     from impala.launch.learner import train_with_actors
     from impala.launch.session import Request
     from impala.learner.data.buffer import Batch
+    from impala.learner.learner import make_learner
+    from impala.learner.timing import StageTimer
+    from impala.stats import Progress
     from impala.system import machine
 
 TOP_KERNELS = 20
@@ -53,71 +59,82 @@ class Job(NamedTuple):
 
 
 def describe(job: Job) -> dict:
-    facts = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
-    facts |= {"cpu": machine.cpu_name(), "cores": machine.cores(), "memory": psutil.virtual_memory().total}
-    facts["cards"] = [card._asdict() for card in machine.nvidia_cards()]
+    facts = {
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "cpu": machine.cpu_name(),
+        "cores": machine.cores(),
+        "memory": psutil.virtual_memory().total,
+    }
     try:
         device = resolve({}, job.device).device
     except UsageError as error:
         return facts | {"status": "failed", "summary": str(error)}
-    name = torch.cuda.get_device_name() if device.type == "cuda" else facts["cpu"]
+    name = facts["cpu"]
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name()
+        facts["cards"] = [str(torch.cuda.get_device_properties(index)) for index in range(torch.cuda.device_count())]
     return facts | {"summary": f"{name}, {facts['cores']} cores, torch {torch.__version__}"}
 
 
 def tests(job: Job) -> dict:
-    """The flags choose among the CUDA tests. In a rehearsal the CPU stands in, and one setting for all."""
+    """Run the CUDA tests that the flags choose. A rehearsal runs only a few of them, on the CPU."""
     chosen = f"({job.flags}) and (defaults or moves)" if job.quick else job.flags
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
         flags = ["-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}", "-k", chosen]
-        command = [sys.executable, "-m", "pytest", "tests/end_to_end/test_gpu.py", *flags]
-        env = os.environ | {"IMPALA_TEST_DEVICE": job.device}
-        code = subprocess.run(command, cwd=Path(__file__).parents[1], env=env).returncode
-        cases = list(ElementTree.parse(report).iter("testcase"))
+        command = python("-m", "pytest", "tests/end_to_end/test_gpu.py", *flags)
+        code = subprocess.run(command, cwd=ROOT, env=os.environ | {"IMPALA_TEST_DEVICE": job.device}).returncode
+        return read_test_report(report, code)
+
+
+def read_test_report(report: Path, exit_code: int) -> dict:
     outcomes = {"passed": [], "failed": [], "skipped": []}
-    for case in cases:
+    for case in ElementTree.parse(report).iter("testcase"):
         marks = {child.tag for child in case}
-        outcome = "failed" if marks & {"failure", "error"} else "skipped" if "skipped" in marks else "passed"
-        outcomes[outcome].append(case.get("name"))
-    status = "failed" if code else "ok" if outcomes["passed"] else "skipped"
-    return outcomes | {"status": status, "summary": ", ".join(f"{len(v)} {k}" for k, v in outcomes.items())}
+        if marks & {"failure", "error"}:
+            outcomes["failed"].append(case.get("name"))
+        elif "skipped" in marks:
+            outcomes["skipped"].append(case.get("name"))
+        else:
+            outcomes["passed"].append(case.get("name"))
+
+    status = "ok" if outcomes["passed"] else "skipped"
+    if exit_code:
+        status = "failed"
+    summary = ", ".join(f"{len(names)} {outcome}" for outcome, names in outcomes.items())
+    return outcomes | {"status": status, "summary": summary}
 
 
 def speed(job: Job) -> dict:
-    request, warm_up = job.request(), 2.0
+    request = job.request()
+    warm_up = 2.0
     if "--model.compile" in job.flags:
         if not shutil.which(os.environ.get("CXX", "g++")):
             return {"status": "skipped", "summary": "there is no C++ compiler"}
         warm_up = 10.0  # It compiles in the lone update, and then finds that in torch's cache.
-    _lone_update(request)()  # CUDA's start and the loading of its kernels could use up the whole trial.
-    with tempfile.TemporaryDirectory() as folder:
-        record(request, recording := Path(folder, "unrolls"))
+    update = _lone_update(request)
+    update()  # Otherwise starting CUDA and loading its kernels could take all the time that is measured.
+    del update  # Its buffer would take memory from the learner that is measured.
+    with recorded_unrolls(request) as recording:
         result = measure(request, recording, Swarm(actors=32), seconds=10 if job.quick else 5, warm_up=warm_up)
-    timer = {key.removeprefix("time/"): round(result.mean(key), 3) for key in result.lines[-1] if "time/" in key}
-    summary = f"{result.rate:,.0f} frames/s; " + ", ".join(f"{name} {share:.0%}" for name, share in timer.items())
-    return {"frames_per_second": result.rate, "lag": result.mean("lag"), "stages": timer, "summary": summary}
 
-
-def _lone_update(request: Request) -> Callable[[], None]:
-    config, spec, device = plan = resolve(request.settings, request.device)
-    trainer, parts = make_learner(*plan), make_actor(config, spec, seed=1)
-    torch.set_num_threads(plan.threads)
-    list(parts.actor.play())
-    buffer = make_loader(config, trainer, device).buffer
-    claims = [buffer.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
-    for slots in claims:
-        buffer.write(slots, parts.actor.buffer)
-    batch = Batch(buffer, np.concatenate(claims)[: config.fleet.batch])
-
-    def update() -> None:
-        list(trainer.update(batch, 0))
-        trainer.metrics()  # Which waits for the device.
-
-    return update
+    stages = {}
+    for key in result.lines[-1]:
+        if key.startswith("time/"):
+            stages[key.removeprefix("time/")] = round(result.mean(key), 3)
+    shares = ", ".join(f"{name} {share:.0%}" for name, share in stages.items())
+    return {
+        "frames_per_second": result.rate,
+        "lag": result.mean("lag"),
+        "stages": stages,
+        "summary": f"{result.rate:,.0f} frames/s; {shares}",
+    }
 
 
 def profile(job: Job) -> dict:
-    """Where a lone update's time goes on the device. `speed` has the time of the stages around it."""
+    """Find where a lone update's time goes on the device. `speed` has the time of the stages around it."""
     update = _lone_update(job.request())
     update()
     with torch.profiler.profile() as profiler:
@@ -125,25 +142,17 @@ def profile(job: Job) -> dict:
             update()
     began = time.perf_counter()
     update()
-    wall = 1000 * (time.perf_counter() - began)
+    update_ms = 1000 * (time.perf_counter() - began)
 
-    on_gpu = job.device == "cuda"
-    events = [event for event in profiler.key_averages() if (event.device_type.name == "CUDA") == on_gpu]
-    kernels = [
-        {
-            "name": event.key[:160],
-            "ms": (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1000 / PROFILED_UPDATES,
-            "calls": event.count / PROFILED_UPDATES,
-        }
-        for event in events
-    ]
-    busy, calls = (sum(kernel[key] for kernel in kernels) for key in ("ms", "calls"))
+    kernels = _kernels(profiler, on_gpu=job.device == "cuda")
+    kernel_ms = sum(kernel["ms"] for kernel in kernels)
+    calls = sum(kernel["calls"] for kernel in kernels)
     return {
-        "update_ms": wall,
-        "kernel_ms": busy,
+        "update_ms": update_ms,
+        "kernel_ms": kernel_ms,
         "calls": calls,
-        "top_kernels": sorted(kernels, key=lambda kernel: -kernel["ms"])[:TOP_KERNELS],
-        "summary": f"an update takes {wall:.1f} ms, and its {calls:,.0f} kernels {busy:.1f} ms",
+        "top_kernels": kernels[:TOP_KERNELS],
+        "summary": f"an update takes {update_ms:.1f} ms, and its {calls:,.0f} kernels {kernel_ms:.1f} ms",
     }
 
 
@@ -153,13 +162,68 @@ def pong(job: Job) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         request = request._replace(settings=merge(request.settings, goal), run=Path(folder))
         summary = train_with_actors(request, "auto", serial=False)
-        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    metrics = {name: summary[name] for name in ("score", "frames", "seconds")}
-    won, score = summary["status"] == "solved", "none" if summary["score"] is None else f"{summary['score']:+.1f}"
-    text = f"{'won' if won else 'not won'}: {score} after {summary['frames']:,} frames, {summary['seconds']:.0f} s"
-    return metrics | {"won": won, "metrics": lines[len(lines) // 2], "summary": text}
+        lines = read_lines(Path(folder, "metrics.jsonl"))
+
+    won = summary["status"] == "solved"
+    verdict = "won" if won else "not won"
+    score = "none" if summary["score"] is None else f"{summary['score']:+.1f}"
+    return {
+        "score": summary["score"],
+        "frames": summary["frames"],
+        "seconds": summary["seconds"],
+        "won": won,
+        "metrics": lines[len(lines) // 2],
+        "summary": f"{verdict}: {score} after {summary['frames']:,} frames, {summary['seconds']:.0f} s",
+    }
+
+
+def _lone_update(request: Request) -> Callable[[], None]:
+    """Return a function that trains on one batch, with no feed and no run around it."""
+    plan = resolve(request.settings, request.device)
+    config = plan.config
+    timer = StageTimer()
+    learner = make_learner(config, plan.spec, plan.device, timer=timer)
+    loader = make_loader(config, learner.agent, plan.device, timer)
+    torch.set_num_threads(plan.threads)
+
+    with contextlib.closing(make_actor(config, plan.spec, seed=1)) as parts:
+        play_unroll(parts)
+        payload = parts.encode_unroll()
+    claims = [loader.buffer.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
+    for slots in claims:
+        loader.load(slots, parts.codec.signature, payload)
+    batch = Batch(loader.buffer, np.concatenate(claims)[: config.fleet.batch])
+
+    def update() -> None:
+        learner.update(batch, Progress()).means()  # Reading the metrics waits for the device.
+
+    return update
+
+
+def _kernels(profiler: torch.profiler.profile, on_gpu: bool) -> list[dict]:
+    """List the time and the calls of each kernel in one update, the slowest first."""
+    kernels = []
+    for event in profiler.key_averages():
+        if (event.device_type.name == "CUDA") != on_gpu:
+            continue
+        microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+        milliseconds = microseconds / 1000 / PROFILED_UPDATES
+        kernels.append({"name": event.key[:160], "ms": milliseconds, "calls": event.count / PROFILED_UPDATES})
+    return sorted(kernels, key=lambda kernel: kernel["ms"], reverse=True)
+
+
+JOBS = {"describe": describe, "tests": tests, "speed": speed, "profile": profile, "pong": pong}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--job", type=json.loads, required=True, help="the fields of a Job, as JSON")
+    parser.add_argument("--answer", type=Path, required=True, help="the file for the result")
+    options = parser.parse_args()
+    job = Job(**options.job)
+    result = {"status": "ok"} | JOBS[job.job](job)
+    options.answer.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    asked = Job(**json.loads(sys.argv[1]))
-    Path(sys.argv[2]).write_text(json.dumps({"status": "ok"} | globals()[asked.job](asked)))
+    main()

@@ -8,80 +8,109 @@ already in the folder are only read.
 """
 
 import argparse
-import itertools
-import json
+import contextlib
 import multiprocessing
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
+from typing import NamedTuple
 
-from impala.build.factories import weights_snapshot
+from lib.common import make_parser, print_head, print_row, read_lines
+
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
-from impala.fleet.feed import Snapshot
-from impala.launch import session
-from impala.launch.learner import train_with_actors
-from impala.launch.session import Request
+from impala.launch.session import MonitoredFeed, Request, Session
 from impala.learner.data.buffer import Batch
-from impala.learner.learner import LocalLearner
+from impala.learner.interface import Weights
+from impala.stats import FleetStatus
 from impala.system import machine
+from impala.system.processes import StopSignals
 
 CORRECTIONS = {"vtrace": "With V-trace", "none": "Without"}
 
 
-def train(request: Request, lag: int) -> tuple[float, float]:
-    """Return the mean score over all the run's steps, which shows how fast it learned, and its last score."""
-
-    def late_snapshot(*parts: object) -> Snapshot:
-        snapshot, line = weights_snapshot(*parts), deque(maxlen=lag + 1)
-        return lambda: line.append(snapshot()) or line[0]
-
-    def late_update(trainer: LocalLearner, batch: Batch, frames: int, _: float) -> Iterator[None]:
-        return update(trainer, batch, frames, min(lag, next(updates)))
-
-    update, updates = LocalLearner.update, itertools.count()
-    with (
-        mock.patch.object(session, "weights_snapshot", late_snapshot),
-        mock.patch.object(LocalLearner, "update", late_update),
-    ):
-        summary = train_with_actors(request._replace(began=time.monotonic()), actors=1, serial=True)
-    episodes = [json.loads(line) for line in (request.run / "episodes.jsonl").read_text().splitlines()]
-    overall = statistics.fmean([line["score"] for line in episodes], [line["length"] for line in episodes])
-    return overall, summary["score"]
+class Scores(NamedTuple):
+    overall: float  # The mean over all the run's steps, which shows how fast it learned.
+    last: float
 
 
-def cell(scores: tuple[float, ...]) -> str:
-    spread = f" ± {statistics.stdev(scores) / len(scores) ** 0.5:.2g}" if len(scores) > 1 else ""
-    return f"{statistics.fmean(scores):.3g}{spread}"
+class LateFeed:
+    """A `Feed` whose actors get each version of the weights `lag` batches late."""
+
+    def __init__(self, feed: MonitoredFeed, lag: int) -> None:
+        self._feed = feed
+        self._versions: deque[Weights] = deque(maxlen=lag + 1)
+
+    def take(self) -> Batch | None:
+        batch = self._feed.take()
+        if batch is None:
+            return None
+        return batch._replace(lag=len(self._versions) - 1)
+
+    def publish(self, weights: Weights) -> None:
+        copies = {name: tensor.clone() for name, tensor in weights.tensors.items()}
+        self._versions.append(weights._replace(tensors=copies))
+        self._feed.publish(self._versions[0])
+
+    def status(self) -> FleetStatus:
+        return self._feed.status()
+
+
+def train(request: Request, lag: int) -> Scores:
+    with contextlib.ExitStack() as stack:
+        session = Session(request._replace(began=time.monotonic()), stack)
+        summary = session.earlier_result()
+        if summary is None:
+            feed = LateFeed(session.serial_feed(), lag)
+            summary = session.train(session.learner, feed, stack.enter_context(StopSignals()))
+    episodes = read_lines(request.run / "episodes.jsonl")
+    scores = [episode["score"] for episode in episodes]
+    lengths = [episode["length"] for episode in episodes]
+    return Scores(statistics.fmean(scores, weights=lengths), summary["score"])
+
+
+def jobs(options: argparse.Namespace, lag: int, correction: str) -> list[tuple[Request, int]]:
+    """List the arguments of `train` for each seed."""
+    request = read_request(options)
+    found = []
+    for seed in options.seeds:
+        settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction}})
+        run = options.folder / f"{lag} {correction} {seed}"
+        found.append((request._replace(settings=settings, run=run), lag))
+    return found
+
+
+def mean_and_error(scores: list[float]) -> str:
+    text = f"{statistics.fmean(scores):.3g}"
+    if len(scores) > 1:
+        text += f" ± {statistics.stdev(scores) / len(scores) ** 0.5:.2g}"
+    return text
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--lags", nargs="+", type=int, default=[1, 2, 4, 8])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--folder", type=Path, default=Path("runs/lag"))
     add_run_options(parser)
-    options = parser.parse_args(namespace=argparse.Namespace(began=0.0))
-    request = read_request(options)
+    options = parser.parse_args()
 
-    def jobs(lag: int, correction: str) -> Iterator[tuple[Request, int]]:
-        for seed in options.seeds:
-            settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction}})
-            yield request._replace(settings=settings, run=options.folder / f"{lag} {correction} {seed}"), lag
-
-    headings = [f"{name}, {when}" for name in CORRECTIONS.values() for when in ("over the run", "at its end")]
-    print(f"| Lag | {' | '.join(headings)} |\n" + "|---" * 5 + "|")
-    with multiprocessing.get_context("spawn").AllReduce(machine.cores()) as pool:
-        rows = {
-            lag: [pool.starmap_async(train, jobs(lag, correction), 1) for correction in CORRECTIONS]
-            for lag in options.lags
-        }
-        for lag, results in rows.items():
-            cells = [cell(scores) for result in results for scores in zip(*result.get(), strict=True)]
-            print(f"| {lag} | {' | '.join(cells)} |", flush=True)
+    headings = ["Lag"]
+    for name in CORRECTIONS.values():
+        headings += [f"{name}, over the run", f"{name}, at its end"]
+    print_head(*headings)
+    with multiprocessing.get_context("spawn").Pool(machine.cores()) as pool:
+        pending = {}
+        for lag in options.lags:
+            pending[lag] = [pool.starmap_async(train, jobs(options, lag, name), chunksize=1) for name in CORRECTIONS]
+        for lag, results in pending.items():
+            cells = []
+            for result in results:
+                runs = result.get()
+                cells.append(mean_and_error([scores.overall for scores in runs]))
+                cells.append(mean_and_error([scores.last for scores in runs]))
+            print_row(lag, *cells)
 
 
 if __name__ == "__main__":

@@ -7,99 +7,78 @@ work, and sums a gradient of the real size with the others. It takes the options
 """
 
 import argparse
-import json
+import contextlib
 import os
-import re
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import tomli_w
-from learner import record
-from processes import kill_tree
+from lib.common import BENCHMARKS, frame_rate, free_port, impala, make_parser, print_head, print_row, read_lines
+from lib.processes import kill_tree
+from lib.simulated import Swarm, recorded_unrolls
 
-from impala.algorithms.impala import Impala
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
 from impala.config.units import parse_count
-from impala.learner.data.buffer import Batch
-from impala.learner.learner import LocalLearner
-from impala.wire.keys import TOKEN_VARIABLE, new_token
+from impala.system.processes import TOKEN_VARIABLE
+from impala.wire.keys import new_token
 
-HERE = Path(__file__).parent
 BATCH = 128  # For each learner.
+ACTORS = 16  # For each learner.
 
 
-class Sleeper(Impala):
-    """Every rank builds the algorithm, which is how the stand-in reaches them all."""
-
-    def __init__(self, *parts: object) -> None:
-        super().__init__(*parts)
-        LocalLearner.update = sleep_and_sum
-
-
-def sleep_and_sum(trainer: LocalLearner, batch: Batch, *_: float) -> Iterator[None]:
-    time.sleep(batch.buffer.steps * len(batch.slots) * trainer.agent.spec.frame_skip / float(os.environ["PACE"]))
-    trainer.step.pool.sum(trainer.step._gradients[0][0])
-    return iter(())
-
-
-def rate(learners: int, settings: dict, recording: Path, options: argparse.Namespace) -> float:
-    folder, started = recording.parent, []
-    run, log, config = (folder / f"{name}-{learners}" for name in ("run", "log", "config"))
-    own = {"algo": "learners:Sleeper", "frames": "1000B", "fleet": {"batch": BATCH * learners}}
+def measure_rate(learners: int, settings: dict, recording: Path, options: argparse.Namespace) -> float:
+    run = recording.with_name(f"run-{learners}")
+    log = run.with_suffix(".log")
+    config = run.with_suffix(".toml")
+    own = {"algo": "lib.sleeping_ranks:Impala", "frames": "1000B", "fleet": {"batch": BATCH * learners}}
     config.write_text(tomli_w.dumps(merge(settings, own)))
-    env = os.environ | {"PACE": str(options.pace), "PYTHONPATH": str(HERE), TOKEN_VARIABLE: new_token()}
+    env = os.environ | {"PACE": str(options.pace), "PYTHONPATH": str(BENCHMARKS), TOKEN_VARIABLE: new_token()}
+    address = f"127.0.0.1:{free_port()}"
+    commands = [
+        impala("learner", "--listen", address, "--config", config, "--run", run, "--learners", learners),
+        Swarm(learners, ACTORS).command(address, recording),
+    ]
 
-    def start(*arguments: object) -> None:
-        with log.open("ab") as file:
-            started.append(psutil.Popen([sys.executable, *map(str, arguments)], env=env, stdout=file, stderr=file))
+    with contextlib.ExitStack() as stack, log.open("wb") as output:
+        started = []
+        for command in commands:
+            started.append(psutil.Popen(command, env=env, stdout=output, stderr=output))
+            stack.callback(kill_tree, started[-1])
 
-    def rows() -> list[dict]:
-        if any(process.poll() is not None for process in started):
-            sys.exit(log.read_text())
-        time.sleep(0.5)
-        metrics = run / "metrics.jsonl"
-        return [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+        def lines_after(seconds: float) -> list[dict]:
+            time.sleep(seconds)
+            if any(process.poll() is not None for process in started):
+                sys.exit(log.read_text())
+            return read_lines(run / "metrics.jsonl")
 
-    try:
-        start(
-            "-m", "impala", "learner", "--listen=127.0.0.1:0", "--config", config, "--run", run, "--learners", learners
-        )
-        while not rows():
+        while not lines_after(0.5):
             pass
-        start(HERE / "replay.py", re.search(r"--connect (\S+)", log.read_text())[1], recording, learners, 16, 0)
-        time.sleep(options.warm_up)
-        first = rows()[-1]
-        time.sleep(options.seconds)
-        last = rows()[-1]
-        return (last["frames"] - first["frames"]) / (last["seconds"] - first["seconds"])
-    finally:
-        for process in started:
-            kill_tree(process)
+        first = lines_after(options.warm_up)[-1]
+        last = lines_after(options.seconds)[-1]
+    return frame_rate(first, last)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--pace", type=parse_count, default=100_000, help="frames/s of one stand-in")
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--warm-up", type=float, default=6)
     add_run_options(parser)
-    options = parser.parse_args(namespace=argparse.Namespace(began=0.0))
+    options = parser.parse_args()
     request = read_request(options)
     request = request._replace(settings=merge({"fleet": {"envs": 16}}, request.settings))
-    print("| Learners | Frames/s | Of N times the first |\n|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        record(request, recording := Path(folder, "unrolls"))
-        each = None
+
+    print_head("Learners", "Frames/s", "Of N times the first")
+    rates_of_one = []
+    with recorded_unrolls(request) as recording:
         for count in options.counts:
-            speed = rate(count, request.settings, recording, options)
-            each = each or speed / count
-            print(f"| {count} | {speed:,.0f} | {speed / count / each:.0%} |", flush=True)
+            rate = measure_rate(count, request.settings, recording, options)
+            rates_of_one.append(rate / count)
+            print_row(count, f"{rate:,.0f}", f"{rates_of_one[-1] / rates_of_one[0]:.0%}")
 
 
 if __name__ == "__main__":

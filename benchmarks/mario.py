@@ -4,10 +4,11 @@ impala train --preset mario --max-time 20m --run runs/mario
 python benchmarks/mario.py runs/mario
 """
 
-import json
 import statistics
 import sys
 from pathlib import Path
+
+from lib.common import read_lines
 
 from impala.envs.mario import Mario
 
@@ -23,11 +24,12 @@ def random_distance(env: Mario) -> float:
 
 
 def main(run: Path) -> None:
-    episodes = [json.loads(line) for line in (run / "episodes.jsonl").read_text().splitlines()]
+    episodes = read_lines(run / "episodes.jsonl")
     trained = [episode["info"]["x_pos"] for episode in episodes[-EPISODES:]]
     env = Mario()
     env.action_space.seed(0)
-    for name, distances in (("trained", trained), ("random", [random_distance(env) for _ in range(EPISODES)])):
+    random = [random_distance(env) for _ in range(EPISODES)]
+    for name, distances in [("trained", trained), ("random", random)]:
         error = statistics.stdev(distances) / len(distances) ** 0.5
         print(f"{name:8}{statistics.fmean(distances):.0f} ± {error:.0f}, furthest {max(distances):.0f}")
 

@@ -7,7 +7,6 @@ takes 25 to 60 minutes, and nothing else should run meanwhile. Runs that are alr
 remove runs/peers/runs after a change to the code.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -24,7 +23,8 @@ from typing import NamedTuple
 
 import psutil
 from curves import draw
-from processes import kill_tree, memory
+from lib.common import BENCHMARKS, first_after_each_update, make_parser, print_head, print_row, read_lines
+from lib.processes import kill_tree, memory
 
 from impala.system import machine
 
@@ -51,7 +51,7 @@ class Run(NamedTuple):
     @property
     def steady(self) -> list[dict]:
         """The first line at each count of frames, once the warm-up is over."""
-        firsts = list({line["frames"]: line for line in reversed(self.lines) if line["frames"]}.values())[::-1]
+        firsts = first_after_each_update(self.lines)
         return [line for line in firsts if line["seconds"] >= firsts[0]["seconds"] + WARM_UP]
 
     def span(self, key: str) -> float:
@@ -97,13 +97,14 @@ PEERS = (
         (f"{CORES},5,0",),
     ),
 )
-LIKE_THE_PEERS = "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
-LIKE_THE_PEERS += " --model.center-features false --optim.decay-frames 0 --optim.joystick false"
-LIKE_THE_PEERS += " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128 --fleet.batch 16 --fleet.envs 16"
-OURS = (
-    System("impala-rl", choices=(LIKE_THE_PEERS,)),
-    System("impala-rl in fp32", choices=(LIKE_THE_PEERS + " --model.precision fp32",)),
-)[: 2 if machine.has_native_bf16() else 1]
+LIKE_THE_PEERS = (
+    "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
+    " --model.center-features false --optim.decay-frames 0 --optim.joystick false"
+    " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128 --fleet.batch 16 --fleet.envs 16"
+)
+OURS = [System("impala-rl", choices=(LIKE_THE_PEERS,))]
+if machine.has_native_bf16():
+    OURS.append(System("impala-rl in fp32", choices=(LIKE_THE_PEERS + " --model.precision fp32",)))
 DEFAULTS = System("impala-rl, defaults")
 THROUGHPUT = System("impala-rl, preset throughput", choices=("--preset throughput",))
 EMULATOR = System("The bare emulator", "emulator.py", ("84",))
@@ -111,33 +112,38 @@ SMALL_EMULATOR = System("The bare emulator, with that preset's screen", "emulato
 
 
 class Arena:
+    """Installs and runs the systems, and keeps their results in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
 
     def run(self, system: System, choice: str, label: str, is_over: Callable[[Run, float], bool], *flags: str) -> Run:
         """Start a system, and end it once `is_over` holds for its run so far and its seconds."""
         folder = self._folder / "runs" / f"{system.name}, {label}, {zlib.crc32(repr((choice, flags)).encode()):x}"
-        if (result := folder / "result.json").exists():
+        result = folder / "result.json"
+        if result.exists():
             return Run(*json.loads(result.read_text()))
         python = self._python(system)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        began, peak = time.time(), 0
+        began = time.time()
         if system.script:
-            script = Path(__file__).absolute().parent / "contestants" / system.script
+            script = BENCHMARKS / "contestants" / system.script
             arguments = [str(script), "--workers", choice, "--began", str(began)]
         else:
             arguments = ["-m", "impala", "train", "--device", "cpu", *choice.split()]
         with (folder / "log").open("w") as log:
             command = [python, *arguments, "--run", str(folder), *flags]
             process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"})
+        run = Run(lines=[], memory=0)
         try:
-            while not is_over(run := Run(_lines(folder), peak), time.time() - began):
+            while not is_over(run, time.time() - began):
                 if process.poll() is not None:
                     sys.exit(f"{system.name} ended early; see {folder / 'log'}")
-                peak = max(peak, memory(process))
+                peak = max(run.memory, memory(process))
                 with contextlib.suppress(psutil.TimeoutExpired):
                     process.wait(2)
+                run = Run(read_lines(folder / "metrics.jsonl"), peak)
         finally:
             kill_tree(process)
         result.write_text(json.dumps(run))
@@ -168,13 +174,10 @@ class Arena:
         return str(home / "bin/python")
 
 
-def _lines(folder: Path) -> list[dict]:
-    path = folder / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-
 def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
-    systems = (*PEERS, *OURS, DEFAULTS, EMULATOR, *((THROUGHPUT, SMALL_EMULATOR) if game == GAMES[0] else ()))
+    systems = [*PEERS, *OURS, DEFAULTS, EMULATOR]
+    if game == GAMES[0]:
+        systems += [THROUGHPUT, SMALL_EMULATOR]
     choices = {system: arena.best_choice(system, "--env", GAMES[0]) for system in systems}
     runs: dict[System, list[Run]] = {system: [] for system in choices}
     for turn in range(1, turns + 1):
@@ -182,12 +185,12 @@ def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
             runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds, "--env", game))
     rates = {system: statistics.median(run.rate for run in runs[system]) for system in runs}
     fastest = max(rates[peer] for peer in PEERS)
-    print(f"| {game} | Workers | Frames/s | Range | × the fastest peer | Of the emulator | Peak GB |")
-    print("|---" * 7 + "|")
+    print_head(game, "Workers", "Frames/s", "Range", "× the fastest peer", "Of the emulator", "Peak GB")
     for system, rate in rates.items():
-        low, high = (end(run.rate for run in runs[system]) for end in (min, max))
+        low = min(run.rate for run in runs[system])
+        high = max(run.rate for run in runs[system])
         is_small = system in (THROUGHPUT, SMALL_EMULATOR)
-        cells = (
+        print_row(
             system.name,
             choices[system] if system in PEERS else "",
             f"{rate:,.0f}",
@@ -196,7 +199,6 @@ def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
             f"{rate / rates[SMALL_EMULATOR if is_small else EMULATOR]:.0%}",
             f"{max(run.memory for run in runs[system]) / 1e9:.2f}",
         )
-        print(f"| {' | '.join(cells)} |")
 
 
 def score(arena: Arena, chart: Path | None, patience: float, seeds: list[str], settings: list[str]) -> None:
@@ -205,10 +207,12 @@ def score(arena: Arena, chart: Path | None, patience: float, seeds: list[str], s
     def row(name: str, run: Run) -> None:
         curves.append({"name": name, "metrics": run.lines})
         last = run.lines[-1]
-        ending = ("no game" if last["score"] is None else f"{last['score']:+.1f}") + ", cut off" * (not run.is_solved)
-        print(f"| {name} | {last['seconds']:.0f} | {last['frames'] / 1e6:.2f}M | {ending} |", flush=True)
+        ending = "no game" if last["score"] is None else f"{last['score']:+.1f}"
+        if not run.is_solved:
+            ending += ", cut off"
+        print_row(name, f"{last['seconds']:.0f}", f"{last['frames'] / 1e6:.2f}M", ending)
 
-    print("| System | Seconds | Frames | Score |\n" + "|---" * 4 + "|")
+    print_head("System", "Seconds", "Frames", "Score")
     times = []
     for seed in seeds:
         flags = "--seed", seed, "--stop-at-score", str(GOAL), *settings
@@ -216,18 +220,18 @@ def score(arena: Arena, chart: Path | None, patience: float, seeds: list[str], s
         times.append(run.lines[-1]["seconds"])
         row(f"impala-rl, seed {seed}", run)
     limit = patience * statistics.median(times)
-    for peer in (peer for peer in PEERS if peer.own_choices):
+    for peer in PEERS:
+        if not peer.own_choices:
+            continue
         choice = arena.best_choice(peer._replace(choices=peer.own_choices), "--recommended")
-        row(
-            peer.name,
-            arena.run(peer, choice, "score", lambda run, took: run.is_solved or took > limit, "--recommended"),
-        )
+        run = arena.run(peer, choice, "score", lambda run, took: run.is_solved or took > limit, "--recommended")
+        row(peer.name, run)
     if chart:
         draw(curves, chart)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--only", choices=["speed", "score"])
     parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
     parser.add_argument("--turns", type=int, default=3)
@@ -238,9 +242,10 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="after --, flags for impala-rl's runs to a score")
     options = parser.parse_args()
     print(f"{CORES} cores of {machine.cpu_name()}, {'with' if machine.has_native_bf16() else 'without'} bfloat16\n")
-    for game in GAMES if options.only != "score" else ():
-        speed(Arena(options.folder), game, options.seconds, options.turns)
-        print()
+    if options.only != "score":
+        for game in GAMES:
+            speed(Arena(options.folder), game, options.seconds, options.turns)
+            print()
     if options.only != "speed":
         score(Arena(options.folder), options.chart, options.patience, options.seeds, options.settings)
 

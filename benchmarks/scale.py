@@ -9,61 +9,52 @@ fleet gets the same settings.
 """
 
 import argparse
-import contextlib
 import math
 import multiprocessing
 import statistics
 import tempfile
 import time
-from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-from learner import Swarm, measure, record, without_updates
+from lib.common import make_parser, print_head, print_row
+from lib.simulated import Swarm, measure, recorded_unrolls
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.units import parse_count
 from impala.launch.session import Request
-from impala.run.state import Recorder
-
-HEADINGS = "Actors", "Machines", "Frames/s", "Lag", "Fewest turns", "Mean turns", "MB/s sent", "Cores", "MB", "Files"
-HEADINGS += "Charts", "Seconds to load them"
 
 
-def row(request: Request, recording: Path, swarm: Swarm, options: argparse.Namespace) -> list[str]:
-    turns, record_batch = Counter(), Recorder.record_batch
-
-    def count_turns(recorder: Recorder, parts: list, actors: int) -> None:
-        turns.update(part.actor for part in parts)
-        record_batch(recorder, parts, actors)
-
-    # A small fleet has joined sooner, and goes round sooner.
-    times = (seconds / (1 if swarm.hosts * swarm.actors > 100 else 3) for seconds in (options.seconds, options.warm_up))
-    stand_in = contextlib.nullcontext() if options.pace is None else without_updates(options.pace)
-    with stand_in, mock.patch.object(Recorder, "record_batch", count_turns), tempfile.TemporaryDirectory() as folder:
-        result = measure(request._replace(run=Path(folder)), recording, swarm, *times)
+def measure_fleet(request: Request, recording: Path, swarm: Swarm, options: argparse.Namespace) -> dict[str, str]:
+    """Return the cells of a row, by their headings."""
+    actors = swarm.hosts * swarm.actors
+    share = 1 if actors > 100 else 1 / 3  # A small fleet has joined sooner, and all its actors get a turn sooner.
+    with tempfile.TemporaryDirectory() as folder:
+        request = request._replace(run=Path(folder))
+        result = measure(request, recording, swarm, share * options.seconds, share * options.warm_up, options.pace)
         began = time.monotonic()
         charts = EventAccumulator(str(Path(folder, "tensorboard"))).Reload().Tags()["scalars"]
-        loading = time.monotonic() - began
-    status, actors = result.status, swarm.hosts * swarm.actors
+        loading_seconds = time.monotonic() - began
+
+    status = result.status
     if len(status.actors) != actors or status.refused or any(actor.restarts for actor in status.actors):
         raise RuntimeError(f"{len(status.actors)} of {actors} actors joined, and {status.refused} were refused")
-    counts = [turns[actor.name] for actor in status.actors]
-    return [
-        f"{actors:,}",
-        f"{swarm.hosts:,}",
-        f"{result.rate:,.0f}",
-        f"{result.mean('lag'):.1f}",
-        f"{min(counts)}",
-        f"{statistics.fmean(counts):.1f}",
-        f"{status.bytes_sent / status.frames * result.rate / 1e6:.0f}",
-        f"{result.usage.cores:.2f}",
-        f"{result.usage.memory / 1e6:,.0f}",
-        f"{result.usage.descriptors:,}",
-        f"{len(charts)}",
-        f"{loading:.1f}",
-    ]
+    turns = [result.turns[actor.name] for actor in status.actors]
+    return {
+        "Actors": f"{actors:,}",
+        "Machines": f"{swarm.hosts:,}",
+        "Frames/s": f"{result.rate:,.0f}",
+        "Lag": f"{result.mean('lag'):.1f}",
+        "Fewest turns": f"{min(turns)}",
+        "Mean turns": f"{statistics.fmean(turns):.1f}",
+        "MB/s sent": f"{status.bytes_sent / status.frames * result.rate / 1e6:.0f}",
+        "Cores": f"{result.usage.cores:.2f}",
+        "MB": f"{result.usage.memory / 1e6:,.0f}",
+        "Files": f"{result.usage.descriptors:,}",
+        "Charts": f"{len(charts)}",
+        "Seconds to load them": f"{loading_seconds:.1f}",
+    }
 
 
 def pace(text: str) -> float:
@@ -71,22 +62,26 @@ def pace(text: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--fleets", nargs="+", default=["10x1", "100x1", "1000x1", "63x16"])
     parser.add_argument("--pace", type=pace, help="frames/s of a stand-in for the update")
     parser.add_argument("--unroll-seconds", type=float, default=0.1, help="how long an actor takes over a grant")
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--warm-up", type=float, default=12)
     add_run_options(parser)
-    options = parser.parse_args(namespace=argparse.Namespace(began=0.0))
+    options = parser.parse_args()
     request = read_request(options)
-    print(f"| {' | '.join(HEADINGS)} |\n" + "|---" * len(HEADINGS) + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        record(request, recording := Path(folder, "unrolls"))
-        for fleet in options.fleets:
-            swarm = Swarm(*map(int, fleet.split("x")), options.unroll_seconds)
-            with multiprocessing.get_context("spawn").AllReduce(1) as fresh:  # So that its memory is its own.
-                print(f"| {' | '.join(fresh.apply(row, (request, recording, swarm, options)))} |", flush=True)
+
+    with recorded_unrolls(request) as recording:
+        for index, fleet in enumerate(options.fleets):
+            hosts, actors = fleet.split("x")
+            swarm = Swarm(int(hosts), int(actors), options.unroll_seconds)
+            # Each fleet's learner is a new process, so that the memory that it shows is its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                cells = fresh.submit(measure_fleet, request, recording, swarm, options).result()
+            if index == 0:
+                print_head(*cells)
+            print_row(*cells.values())
 
 
 if __name__ == "__main__":

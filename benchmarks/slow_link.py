@@ -5,21 +5,20 @@
 It needs root and iproute2. The two settings take turns, so that a machine whose speed drifts is fair to both.
 """
 
-import argparse
 import contextlib
-import json
 import os
-import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from relay import Relay
+from lib.common import frame_rate, free_port, impala, make_parser, read_json, read_lines
+from lib.relay import Relay
 
-NEAR, FAR = "198.18.47.1", "198.18.47.2"  # From the range that is reserved for benchmarks.
+# The two ends of the link, from the range that is reserved for benchmarks.
+NEAR = "198.18.47.1"
+FAR = "198.18.47.2"
 WARM_UP = 14  # Seconds.
 
 
@@ -43,18 +42,20 @@ def namespace() -> Iterator[list[str]]:
 
 
 def measure(port: int, address: str, prefix: list[str], flags: list[str]) -> dict[str, float]:
+    """Train with one actor, which is started under `prefix` and connects to `address`."""
     with tempfile.TemporaryDirectory() as folder:
-        impala, token = [sys.executable, "-m", "impala"], ["--token-file", f"{folder}/token"]
-        with subprocess.Popen([*prefix, *impala, "actor", "--connect", address, "--quiet", *token]) as actor:
-            learner = [*impala, "learner", "--listen", f"127.0.0.1:{port}", "--run", f"{folder}/run", *token, *flags]
+        run = Path(folder, "run")
+        token = ["--token-file", f"{folder}/token"]
+        with subprocess.Popen([*prefix, *impala("actor", "--connect", address, "--quiet", *token)]) as actor:
+            learner = impala("learner", "--listen", f"127.0.0.1:{port}", "--run", run, *token, *flags)
             try:
                 subprocess.run(learner, check=True, capture_output=True)
             finally:
                 actor.terminate()
-        summary = json.loads(Path(folder, "run/summary.json").read_text())
-        lines = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+        summary = read_json(run / "summary.json")
+        lines = read_lines(run / "metrics.jsonl")
     lines = [line for line in lines if line["seconds"] > WARM_UP and "lag" in line]
-    rate = (lines[-1]["frames"] - lines[0]["frames"]) / (lines[-1]["seconds"] - lines[0]["seconds"])
+    rate = frame_rate(lines[0], lines[-1])
     mbits_a_frame = 8e-6 / summary["frames"]
     return {
         "frames/s": rate,
@@ -66,20 +67,20 @@ def measure(port: int, address: str, prefix: list[str], flags: list[str]) -> dic
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--mbits", type=float, default=20)
     parser.add_argument("--delay", type=float, default=0.05, help="seconds, each way")
     parser.add_argument("--seconds", type=int, default=40)
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     flags += ["--max-time", str(options.seconds)]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     ratios = []
     with namespace() as prefix, contextlib.closing(Relay(port, NEAR, options.mbits, options.delay)) as relay:
         for _ in range(options.rounds):
-            local, remote = measure(port, f"127.0.0.1:{port}", [], flags), measure(port, relay.address, prefix, flags)
+            local = measure(port, f"127.0.0.1:{port}", [], flags)
+            remote = measure(port, relay.address, prefix, flags)
             for name, metrics in (("local", local), ("remote", remote)):
                 print(f"{name:7}" + "  ".join(f"{value:8,.2f} {key}" for key, value in metrics.items()), flush=True)
             ratios.append(remote["frames/s"] / local["frames/s"])

@@ -7,7 +7,7 @@
 Start it again with the same flags to resume. Flags that it does not know go to `impala train`.
 
 A score is the mean of a run's last 20 games, with sticky actions. Its human-normalised form is
-(score − random) ÷ (human − random). The suite's figure is the mean of those, each capped at 100%.
+(score − random) ÷ (human − random). The suite's result is the mean of those, each capped at 100%.
 
 In atari-published.csv, ppo and dreamerv3 are from the score files of github.com/danijar/dreamerv3. iqn, iqn_resnet and
 rainbow are from the baselines of github.com/google/dopamine, as the mean over that million frames.
@@ -16,17 +16,19 @@ rainbow are from the baselines of github.com/google/dopamine, as the mean over t
 import argparse
 import csv
 import hashlib
+import itertools
 import json
 import math
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
+
+from lib.common import impala, make_parser, read_json, table_head, table_row
 
 from impala.config.units import format_count, parse_count
 from impala.envs.atari.ids import parse_atari_id
-from impala.envs.multitask import human_normalized, human_ranges
+from impala.envs.atari.scores import human_normalized, human_ranges
 from impala.errors import UsageError
 from impala.system.text import suggest
 
@@ -52,53 +54,65 @@ def games(name: str) -> list[str]:
 
 def train(game: str, folder: Path, flags: list[str]) -> float | None:
     """The command resumes a run that was cut short, and leaves a finished one alone."""
-    command = [sys.executable, "-m", "impala", "train", "--env", f"ALE/{game}-v5", "--run", str(folder / game), *flags]
-    if code := subprocess.run(command, stdout=sys.stderr).returncode:
+    run = folder / game
+    command = impala("train", "--env", f"ALE/{game}-v5", "--run", run, *flags)
+    code = subprocess.run(command, stdout=sys.stderr).returncode
+    if code:
         sys.exit(code)
-    return json.loads((folder / game / "summary.json").read_text())["score"]
+    return read_json(run / "summary.json")["score"]
 
 
-def table(ours: dict[str, float | None], frames: int) -> list[str]:
-    marks = [name.removeprefix("at_") for name in PUBLISHED[0] if name.startswith("at_")]
-    mark = min(marks, key=lambda mark: abs(math.log(parse_count(mark) / frames)))
-    agents = defaultdict(dict, {OURS: {game: score for game, score in ours.items() if score is not None}})
+def nearest_published_frames(frames: int) -> str:
+    marks = [column.removeprefix("at_") for column in PUBLISHED[0] if column.startswith("at_")]
+    return min(marks, key=lambda mark: abs(math.log(parse_count(mark) / frames)))
+
+
+def capped_mean(percentages: list[float]) -> float:
+    return statistics.fmean(min(100, percentage) for percentage in percentages)
+
+
+def game_cell(game: str, scores: dict[str, float]) -> str:
+    if game not in scores:
+        return "–"
+    return f"{scores[game]:,.1f} ({human_normalized(game, scores[game]):.0f}%)"
+
+
+def table(ours: dict[str, float | None], frames: int) -> str:
+    mark = nearest_published_frames(frames)
+    agents = {OURS: {game: score for game, score in ours.items() if score is not None}}
     for row in PUBLISHED:
         if row["game"] in ours and row[f"at_{mark}"]:
-            agents[row["agent"]][row["game"]] = float(row[f"at_{mark}"])
-    shares = [{game: human_normalized(game, score) for game, score in scores.items()} for scores in agents.values()]
+            agents.setdefault(row["agent"], {})[row["game"]] = float(row[f"at_{mark}"])
 
-    rows = [["Game", *agents]]
+    lines = [table_head(["Game", *agents])]
     for game in ours:
-        pairs = zip(agents.values(), shares, strict=True)
-        rows.append([game, *(f"{raw[game]:,.1f} ({share[game]:.0f}%)" if game in raw else "–" for raw, share in pairs)])
-    metrics = {"Capped mean": lambda each: statistics.fmean(min(100, x) for x in each), "Median": statistics.median}
-    for name, figure in metrics.items():  # Only of an agent that has a score in every game.
-        rows.append([name, *(f"{figure(share.values()):.1f}%" if len(share) == len(ours) else "–" for share in shares)])
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    caveat = (
-        f"{OURS} is at {format_count(frames)} frames, and the others at {mark}. They were set up for 200M, so a run"
+        lines.append(table_row([game, *(game_cell(game, scores) for scores in agents.values())]))
+    for name, statistic in [("Capped mean", capped_mean), ("Median", statistics.median)]:
+        cells = [name]
+        for scores in agents.values():
+            percentages = [human_normalized(game, score) for game, score in scores.items()]
+            has_every_game = len(scores) == len(ours)
+            cells.append(f"{statistic(percentages):.1f}%" if has_every_game else "–")
+        lines.append(table_row(cells))
+
+    lines.append(
+        f"\n{OURS} is at {format_count(frames)} frames, and the others at {mark}. "
+        "They were set up for 200M, so a run whose rate falls to zero has an advantage."
     )
-    return [
-        lines[0],
-        "|---" * len(rows[0]) + "|",
-        *lines[1:],
-        "",
-        f"{caveat} whose rate falls to zero has an advantage.",
-    ]
+    return "\n".join(lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--games", nargs="+", type=games, default=[SUITE], metavar="GAME")
     parser.add_argument("--frames", type=parse_count, default=2_000_000)
     parser.add_argument("--folder", type=Path, default=Path("runs/suite"), help="Each set of flags has a folder in it.")
     options, flags = parser.parse_known_args()
     flags = [f"--frames={options.frames}", *flags]
     folder = options.folder / hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:8]
-    chosen = dict.fromkeys(game for names in options.games for game in names)
-    print(*table({game: train(game, folder, flags) for game in chosen}, options.frames), sep="\n")
+    chosen = dict.fromkeys(itertools.chain.from_iterable(options.games))
+    scores = {game: train(game, folder, flags) for game in chosen}
+    print(table(scores, options.frames))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def play(rom: str, side: int, seed: int, frames: Synchronized) -> None:
 
 
 if __name__ == "__main__":
-    options, frames = read_options(), multiprocessing.Value("q")
+    options = read_options()
+    frames = multiprocessing.Value("q")
     for core in range(machine.cores()):
         arguments = parse_atari_id(options.env).rom, int(options.workers), core * ENVS, frames
         multiprocessing.Process(target=play, args=arguments, daemon=True).start()

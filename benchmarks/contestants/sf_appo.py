@@ -20,9 +20,7 @@ def on_trained(runner: Runner, message: dict, policy: int) -> None:
 if __name__ == "__main__":
     options = read_options()
     mode, workers, envs = options.workers.split(",")
-    settings = base_settings(options, mode, workers) | {
-        "num_envs_per_worker": envs,
-    }
+    settings = base_settings(options, mode, workers) | {"num_envs_per_worker": envs}
     if not options.recommended:
         batches = int(workers) * int(envs) * 128 // 256
         settings |= {"num_epochs": 1, "num_batches_per_epoch": batches, "normalize_input": False}

@@ -1,8 +1,9 @@
 """Light stand-ins for actors: they speak the real protocol, and answer each grant with a recorded unroll.
 
-`learner.py` starts this as a process of its own, so that none of its work is counted as the learner's.
+They run in a process of their own, so that none of their work is counted as the learner's.
 """
 
+import argparse
 import heapq
 import itertools
 import os
@@ -15,9 +16,10 @@ from pathlib import Path
 import msgpack
 import zmq
 
-from impala.actor.host import heartbeat_interval
+from impala.actor.relay import heartbeat_interval
+from impala.system.processes import TOKEN_VARIABLE
 from impala.wire import messages as wire
-from impala.wire.keys import TOKEN_VARIABLE, derive_keys
+from impala.wire.keys import derive_keys
 
 
 class Host:
@@ -25,7 +27,8 @@ class Host:
 
     def __init__(self, swarm: "Swarm", name: str, actors: int) -> None:
         self.id = name
-        self.control, self.download = swarm.connect(self), swarm.connect(self)
+        self.control = swarm.connect(self)
+        self.download = swarm.connect(self)
         self.version = -1
         self.steps = [0] * actors
         self.free_at = [0.0] * actors
@@ -40,7 +43,8 @@ class Host:
                 self._swarm.send(self.download, wire.Fetch(host=self.id))
                 self.beat()
             case wire.Redirect():
-                self.control, self.download = (self._swarm.connect(self, message.port) for _ in range(2))
+                self.control = self._swarm.connect(self, message.port)
+                self.download = self._swarm.connect(self, message.port)
                 self._swarm.send(self.control, wire.Hello(host=self.id, name=self.id, actors=len(self.steps)))
             case wire.Weights():
                 self.version = message.version
@@ -80,7 +84,9 @@ class Swarm:
         self._context = zmq.Context()
         self._context.max_sockets = 16384
         self._selector = selectors.DefaultSelector()
-        self._stirred: set[zmq.Socket] = set()  # ZeroMQ signals only edges, and a send may swallow one.
+        self._to_read: set[zmq.Socket] = (
+            set()
+        )  # Sockets to read. ZeroMQ signals only edges, and a send may swallow one.
         self._hosts: dict[zmq.Socket, Host] = {}
         self._due: list[tuple] = []
         self._order = itertools.count()
@@ -96,27 +102,44 @@ class Swarm:
 
     def send(self, channel: zmq.Socket, message: wire.Message, payload: bytes = b"") -> None:
         channel.send_multipart([wire.encode(message), payload], copy=False)
-        self._stirred.add(channel)
+        self._to_read.add(channel)
 
     def at(self, when: float, *call: object) -> None:
         heapq.heappush(self._due, (when, next(self._order), *call))
 
     def run(self) -> None:
         while True:
-            wait = 0 if self._stirred else self._due[0][0] - time.monotonic() if self._due else 1
-            self._stirred.update(key.data for key, _ in self._selector.select(wait))
+            self._to_read.update(key.data for key, _ in self._selector.select(self._seconds_to_wait()))
             while self._due and self._due[0][0] <= time.monotonic():
                 _, _, function, *arguments = heapq.heappop(self._due)
                 function(*arguments)
-            while self._stirred:
-                channel = self._stirred.pop()
+            while self._to_read:
+                channel = self._to_read.pop()
                 while channel.EVENTS & zmq.POLLIN:
-                    self._hosts[channel].handle(wire.decode(channel.recv_multipart(copy=False)[0].buffer))
+                    header, _ = channel.recv_multipart(copy=False)
+                    self._hosts[channel].handle(wire.decode(header.buffer))
+
+    def _seconds_to_wait(self) -> float:
+        if self._to_read:
+            return 0
+        if self._due:
+            return self._due[0][0] - time.monotonic()
+        return 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--connect", required=True, metavar="HOST:PORT")
+    parser.add_argument("--recording", type=Path, required=True)
+    parser.add_argument("--hosts", type=int, required=True)
+    parser.add_argument("--actors", type=int, required=True, help="for each host")
+    parser.add_argument("--unroll-seconds", type=float, required=True)
+    options = parser.parse_args()
+    swarm = Swarm(options.connect, options.recording, options.unroll_seconds)
+    for number in range(options.hosts):
+        Host(swarm, f"host{number}", options.actors)
+    swarm.run()
 
 
 if __name__ == "__main__":
-    address, recording, hosts, actors, seconds = sys.argv[1:]
-    swarm = Swarm(address, Path(recording), float(seconds))
-    for number in range(int(hosts)):
-        Host(swarm, f"host{number}", int(actors))
-    swarm.run()
+    main()

@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 import psutil
-from processes import kill_tree
+
+from lib.processes import kill_tree
 
 HEAD = "127.0.0.2:6379"
 _SETTINGS = {
@@ -61,6 +62,7 @@ class Nodes:
         return log.read_text().splitlines()[-1]
 
     def add(self, cpus: int) -> psutil.Popen:
+        """Start a node, and wait until it runs. The first is the head."""
         role = [f"--address={HEAD}"] if self.nodes else ["--head", f"--include-dashboard={self._dashboard}"]
         flags = ["--block", "--disable-usage-stats", f"--num-cpus={cpus}", "--object-store-memory=80000000"]
         flags += [f"--node-ip-address=127.0.0.{2 + len(self.nodes)}", "--dashboard-agent-listen-port=0"]
@@ -76,7 +78,8 @@ class Nodes:
 
     def processes(self, node: psutil.Popen | None = None, module: str | None = None) -> list[psutil.Process]:
         """Find what a node, or anything here, has started, even if it has lost its parent since."""
-        found, wanted = [], f"{self.folder}/node-{self.nodes.index(node)}/" if node else f"{self.folder}/"
+        wanted = f"{self.folder}/node-{self.nodes.index(node)}/" if node else f"{self.folder}/"
+        found = []
         for process in psutil.process_iter(["environ", "cmdline"]):
             mark = (process.info["environ"] or {}).get("STARTED_AS", "")
             if mark.startswith(wanted) and (module is None or module in (process.info["cmdline"] or [])):

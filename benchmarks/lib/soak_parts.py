@@ -17,6 +17,8 @@ def is_ordered(fault: str) -> bool:
 
 
 class Fragile(Impala):
+    """Diverges when it is ordered to."""
+
     def begin_batch(self, frames: int) -> None:
         super().begin_batch(frames)
         if is_ordered("diverge"):
