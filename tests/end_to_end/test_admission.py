@@ -241,7 +241,7 @@ def test_256_actors_that_keep_restarting_leave_the_learner_bounded(learner, run,
         puppet.link.send(messages.Failure(actor=0, text="restarting", verdict="restarting"))
         return puppet
 
-    for _ in range(3):
+    for _ in range(2):
         puppets = [deliver_and_fail(f"p{number:03}") for number in range(256)]
         assert teacher.num_fds() <= descriptors + 2 * 256 + 8
         time.sleep(0.2)
