@@ -80,14 +80,7 @@ class ActionMap:
             constants = [torch.from_numpy(constant).to(flat.dtype) for constant in constants]
         offset, scale, low, high = constants
         values = (offset + scale * flat).clip(low, high)
-
-        batches = []
-        for part in self.parts:
-            batch = values[:, part.span].reshape((-1, *(part.space.shape or ())))
-            if isinstance(part.space, spaces.Box) and is_whole(part.space):
-                batch = batch.round()
-            batches.append(batch)
-        return batches
+        return [_take_part(values, part) for part in self.parts]
 
     def nest(self, batches: Sequence[NDArray[Any]], index: int | None = None) -> Any:
         """Arrange the parts as the space does: whole batches, or else the action of the env at `index`."""
@@ -114,7 +107,7 @@ class ActionMap:
             raise ValueError(f"it should have {sum(sizes)} numbers, one for each option, not {legal.shape[1]}")
         if legal.dtype != bool and not (legal >= 0).all():
             raise ValueError("it should be 1 for what is legal and 0 for the rest, and not be added to logits")
-        legal = legal != 0
+        legal = legal.astype(bool)
         if self._mask_order is not None:
             legal = legal[:, self._mask_order]
         has_legal_option = np.logical_or.reduceat(legal, self._choice_starts, 1)
@@ -203,9 +196,11 @@ def describe_actions(space: SpaceSpec) -> FlatActions:
     return FlatActions(actions, (*discrete_parts, *box_parts))
 
 
-def is_whole(space: Space) -> bool:
-    """Say whether the space holds only whole numbers."""
-    return not np.issubdtype(space.dtype or int, np.floating)
+def _take_part(values: Any, part: Part) -> Any:
+    """Cut one part from flat actions [B, N], which are an array or a tensor, and give it its own shape."""
+    batch = values[:, part.span].reshape((-1, *(part.space.shape or ())))
+    is_integer_box = isinstance(part.space, spaces.Box) and np.dtype(part.space.dtype).kind != "f"
+    return batch.round() if is_integer_box else batch
 
 
 def _box_scaling(low: NDArray[Any], high: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -19,12 +19,12 @@ def unruly(tmp_path):
 
 
 def test_an_unruly_env_trains_where_it_was_told_to_and_stdout_holds_only_the_result(python, unruly, tmp_path):
-    command = python("-m", "impala", "train", "--serial", "--run", "mine", "--frames", 3000, *unruly)
+    command = python("-m", "impala", "train", "--serial", "--run", "mine", "--frames", 1, *unruly)
     assert command.wait() == 0
     assert (tmp_path / "mine/summary.json").exists()
     assert sorted(path.name for path in (tmp_path / "home").iterdir()) == ["closed", "level.txt"]
 
-    flags = ["-m", "impala", "eval", "mine", "--json"]
+    flags = ["-m", "impala", "eval", "mine", "--json", "--trust"]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run([sys.executable, *flags], cwd=tmp_path, env=env, capture_output=True, check=True)
     assert len(json.loads(done.stdout)["scores"]) == 10

@@ -85,6 +85,11 @@ def test_a_game_of_breakout_is_five_lives_and_one_score(life_loss_terminal, zero
     assert rig.episodes(unroll)[0][0] == (transitions.reward[:end].sum(), end)
 
 
+def test_an_unknown_info_key_is_refused_before_any_actor_starts():
+    with pytest.raises(UsageError, match="no 'x_pos'; --log-info takes lives"):
+        spec_of("Pong", log_info=["x_pos"])
+
+
 def test_scores_are_raw():
     rig = Rig("SpaceInvaders", fleet={"unroll": 300, "envs": 1})
     assert rig.unroll().reward.max() >= 5

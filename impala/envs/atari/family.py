@@ -10,7 +10,7 @@ from impala.config.layers import validate
 from impala.config.schema import AtariConfig, Config
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.atari.single import AtariEnv
-from impala.envs.atari.vector import JOYSTICK, AtariEnvs
+from impala.envs.atari.vector import INFO_KEYS, JOYSTICK, AtariEnvs
 from impala.envs.base import EnvBatch
 from impala.envs.facts import EnvFacts, check_facts
 from impala.envs.gym_family import apply_wrappers, fill_columns
@@ -64,6 +64,8 @@ def _own_actions(rom: str, full_action_space: bool) -> tuple[str, ...]:
 
 def make_env(config: Config, tasks: int, render_mode: str | None = None) -> Any:
     game = _game(config)
+    if is_native(config):
+        _check_log_info(config.log_info)
     env = AtariEnv(game.rom, game.settings, render_mode, game.ram, _shares_actions(config, tasks))
     return apply_wrappers(env, config)
 
@@ -74,12 +76,19 @@ def make_envs(config: Config, spec: EnvSpec, seeds: Sequence[int], render_mode: 
         first = make_env(config, spec.tasks, render_mode)
         return fill_columns(first, lambda _: make_env(config, spec.tasks), config, spec, seeds)
 
+    _check_log_info(config.log_info)
     game = _game(config)
     all_eighteen = _shares_actions(config, spec.tasks)
     envs = AtariEnvs(game.rom, game.settings, spec, seeds, config.log_info, all_eighteen, render_mode is not None)
     facts = EnvFacts(envs.observation_space, envs.action_space, atari_frame_skip=game.settings.frame_skip)
     check_facts(facts, spec, config.env)
     return envs
+
+
+def _check_log_info(keys: Sequence[str]) -> None:
+    for key in keys:
+        if key not in INFO_KEYS:
+            raise UsageError(f"Atari's info has no {key!r}; --log-info takes {', '.join(INFO_KEYS)}")
 
 
 def _shares_actions(config: Config, tasks: int) -> bool:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from impala.config.schema import AtariConfig
 from impala.envs.atari.plain import PlainEmulators
 from impala.envs.base import EnvBatch
-from impala.errors import UsageError
 from impala.spec import STACK, EnvSpec
 from impala.unroll import Step
 
@@ -90,9 +89,6 @@ class AtariEnvs(EnvBatch):
         all_eighteen: bool = False,
         render: bool = False,
     ) -> None:
-        for key in log_info:
-            if key not in INFO_KEYS:
-                raise UsageError(f"Atari's info has no {key!r}; --log-info takes {', '.join(INFO_KEYS)}")
         count = len(seeds)
         side = config.screen_size
         self._games = emulators(rom, config, count, (1, side, side))
