@@ -33,7 +33,7 @@ _NEAR_ONE = ("loss.discount", "loss.lam")  # For these, the distance from 1 is w
 _EPISODE_BYTES = 2**20  # The most of episodes.jsonl that a stage's score is taken from.
 
 # The settings and tables that weights depend on, or that would make the members' scores mean different things.
-_FIXED = {"env", "env_args", "env_wrapper", "atari", "algo", "curiosity", "frames", "model", "optim.name"}
+_FIXED = {"env", "env_args", "env_wrapper", "env_ignore", "atari", "algo", "curiosity", "frames", "model", "optim.name"}
 
 
 def check_population(space: list[Dimension], size: int) -> None:
