@@ -7,10 +7,10 @@ from pathlib import Path
 
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import Checkpoint, find_checkpoint, newest_checkpoint, read_config
+from impala.checkpoints.format import Checkpoint, check_consent_to_read, find_checkpoint, newest_checkpoint
 from impala.checkpoints.migrations.config import assumed_settings
 from impala.checkpoints.migrations.folder import best_paths
-from impala.checkpoints.trust import POLICY_SETTINGS, TRAINING_SETTINGS, Consent
+from impala.checkpoints.trust import TRAINING_SETTINGS, Consent
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import read_layer, validate
 from impala.config.schema import Config
@@ -51,7 +51,7 @@ def plan_start(
     source, checkpoint = _starting_point(folder, resume_from, consent)
     if checkpoint is None and saved and _task(merge(saved, asked)) != _task(saved):
         saved = {}  # Nothing has been learned, so the task may change, but one task's defaults would not suit another.
-    if folder is not None:
+    if folder is not None and os.path.lexists(folder.path):
         _check_folder_code(folder, saved, consent)
 
     if checkpoint is None:
@@ -113,12 +113,10 @@ def _starting_point(
 
 
 def _check_folder_code(folder: RunFolder, saved: Layer, consent: Consent) -> None:
-    """Check the code that config.toml names, and that of the best checkpoint, which a run reads and plays."""
+    """Check the code that config.toml names, and the best checkpoint, which the run will read by itself."""
     consent.check_overridden(folder.path, saved, TRAINING_SETTINGS)
     for path in best_paths(folder):
-        config = read_config(path)
-        if config is not None:
-            consent.check(path, config.model_dump(), POLICY_SETTINGS)
+        check_consent_to_read(path, consent)
 
 
 def _plan_new_run(settings: Layer, device: str, actors: int, consent: Consent) -> Plan:

@@ -107,12 +107,10 @@ def read_progress(path: Path) -> Progress | None:
         return None
 
 
-def read_config(path: Path) -> Config | None:
-    """Read a checkpoint's config alone, without verifying the file. Return None if there is none to read."""
-    try:
-        return from_toml(migrate_header(path, peek(path))["config"])
-    except (KeyError, ValueError):
-        return None
+def check_consent_to_read(path: Path, consent: Consent) -> None:
+    """Raise UsageError if merely reading this file, later on, would run code that the user has not agreed to run."""
+    with contextlib.suppress(Damaged):
+        read_checkpoint(path, consent)
 
 
 def checkpoint_path(folder: RunFolder, progress: Progress) -> Path:
@@ -200,9 +198,12 @@ def find_checkpoint(path: Path, consent: Consent, *, best: bool = False) -> Chec
 def _best_checkpoint(folder: RunFolder, consent: Consent) -> Checkpoint | None:
     for path in best_paths(folder):
         try:
-            return read_checkpoint(path, consent)
-        except Damaged as error:
-            log.warning("skipping the damaged checkpoint %s (%s)", path, error)
+            checkpoint = read_checkpoint(path, consent)
+            check_sound(checkpoint.state.tensors, checkpoint.state.roles.bounded)
+        except (Damaged, Diverged) as error:
+            log.warning("skipping the unusable checkpoint %s (%s)", path, error)
+        else:
+            return checkpoint
     return None
 
 

@@ -22,7 +22,7 @@ class Module:
 
     def imports(self) -> dict[str, str]:
         """Map each name that an import binds, anywhere in the module, to the dotted name of what it imports."""
-        imported = {}
+        imported: dict[str, str] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= self._bound_by(node)

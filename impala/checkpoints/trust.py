@@ -248,7 +248,7 @@ def _calls(layer: Layer) -> list[Call]:
 
 def _code_settings(layer: Layer) -> Config:
     """Validate only the settings that name code or are passed to it."""
-    settings = {key: layer[key] for key in ("env", "env_args", "env_wrapper", "algo") if key in layer}
+    settings: Layer = {key: layer[key] for key in ("env", "env_args", "env_wrapper", "algo") if key in layer}
     model = layer.get("model")
     if isinstance(model, dict) and "torso" in model:
         settings["model"] = {"torso": model["torso"]}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from impala.checkpoints.container import pack, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import load_checkpoint, read_checkpoint, read_progress, save_checkpoint
 from impala.checkpoints.migrations.folder import migrate_folder
@@ -98,3 +99,16 @@ def test_an_old_folders_best_is_its_highest_claim_and_outlives_later_saves(tmp_p
     assert kept.exists()
     assert newest.exists()  # It has the highest training score.
     assert not middle.exists()
+
+
+def test_an_old_checkpoint_in_which_training_had_diverged_is_not_the_best(tmp_path):
+    run = shutil.copytree(LATER / "solved", tmp_path / "run")
+    sound, _, diverged = saved(run)
+    set_own_score(sound, 1.0)
+    metadata, tensors = unpack(diverged)
+    tensors["algorithm.agent.policy.linear.weight"] += 1e20
+    diverged.write_bytes(pack(metadata, tensors))
+
+    assert load_checkpoint(run, best=True).progress == read_progress(sound)
+    migrate_folder(RunFolder(run))
+    assert read_progress(run / "best.safetensors") == read_progress(sound)

@@ -260,14 +260,24 @@ def test_load_policy_needs_trust_too(project, run):
     assert imported(project) == ["toolbox"]
 
 
-@pytest.mark.parametrize("file", ["config.toml", "best.safetensors", "config.toml of a run with no checkpoint"])
-def test_a_resume_checks_each_file_that_it_takes_names_from(cli, project, run, file):
-    name_in(run / file.split()[0], {"model": {"torso": "toolbox:make"}})
-    if "no checkpoint" in file:
+@pytest.mark.parametrize("has_checkpoints", [True, False])
+def test_a_resume_checks_config_toml_too(cli, project, run, has_checkpoints):
+    name_in(run / "config.toml", {"model": {"torso": "toolbox:make"}})
+    if not has_checkpoints:
         shutil.rmtree(run / "checkpoints")
     code, _, err = cli(*arguments("resume", run))
     assert code == 2
     assert re.search(r"model.torso: toolbox:make\(shape\)", err)
+    assert not imported(project)
+
+
+def test_a_resume_does_not_build_the_env_that_only_an_old_best_checkpoint_names(cli, project):
+    run = shutil.copytree(RUN, project / "old")
+    shutil.copy(saved(run)[0], run / "best.safetensors")
+    name_in(run / "best.safetensors", env("toolbox:make"))
+    code, _, err = cli(*arguments("resume", run))
+    assert code == 2
+    assert "best.safetensors names code" in err
     assert not imported(project)
 
 

@@ -17,12 +17,15 @@ from impala.checkpoints.migrations.checkpoint import is_format_1, migrate
 from impala.checkpoints.migrations.progress import OldProgress
 from impala.config.layers import from_toml, read_layer, to_toml
 from impala.config.secrets import redacted_args
+from impala.errors import Diverged
+from impala.learner.divergence import check_sound
+from impala.learner.interface import Roles
 
 log = logging.getLogger(__name__)
 
 
 def best_paths(folder: RunFolder) -> list[Path]:
-    """List the files that may hold a folder's best checkpoint. The first of them that is whole does."""
+    """List the files that may hold a folder's best checkpoint. The first of them that is whole and sound does."""
     paths = [path for path in (folder.best, *folder.checkpoint_paths()) if os.path.lexists(path)]
     if _is_converted(paths):
         return [folder.best] if folder.best in paths else []
@@ -49,11 +52,11 @@ def migrate_folder(folder: RunFolder) -> None:
     _warn_of_stored_secrets(folder)
     for path in best_paths(folder):
         try:
-            metadata, tensors = unpack(path)
-        except Damaged as error:
-            log.warning("skipping the damaged checkpoint %s (%s)", path, error)
+            metadata, tensors = migrate(path, *unpack(path))
+            check_sound(tensors, Roles.model_validate_json(metadata["roles"]).bounded)
+        except (Damaged, Diverged) as error:
+            log.warning("skipping the unusable checkpoint %s (%s)", path, error)
             continue
-        metadata, tensors = migrate(path, metadata, tensors)
         metadata["config"] = to_toml(from_toml(metadata["config"]))  # This leaves out any secret that it held.
         if path != folder.best and folder.best.exists():
             folder.copy_aside(folder.best)
