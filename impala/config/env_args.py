@@ -5,6 +5,7 @@ from typing import Any
 
 from impala.config.layers import parse_value
 from impala.config.schema import Config
+from impala.config.secret_names import secrets_within
 from impala.config.secrets import REFERENCE_PREFIX, is_reference, map_values, read_reference
 from impala.errors import UsageError
 from impala.system.redaction import PLACEHOLDER, register_secret
@@ -30,10 +31,11 @@ def _real_value(argument: str, value: Any, secret: bool) -> Any:
         value = text if secret else parse_value(text)
         map_values(_register_text, argument, value)
     elif secret:
-        register_secret(str(value))
+        _register_text(value, secret)
     return value
 
 
 def _register_text(value: Any, secret: bool) -> None:
     if secret or isinstance(value, str):
-        register_secret(str(value))
+        for text in (str(value), *secrets_within(str(value))):
+            register_secret(text)

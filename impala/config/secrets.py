@@ -11,12 +11,11 @@ A value in `env_args`, at any depth, has one of these forms:
 """
 
 import os
-import re
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from impala.config.secret_names import is_secret
+from impala.config.secret_names import is_secret, secrets_within
 from impala.errors import UsageError
 from impala.system.processes import SECRETS_VARIABLE
 from impala.system.redaction import PLACEHOLDER
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from impala.config.schema import Config
 
 REFERENCE_PREFIX = "from-env:"
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 
 
 def redacted(config: "Config") -> "Config":
@@ -80,7 +78,7 @@ def map_values(change: Callable[[Any, bool], Any], name: str, value: Any, in_sec
     secret = in_secret or is_secret(name, value)
     if isinstance(value, dict):
         return {key: map_values(change, str(key), item, secret) for key, item in value.items()}
-    if isinstance(value, str) and _URL_WITH_PASSWORD.search(value):
+    if isinstance(value, str) and not is_reference(value) and secrets_within(value):
         secret = True
     return change(value, secret and value != "")
 

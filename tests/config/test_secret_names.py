@@ -6,6 +6,7 @@ SECRET = """
     key api_key apiKey APIKey APIKEY api-key X-Api-Key openai_key openaikey KEY_OPENAI api_keys api_key_2 private_key
     aws_access_key_id aws_secret_access_key token AUTH_TOKEN hfToken accesstoken token_value secret client_secret
     password PassWord pAsSwOrD passwd dbpassword db_pass pwd passphrase credentials auth Authorization cookie
+    reward_model_token
 """
 HARMLESS = """
     keyboard num_keys keys keys_to_action obs_key observation_keys goal_key key_color key_size monkey hockey hotkey

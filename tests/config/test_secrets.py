@@ -41,6 +41,13 @@ def files_with_the_secret(folder):
         ({"auth": ["me", SECRET]}, {"auth": ["<secret>", "<secret>"]}),
         ({"credentials": {"id": SECRET}}, {"credentials": {"id": "<secret>"}}),
         ({"url": "postgres://me:hunter2@db/x"}, {"url": "<secret>"}),
+        ({"url": f"https://host/x?level=2&api_key={SECRET}"}, {"url": "<secret>"}),
+        ({"dsn": f"host=a;Password={SECRET}"}, {"dsn": "<secret>"}),
+        ({"flags": ["--fast", f"--token={SECRET}"]}, {"flags": ["--fast", "<secret>"]}),
+        ({"header": f"Authorization: Bearer {SECRET}"}, {"header": "<secret>"}),
+        ({"options": f'{{"apiKey":"{SECRET}"}}'}, {"options": "<secret>"}),
+        ({"url": "http://auth:80/?obs_key=a&key_row=3"}, {"url": "http://auth:80/?obs_key=a&key_row=3"}),
+        ({"task": "keys:Door", "mission": "get the key"}, {"task": "keys:Door", "mission": "get the key"}),
         ({"url": "http://db:80/x", "token": ""}, {"url": "http://db:80/x", "token": ""}),
     ],
 )
