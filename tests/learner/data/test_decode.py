@@ -4,7 +4,7 @@ import threading
 from impala.learner.data.decode import DecodeQueue
 from impala.wire.messages import BadMessage
 from tests.builders import Rig, played
-from tests.learner.test_buffer import loader_of
+from tests.learner.data.test_buffer import loader_of
 
 
 def test_deliveries_wait_for_room_in_order_and_a_refused_one_gives_its_room_back():

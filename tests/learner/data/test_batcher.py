@@ -4,7 +4,7 @@ import torch
 
 from impala.learner.data.batcher import Arrival, Batcher, summarize
 from tests.builders import Rig
-from tests.learner.test_buffer import load, loader_of
+from tests.learner.data.test_buffer import load, loader_of
 
 
 @pytest.fixture(scope="module")
