@@ -17,9 +17,10 @@ from typing import NamedTuple
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, Damaged, checkpoint_bytes, read_checkpoint, read_progress
 from impala.errors import Diverged
+from impala.learner.divergence import check_sound
 
 _VERSIONS = 7
-_VERSIONS_TO_THE_MIDDLE = 3  # So the versions reach twice as far back as the middle usually is.
+_VERSIONS_TO_THE_MIDDLE = 3  # So the versions reach back twice as far as the middle of a usual episode.
 
 
 class Estimate(NamedTuple):
@@ -98,17 +99,31 @@ class Best:
         """Let the next estimate win, because the training score has come to mean something else."""
         self._progress = None
 
-    def forget_versions(self) -> None:
-        """Call this when the run has gone back to a checkpoint."""
+    def go_back(self) -> None:
+        """Call this when the run has gone back to a checkpoint. The best stays, unless its weights had diverged.
+
+        Diverged weights can be credited with a record, because the actors play on with the last sound ones.
+        """
         self._versions.clear()
+        if self._unsaved is None:
+            return
+        try:
+            check_sound(self._unsaved.state.tensors, self._unsaved.state.roles.bounded)
+        except Diverged:
+            self._revert_to_file()
 
     def save(self) -> None:
         if self._unsaved is None:
             return
         try:
             self._folder.replace(self._folder.best, checkpoint_bytes(self._unsaved))
-        except Diverged:  # The file keeps the best that was sound.
-            self._progress = read_progress(self._folder.best)
+        except Diverged:
+            self._revert_to_file()
+        self._unsaved = None
+
+    def _revert_to_file(self) -> None:
+        """The file holds the last best that was sound."""
+        self._progress = read_progress(self._folder.best)
         self._unsaved = None
 
     def _keep(self, checkpoint: Checkpoint, own_score: float | None, estimated_score: float | None) -> None:

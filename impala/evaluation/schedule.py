@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
     """What an evaluation means for the run."""
 
     periodic: Evaluation | None = None  # A result for evaluations.jsonl.
-    frames: int = 0  # Those of the weights that it is of.
+    frames: int = 0  # The frames that the evaluated weights had been trained on.
     solved_score: float | None = None  # Set if the run is solved.
 
 
@@ -69,13 +69,15 @@ class EvaluationSchedule:
         self._live = live
         self._best = Best(folder)
         self._estimator = Estimator(config)
-        self._scored_tasks = len(task_sums(live().progress.recent_scores))
+        # A run may go on from a checkpoint that is older than its best, and had scores for fewer tasks.
+        known = (live().progress, read_progress(folder.best) or Progress())
+        self._scored_tasks = max(len(task_sums(progress.recent_scores)) for progress in known)
 
         self._job: _Job | None = None
         self._failures = 0
         self._steps_on_the_best = 0.0
         self._evaluated_frames: dict[Purpose, int] = {}  # Of the last weights that each purpose has had.
-        self._measured_frames: int | None = None  # Of the last weights that were measured while they were the newest.
+        self._measured_frames: int | None = None  # Of the weights that `_measured_score` was measured on.
         passed = read_progress(folder.passed)
         self._measured_score = passed.own_score if passed else None
         intervals: dict[Purpose, float | None] = {"periodic": config.eval.every, "video": config.eval.video_every}
@@ -99,9 +101,9 @@ class EvaluationSchedule:
             return
         self._best.remember_version(progress.updates, self._estimator.age(progress.updates), self._live)
         scored_tasks = len(task_sums(progress.recent_scores))
-        if scored_tasks > self._scored_tasks:
-            self._scored_tasks = scored_tasks
+        if 0 < self._scored_tasks < scored_tasks:  # Another task has joined the score.
             self._best.forget_record()
+        self._scored_tasks = max(self._scored_tasks, scored_tasks)
         if estimate is not None:
             self._best.offer_estimate(estimate)
 
@@ -151,7 +153,7 @@ class EvaluationSchedule:
     def go_back(self) -> None:
         """Forget what is later than the checkpoint that the run has gone back to. The best stays."""
         self.cancel()
-        self._best.forget_versions()
+        self._best.go_back()
         self._estimator = Estimator(self._config)
         self._evaluated_frames.clear()
         self._measured_frames = None
@@ -188,7 +190,7 @@ class EvaluationSchedule:
         elif purpose == "periodic":
             request = request.model_copy(update={"episodes": settings.episodes})
         else:
-            # These stand in for the training score, so they draw actions and cover its tasks.
+            # The result is compared with the training score, so it samples actions too, and covers the same tasks.
             scored = task_sums(progress.recent_scores)
             tasks = [index for index, name in enumerate(self._tasks.names) if name in scored]
             episodes = self._episodes(purpose, progress)
@@ -244,10 +246,22 @@ class EvaluationSchedule:
         goal = self._config.stop_at_score
         if goal is None or progress.score is None or self._config.eval.decides:
             return False
-        return progress.score >= goal and is_full(progress.recent_scores, progress.window)
+        if progress.score < goal or not is_full(progress.recent_scores, progress.window):
+            return False
+        return not self._awaits_a_task(progress)
+
+    def _awaits_a_task(self, progress: Progress) -> bool:
+        """Say whether a task that the score leaves out may yet finish an episode.
+
+        A task counts as endless once it has played enough for a window of episodes that last `eval.max_steps`.
+        """
+        scored = task_sums(progress.recent_scores)
+        endless_frames = progress.window * self._config.eval.max_steps * self._frame_skip
+        unscored = [name for name in self._tasks.names if name not in scored]
+        return any(progress.task_frames.get(name, 0) < endless_frames for name in unscored)
 
     def _can_check_goal(self, progress: Progress) -> bool:
-        """A check waits until the budget can pay for all of it, because the weights will be better by then."""
+        """A check waits until the budget covers all of it, because the weights will be better by then."""
         is_affordable = self._evaluator.steps + self._cost("goal", progress) <= self._budget(progress)
         return self._is_new("goal", progress) and (is_affordable or not self._evaluator.delays_training)
 
@@ -288,6 +302,6 @@ class EvaluationSchedule:
         return self._episodes(purpose, progress) * self._steps_for_an_episode(progress)
 
     def _steps_for_an_episode(self, progress: Progress) -> float:
-        """That is one episode of each task. A resumed run that has seen none yet goes by its mean so far."""
+        """Return the steps of one episode of each task. Until this start has seen one, use the run's mean length."""
         mean_length = progress.frames / self._frame_skip / max(1, progress.episodes)
         return self._estimator.steps_for_an_episode_of_each_task() or max(1.0, mean_length * len(self._tasks.names))

@@ -1,5 +1,7 @@
 """Which weights are kept as the best."""
 
+import torch
+
 from impala.checkpoints.best import Best, Estimate
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint
@@ -41,3 +43,17 @@ def test_a_measurement_replaces_an_estimate_so_that_later_weights_can_win(tmp_pa
     assert best.measured_score == 5
     assert offer(best, 3, score=7) == 3
     assert best.measured_score is None
+
+
+def test_going_back_forgets_a_best_whose_weights_had_diverged(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    state = LearnerState({"weight": torch.tensor([torch.nan])}, Roles())
+    best.remember_version(1, age=0, live=lambda: weights_of(1)._replace(state=state))
+    best.offer_estimate(Estimate(1000, update=1, new_episodes=20, window=20))
+
+    best.go_back()
+    assert (best.record, best.checkpoint()) == (None, None)
+    assert offer(best, 2, score=7) == 2
+
+    best.go_back()
+    assert best.record == 7

@@ -1,14 +1,19 @@
 """Best and solved rest on evaluations of the very weights, and those take a small share of the run."""
 
 import json
+import shutil
+import time
+from dataclasses import replace
 
 import pytest
 
 import impala
 from impala.algorithms.impala import Impala
-from impala.checkpoints.format import load_checkpoint, read_checkpoint
+from impala.checkpoints.format import checkpoint_bytes, load_checkpoint, read_checkpoint
 from impala.evaluation import evaluator
 from impala.evaluation.schedule import BUDGET_SHARE, BUDGET_STEPS
+from impala.launch.learner import train_with_actors
+from impala.launch.session import Request
 from impala.run.state import Run
 from tests.builders import charts, lines, toy
 from tests.run.conftest import no_reports_by_the_clock  # noqa: F401
@@ -127,3 +132,35 @@ def test_where_the_env_cannot_be_evaluated_the_training_score_decides_and_no_own
     assert (summary["status"], summary["own_score"], summary["best_score"]) == ("solved", None, None)
     assert "the robot is elsewhere" in caplog.text
     assert "the training score alone decides" in caplog.text
+
+
+def test_a_goal_waits_for_a_task_whose_first_episode_is_long(tmp_path):
+    summary = train(tmp_path, env=[own("Scripted"), own("long_and_lost")], stop_at_score=1, frames=16 * BATCH)
+
+    assert summary["tasks"][own("long_and_lost")]["score"] == -5
+    assert summary["status"] == "finished"
+
+
+def test_a_goal_leaves_out_a_task_that_has_outlasted_the_step_limit(tmp_path):
+    envs = [own("Scripted"), own("endless")]
+    summary = train(tmp_path, env=envs, stop_at_score=1, eval={"max_steps": 50}, frames=16 * BATCH)
+
+    assert summary["status"] == "solved"
+
+
+def test_going_back_to_before_the_first_episode_keeps_a_better_best(tmp_path):
+    def keep_the_first_checkpoint(row):
+        if row["updates"] == 2:
+            shutil.copy(min((tmp_path / "run/checkpoints").iterdir()), early)
+
+    early = tmp_path / "early.safetensors"
+    run = tmp_path / "run"
+    settings = {"env": own("Scripted"), "env_args": {"length": 40}, "frames": 16 * BATCH}
+    train(run, keep_the_first_checkpoint, checkpoint_every=EVERY_UPDATE, **settings)
+    assert read_checkpoint(early).progress.episodes == 0
+    best = read_checkpoint(run / "best.safetensors")
+    unbeatable = replace(best.progress, own_score=1000)
+    (run / "best.safetensors").write_bytes(checkpoint_bytes(best._replace(progress=unbeatable)))
+
+    request = Request({}, run, "cpu", time.monotonic(), resume_from=str(early))
+    assert train_with_actors(request, actors=1, serial=True)["best_score"] == 1000

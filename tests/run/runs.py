@@ -67,6 +67,10 @@ def endless():
     return Scripted(length=-1)
 
 
+def long_and_lost():
+    return Scripted(length=400, usual=-5.0)
+
+
 def unequal(num_envs=1):
     """A vector env of one-step episodes, whose sub-envs score 0, 1, 2 and 3 in turn."""
     makers = [lambda index=index: Scripted(length=1, usual=index * 4 // num_envs) for index in range(num_envs)]
