@@ -22,6 +22,8 @@ class _Divergence(NamedTuple):
 
 
 class Rollback:
+    """Every checkpoint of a run is saved through this, so that it knows where to go back to."""
+
     def __init__(self, folder: RunFolder, start: Checkpoint) -> None:
         self._folder = folder
         self._last = start.copy("cpu")

@@ -17,7 +17,7 @@ _FEWEST_STEPS = 4096
 
 
 class _Middles(NamedTuple):
-    """Of the episodes that ended in one batch."""
+    """When the episodes that ended in one batch were half played."""
 
     episodes: int
     total: float  # The sum of the updates at which each was half played.
@@ -43,17 +43,17 @@ class Estimator:
         return sum(self._longest_mean_lengths.values()) or None
 
     def add(self, envs: Sequence[EnvStats], lag: float, envs_at_play: int, progress: Progress) -> Estimate | None:
-        """Take the envs of the batch that has brought the run to `progress`. Return an estimate if it has news."""
+        """Take the envs of the batch that has brought the run to `progress`. Return an estimate if an episode ended."""
         lengths = [episode.length for env in envs for episode in env.episodes]
         if not lengths:
             return None
         self._note_lengths(envs)
         self._recent = with_batch(self._recent, envs, self._tasks, progress.window, self._fewest_batches)
 
-        # An episode ended with the weights of `lag` updates ago, and each update took so many of its steps.
-        steps_an_update = self._steps_in_a_batch / max(1, envs_at_play)
+        # An episode ended with the weights of `lag` updates ago, and had played this many steps for each update.
+        steps_per_update = self._steps_in_a_batch / max(1, envs_at_play)
         ended = progress.updates - 1 - lag
-        self._middles.append(_Middles(len(lengths), sum(ended - length / steps_an_update / 2 for length in lengths)))
+        self._middles.append(_Middles(len(lengths), sum(ended - length / steps_per_update / 2 for length in lengths)))
         while len(self._middles) > max(map(len, self._recent.values())):
             self._middles.popleft()
         middle = sum(batch.total for batch in self._middles) / sum(batch.episodes for batch in self._middles)

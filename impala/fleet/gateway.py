@@ -40,7 +40,10 @@ class _Sender(NamedTuple):
 
 
 class Gateway:
-    """It is told the time, and is not thread-safe. It calls `deliver` with each delivery that is in the buffer."""
+    """Handles the actors' messages, and calls `deliver` with each delivery that has reached the buffer.
+
+    It is told the time, and is not thread-safe.
+    """
 
     def __init__(
         self,

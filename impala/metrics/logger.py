@@ -27,7 +27,7 @@ class Report(NamedTuple):
 
 
 class Logger:
-    """It goes on from `progress`, and expects the folder's logs to end there."""
+    """Appends to a run's logs, which must end at `progress`."""
 
     def __init__(self, folder: RunFolder, config: Config, spec: EnvSpec, progress: Progress) -> None:
         self._folder = folder

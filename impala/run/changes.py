@@ -28,7 +28,9 @@ def adapted(progress: Progress, before: Config, now: Config, changes: Mapping[st
 
 
 def _with_new_scores(progress: Progress, folder: RunFolder) -> Progress:
-    log.warning("the env is another, so the score and the best checkpoint start anew; the old best is set aside")
+    log.warning(
+        "the env's settings have changed, so the score and the best checkpoint start anew; the old best is set aside"
+    )
     with folder.writing():
         for path in (folder.best, folder.passed):
             if path.exists():

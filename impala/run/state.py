@@ -1,4 +1,4 @@
-"""The one owner of a run's progress. It hands that to the logger, the checkpoints and the evaluations in turn."""
+"""The one owner of a run's progress. It passes that to the logger, the checkpoints and the evaluations."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -162,7 +162,7 @@ class Run:
         return summary
 
     def _show_life(self) -> bool:
-        """As `heartbeat`, once training is over and there is nothing more to log."""
+        """Take the place of `heartbeat` once training is over, when only the status needs to stay fresh."""
         if time.monotonic() >= self._report_at:
             self._logger.repeat_status()
             self._report_at = time.monotonic() + timeouts.REPORT_EVERY
