@@ -8,7 +8,6 @@ them. So a few recent versions are kept, and a training score is credited to the
 """
 
 import contextlib
-import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,6 +36,7 @@ class Best:
         self._folder = folder
         self._progress = read_progress(folder.best)
         self._unsaved: Checkpoint | None = None
+        self._displaced: Checkpoint | None = None  # The measured best, while an estimate holds its place.
         self._versions: deque[Checkpoint] = deque(maxlen=_VERSIONS)
         self._episodes_at_record = 0  # For how many episodes in a row the training score has equalled the record.
         self._longest_at_record = 0
@@ -86,18 +86,27 @@ class Best:
         if record is not None and estimate.score <= record and not has_held:
             return
         self._longest_at_record = self._episodes_at_record
+        if self.measured_score is not None:
+            self._displaced = self.checkpoint()
         version = min(self._versions, key=lambda kept: abs(kept.progress.updates - estimate.update))
         self._keep(version, own_score=None, estimated_score=estimate.score)
 
     def offer_measured(self, checkpoint: Checkpoint, score: float, outranks_estimates: bool = False) -> None:
         """Take the result of an evaluation. It replaces the estimate of the best weights, even if it is lower."""
         record = self.measured_score if outranks_estimates else self.record
-        if self.is_the_best(checkpoint) or score > (-math.inf if record is None else record):
+        if record is not None and score <= record and not self.is_the_best(checkpoint):
+            return
+        displaced = self._displaced
+        self._displaced = None
+        if displaced is not None and displaced.progress.own_score is not None and displaced.progress.own_score > score:
+            self._keep(displaced, own_score=displaced.progress.own_score, estimated_score=None)
+        else:
             self._keep(checkpoint, own_score=score, estimated_score=None)
 
     def forget_record(self) -> None:
         """Let the next estimate win, because the training score has come to mean something else."""
         self._progress = None
+        self._displaced = None
 
     def go_back(self) -> None:
         """Call this when the run has gone back to a checkpoint. The best stays, unless its weights had diverged.

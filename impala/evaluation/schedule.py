@@ -40,7 +40,7 @@ _FINAL_SECONDS = 30.0
 _AMPLE_STEPS = 10_000
 _MOST_EPISODES = 400
 _FEWEST_EPISODES = {"goal": MIN_WINDOW, "best": 5}
-_MAX_FAILURES = 2  # In a row. After that, the env is taken to be playable only where the actors are.
+_MAX_FAILURES = 2  # After these, with no success, the env is taken to be playable only where the actors are.
 
 
 class Verdict(NamedTuple):
@@ -75,6 +75,7 @@ class EvaluationSchedule:
 
         self._job: _Job | None = None
         self._failures = 0
+        self._has_succeeded = False
         self._steps_on_the_best = 0.0
         self._evaluated_frames: dict[Purpose, int] = {}  # Of the last weights that each purpose has had.
         self._measured_frames: int | None = None  # Of the weights that `_measured_score` was measured on.
@@ -110,7 +111,7 @@ class EvaluationSchedule:
     def advance(self, progress: Progress, should_stop: Callable[[], bool]) -> Verdict:
         """Start the evaluation that is most due, if none is under way, and take any result. Call it between updates."""
         if self._job is None:
-            if self._has_reached_goal(progress) and self._failures >= _MAX_FAILURES:
+            if self._has_reached_goal(progress) and self._cannot_evaluate():
                 log.warning("the weights cannot be evaluated on this machine, so the training score alone decides")
                 self._measured_score = None
                 return Verdict(solved_score=progress.score)
@@ -211,14 +212,15 @@ class EvaluationSchedule:
         except EvaluationFailed as error:
             log.warning("an evaluation has failed, which does not affect training: %s", error)
             self._job = None
-            self._failures += job.purpose != "video"
+            if job.purpose != "video":
+                self._failures += 1
             return Verdict()
         if result is None:
             return Verdict()
         self._job = None
         if job.purpose == "video":
             return Verdict()
-        self._failures = 0
+        self._has_succeeded = True
         return self._judge(job, result)
 
     def _judge(self, job: _Job, result: Evaluation) -> Verdict:
@@ -265,9 +267,12 @@ class EvaluationSchedule:
         is_affordable = self._evaluator.steps + self._cost("goal", progress) <= self._budget(progress)
         return self._is_new("goal", progress) and (is_affordable or not self._evaluator.delays_training)
 
+    def _cannot_evaluate(self) -> bool:
+        return self._failures >= _MAX_FAILURES and not self._has_succeeded
+
     def _best_is_unmeasured(self) -> bool:
         has_estimate = self._best.record is not None and self._best.measured_score is None
-        return has_estimate and self._failures < _MAX_FAILURES
+        return has_estimate and not self._cannot_evaluate()
 
     def _best_is_in_doubt(self, progress: Progress) -> bool:
         """An estimate far above the present score may have been a spike, and would then hide every later record."""

@@ -57,3 +57,14 @@ def test_going_back_forgets_a_best_whose_weights_had_diverged(tmp_path):
 
     best.go_back()
     assert best.record == 7
+
+
+def test_measured_weights_come_back_if_the_estimate_that_displaced_them_was_luck(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    best.offer_measured(weights_of(1), 50)
+    assert offer(best, 2, score=900) == 2
+    assert offer(best, 3, score=1000) == 3
+
+    best.offer_measured(best.checkpoint(), 7)
+
+    assert (best.checkpoint().progress.updates, best.measured_score) == (1, 50)

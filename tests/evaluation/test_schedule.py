@@ -164,3 +164,21 @@ def test_going_back_to_before_the_first_episode_keeps_a_better_best(tmp_path):
 
     request = Request({}, run, "cpu", time.monotonic(), resume_from=str(early))
     assert train_with_actors(request, actors=1, serial=True)["best_score"] == 1000
+
+
+def test_once_an_evaluation_has_worked_failures_never_let_the_training_score_decide(tmp_path, monkeypatch):
+    play = evaluator.play
+    calls = []
+
+    def works_once(*arguments):
+        calls.append(arguments)
+        if len(calls) > 1:
+            raise OSError("the simulator is flaky")
+        return (yield from play(*arguments))
+
+    monkeypatch.setattr(evaluator, "play", works_once)
+    lasting_spike = {"spike": 1000, "spike_to": 10**6}
+    summary = train(tmp_path, env=own("Scripted"), env_args=lasting_spike, stop_at_score=500, frames=40 * BATCH)
+
+    assert len(calls) > 3
+    assert summary["status"] == "finished"
