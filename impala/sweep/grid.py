@@ -46,6 +46,5 @@ class Grid(Strategy):
                 self._state.add_trial(known[0].point, settings, seed)
         for trial in self._state.point_of(known[0]):
             if not trial.is_done:
-                trial.settings = settings  # With its types, for JSON has no dates.
-                trial.status = "waiting"
+                trial.requeue(typed_settings=settings)
                 self._waiting.append(trial)

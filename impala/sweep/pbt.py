@@ -64,7 +64,7 @@ class Population(Strategy):
 
         for trial in state.trials:
             if not trial.is_done:
-                trial.status = "waiting"
+                trial.requeue()
         self._waiting = deque(self._behind()) if state.stage else deque[Trial]()
         self._running = 0
 
@@ -84,7 +84,7 @@ class Population(Strategy):
             return
         origin = f", from {Path(trial.lineage[-1].run).name}" if trial.lineage and _has_copied(trial) else ""
         ended = _ended_stage(trial)
-        trial.lineage = [*(trial.lineage or []), ended]
+        trial.end_stage(ended)
         who = f"trial {trial.name}{origin} ({describe_settings(trial.settings)})"
         log.info("stage %d of %d: %s has %s", self._state.stage, STAGES, who, describe_score(ended.score))
 
@@ -139,8 +139,8 @@ class Population(Strategy):
                 folder.replace(_adopted_checkpoint(trial), newest.read_bytes())
 
         for trial, parent in zip(worse, parents, strict=True):
-            trial.lineage = list(parent.lineage or [])
-            trial.settings = perturb(parent.settings, self._space, self._state.base, generator)
+            settings = perturb(parent.settings, self._space, self._state.base, generator)
+            trial.descend_from(parent, settings)
 
 
 def perturb(settings: Settings, space: list[Dimension], base: Layer, generator: random.Random) -> Settings:

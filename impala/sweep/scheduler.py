@@ -15,7 +15,7 @@ from impala.config.schema import Config
 from impala.sweep.job import Job, Report, Runner, log_path
 from impala.sweep.ranking import describe_score, describe_settings
 from impala.sweep.secrets import with_variables_read
-from impala.sweep.state import SweepState, Trial
+from impala.sweep.state import CURVE_POINTS, SweepState, Trial
 from impala.sweep.strategy import Assignment, Strategy
 from impala.system import timeouts
 from impala.system.processes import StopSignals
@@ -23,7 +23,6 @@ from impala.system.processes import StopSignals
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
-_CURVE_POINTS = 10
 _HANG_MARGIN = 10.0  # Seconds.
 _COMPILING_SECONDS = 600.0  # A run writes no status while torch.compile works.
 
@@ -48,6 +47,11 @@ class _Running:
     trial: Trial
     runner: Runner
     is_pruned: bool = False
+
+    def prune(self) -> None:
+        """Ask the job to stop. The trial counts as pruned once it has, unless it finishes first."""
+        self.is_pruned = True
+        self.runner.stop()
 
 
 class Scheduler:
@@ -83,8 +87,7 @@ class Scheduler:
             assignment = self._strategy.ask()
             if assignment is None:
                 break
-            assignment.trial.status = "running"
-            assignment.trial.error = None
+            assignment.trial.start()
             assignments.append(assignment)
             self._has_changes = True
 
@@ -120,26 +123,20 @@ class Scheduler:
         if report.is_over:
             self._conclude(running, report)
         elif not running.is_pruned and self._strategy.should_prune(running.trial):
-            running.is_pruned = True
-            running.runner.stop()
+            running.prune()
 
     def _extend_curve(self, trial: Trial, report: Report) -> None:
-        if report.score is not None:
-            trial.score = report.score
         frames = trial.settings.get("frames", self._options.config.frames)
-        reached = min(_CURVE_POINTS, _CURVE_POINTS * report.frames // frames)
-        _pad(trial.curve, reached, report.score)
+        trial.note_progress(report.score, tenths=CURVE_POINTS * report.frames // frames)
 
     def _conclude(self, running: _Running, report: Report) -> None:
         trial = running.trial
         if report.error is None:
             _note_summary(trial, report.is_paused)
         elif running.is_pruned:
-            trial.status = "pruned"
+            trial.prune()
         else:
-            trial.status = "failed"
-            trial.score = None
-            trial.error = report.error
+            trial.fail(report.error)
 
         self._running.remove(running)
         self._has_changes = True
@@ -156,13 +153,13 @@ class Scheduler:
             return
         self._log_at = time.monotonic() + timeouts.PLAIN_LINE_EVERY
         trials = [running.trial for running in self._running]
-        shares = ", ".join(f"{trial.name} at {len(trial.curve) / _CURVE_POINTS:.0%}" for trial in trials)
+        shares = ", ".join(f"{trial.name} at {len(trial.curve) / CURVE_POINTS:.0%}" for trial in trials)
         log.info("%d of %d trials have ended; running: %.200s", self._ended, self._strategy.total, shares)
 
     def _shut_down(self) -> None:
         for running in self._running:
             running.runner.stop()  # All of them first, so that they save at the same time.
-            running.trial.status = "interrupted"
+            running.trial.interrupt()
         for running in self._running:
             running.runner.close()
         for runner in self._idle:
@@ -172,18 +169,11 @@ class Scheduler:
 
 def _note_summary(trial: Trial, is_paused: bool) -> None:
     summary = json.loads(RunFolder(Path(trial.run)).summary.read_bytes())
-    trial.score = summary["score"]
     if is_paused:
-        trial.status = "waiting"
-        return
-    # A trial that has used up its --max-time has finished too.
-    trial.status = "solved" if summary["status"] == "solved" else "finished"
-    _pad(trial.curve, _CURVE_POINTS, trial.score)
-
-
-def _pad(curve: list[float | None], length: int, score: float | None) -> None:
-    while len(curve) < length:
-        curve.append(score)
+        trial.pause(summary["score"])
+    else:
+        # A trial that has used up its --max-time has finished too.
+        trial.finish(summary["score"], is_solved=summary["status"] == "solved")
 
 
 def _log_ending(trial: Trial) -> None:

@@ -20,6 +20,7 @@ from impala.sweep.space import Dimension, Settings, identity, with_settings
 
 _SAVING_SHARE = 0.02  # The most of a sweep's time that goes to rewriting its record.
 _FREE_SAVING_SECONDS = 0.02  # A record that is saved this quickly is saved at every change.
+CURVE_POINTS = 10
 
 TrialStatus = Literal["waiting", "running", "finished", "solved", "pruned", "failed", "interrupted"]
 
@@ -36,9 +37,12 @@ class Ancestor(_Stored):
     settings: Settings
     score: float | None
 
+    def move_to(self, folder: Path) -> None:
+        self.run = _run_in(folder, Path(self.run).name)
+
 
 class Trial(_Stored):
-    """One run of a sweep."""
+    """One run of a sweep. Only its own methods change it."""
 
     run: str  # Its run folder.
     settings: Settings
@@ -63,6 +67,57 @@ class Trial(_Stored):
     def is_under_way(self) -> bool:
         return self.status in ("waiting", "running")
 
+    def requeue(self, typed_settings: Settings | None = None) -> None:
+        """Wait to be run again. `typed_settings` replace the stored ones, because JSON has no dates."""
+        self.status = "waiting"
+        if typed_settings is not None:
+            self.settings = typed_settings
+
+    def start(self) -> None:
+        self.status = "running"
+        self.error = None
+
+    def note_progress(self, score: float | None, tenths: int) -> None:
+        """Take the latest score, if there is one, and extend the curve to the tenths of the frames that are done."""
+        if score is not None:
+            self.score = score
+        while len(self.curve) < min(tenths, CURVE_POINTS):
+            self.curve.append(score)
+
+    def pause(self, score: float | None) -> None:
+        self.status = "waiting"
+        self.score = score
+
+    def finish(self, score: float | None, is_solved: bool) -> None:
+        self.status = "solved" if is_solved else "finished"
+        self.score = score
+        self.note_progress(score, CURVE_POINTS)
+
+    def prune(self) -> None:
+        self.status = "pruned"
+
+    def fail(self, error: str) -> None:
+        self.status = "failed"
+        self.score = None
+        self.error = error
+
+    def interrupt(self) -> None:
+        self.status = "interrupted"
+
+    def end_stage(self, stage: Ancestor) -> None:
+        self.lineage = [*(self.lineage or []), stage]
+
+    def descend_from(self, parent: "Trial", settings: Settings) -> None:
+        """Take the lineage of the trial whose weights this one has copied, and go on with new settings."""
+        self.lineage = list(parent.lineage or [])
+        self.settings = settings
+
+    def move_to(self, folder: Path) -> None:
+        """Point to the runs in `folder`, which is where the sweep is."""
+        self.run = _run_in(folder, self.name)
+        for ancestor in self.lineage or []:
+            ancestor.move_to(folder)
+
 
 class SweepRecord(_Stored):
     """The content of sweep.json."""
@@ -79,6 +134,12 @@ class SweepRecord(_Stored):
     def fixed_options(self) -> dict[str, str]:
         options = flatten(self.base) | self.shape | {"--method": self.method}
         return {key: identity(value) for key, value in options.items()}
+
+    def begin_stage(self, stage: int) -> None:
+        self.stage = stage
+
+    def drop_secrets(self) -> None:
+        self.base = without_secrets(self.base)
 
 
 class SweepState:
@@ -124,7 +185,7 @@ class SweepState:
         return self._record.stage
 
     def begin_stage(self, stage: int) -> None:
-        self._record.stage = stage
+        self._record.begin_stage(stage)
         self.save()
 
     def points(self) -> list[list[Trial]]:
@@ -141,9 +202,9 @@ class SweepState:
         return [self.add_trial(point, settings, seed) for seed in seeds]
 
     def add_trial(self, point: int, settings: Settings, seed: int) -> Trial:
-        run = self.folder / "trials" / f"{self._next_number:03}"
+        run = _run_in(self.folder, f"{self._next_number:03}")
         self._next_number += 1
-        trial = Trial(run=str(run), settings=settings, seed=seed, point=point)
+        trial = Trial(run=run, settings=settings, seed=seed, point=point)
         self._record.trials.append(trial)
         self._points.setdefault(point, []).append(trial)
         return trial
@@ -169,6 +230,10 @@ class SweepState:
         loses little: a trial whose end was not saved is started again, and finds its run finished.
         """
         return time.monotonic() >= self._save_at
+
+
+def _run_in(folder: Path, name: str) -> str:
+    return str(folder / "trials" / name)
 
 
 def _shape(method: str, space: list[Dimension], seeds: int) -> dict[str, Any]:
@@ -210,7 +275,7 @@ def _read_record(folder: Path) -> SweepRecord:
         raise UsageError(f"cannot use {folder} for a sweep: {error.strerror}") from None
     except (ValueError, RecursionError):
         raise UsageError(f"{path} is not a sweep's, or is damaged; choose another --run") from None
-    record.base = without_secrets(record.base)
+    record.drop_secrets()
     return record
 
 
@@ -247,11 +312,9 @@ def _refuse_other_trials(folder: Path, space: list[Dimension], record: SweepReco
 def _take_over(folder: Path, record: SweepRecord) -> None:
     """Bring the record up to date, because the folder may have moved, and the last start may have been killed."""
     for trial in record.trials:
-        trial.run = str(folder / "trials" / trial.name)
+        trial.move_to(folder)
         if trial.status == "running":
-            trial.status = "interrupted"
-        for ancestor in trial.lineage or []:
-            ancestor.run = str(folder / "trials" / Path(ancestor.run).name)
+            trial.interrupt()
 
 
 def _first_free_number(folder: Path, record: SweepRecord) -> int:

@@ -72,7 +72,7 @@ class Tpe(Strategy):
             return
         search.reopen(point[0].settings)
         for trial in unfinished:
-            trial.status = "waiting"
+            trial.requeue()
             self._waiting.append(trial)
 
     def _add_point(self) -> None:
