@@ -67,8 +67,30 @@ class _EnvState(threading.local):
     """What the envs of this thread have changed, which is put back each time that they run."""
 
     def __init__(self) -> None:
-        self.settings: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
         self.is_running = False
+
+    def forget(self) -> None:
+        self._settings = {}
+
+    @contextlib.contextmanager
+    def own_settings(self) -> Iterator[None]:
+        """Put the envs' settings in force. Afterwards, keep what they have changed, and restore ours."""
+        ours = _read_settings()
+        _write_settings({"argv": sys.argv[:1]} | self._settings)
+        try:
+            yield
+        finally:
+            self._settings = {name: value for name, value in _read_settings().items() if value != ours[name]}
+            _write_settings({name: ours[name] for name in self._settings})
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.is_running = True
+        try:
+            yield
+        finally:
+            self.is_running = False
 
 
 class _Variable(NamedTuple):
@@ -85,7 +107,7 @@ _variables: dict[str, _Variable] = {}
 
 def start_afresh() -> None:
     """Forget what the envs of an earlier run have changed."""
-    _state.settings = {}
+    _state.forget()
 
 
 def apply_variables() -> None:
@@ -101,8 +123,7 @@ def isolated() -> Iterator[None]:
     if _state.is_running:
         yield
         return
-    with _isolated_settings(), _isolated_variables(), _kept_streams_and_handlers():
-        _state.is_running = True
+    with _state.own_settings(), _isolated_variables(), _kept_streams_and_handlers(), _state.running():
         try:
             yield
         except SystemExit as request:
@@ -111,8 +132,6 @@ def isolated() -> Iterator[None]:
         except Exception as error:
             redact_error(error)  # An env's errors may quote its arguments.
             raise
-        finally:
-            _state.is_running = False
 
 
 @contextlib.contextmanager
@@ -131,17 +150,6 @@ def output_to_stderr() -> Iterator[None]:
         os.dup2(kept, 1)
         os.close(kept)
         atexit.register(os.dup2, 2, 1)  # This runs before any handler that the env has registered.
-
-
-@contextlib.contextmanager
-def _isolated_settings() -> Iterator[None]:
-    ours = _read_settings()
-    _write_settings({"argv": sys.argv[:1]} | _state.settings)
-    try:
-        yield
-    finally:
-        _state.settings = {name: value for name, value in _read_settings().items() if value != ours[name]}
-        _write_settings({name: ours[name] for name in _state.settings})
 
 
 @contextlib.contextmanager

@@ -26,6 +26,17 @@ class _Download:
     sent: int = -1  # The version that it was sent last.
     needed: int = -1  # The version without which it cannot play the grants that it holds.
 
+    def note_fetch(self, peer: bytes | None) -> None:
+        self.peer = peer
+
+    def require(self, version: int) -> None:
+        self.needed = max(self.needed, version)
+
+    def note_sent(self, version: int) -> None:
+        """The host gets no more weights until it asks again."""
+        self.peer = None
+        self.sent = version
+
 
 class Publisher:
     def __init__(self, server: Server, registry: Registry) -> None:
@@ -43,7 +54,7 @@ class Publisher:
 
     def note_fetch(self, host: HostRecord, peer: bytes | None) -> None:
         """Note that a host is ready for the next weights, on this connection."""
-        self._download(host).peer = peer
+        self._download(host).note_fetch(peer)
         self._to_check.add(host)
 
     def require(self, host: HostRecord, window: float) -> int:
@@ -57,7 +68,7 @@ class Publisher:
         missed_several = download.sent < self.version - 1
         allowed_age = 0 if was_idle and missed_several else math.ceil(2 * window)
         oldest = max(0, self.version - allowed_age)
-        download.needed = max(download.needed, oldest)
+        download.require(oldest)
         self._to_check.add(host)
         return oldest
 
@@ -69,8 +80,7 @@ class Publisher:
                 continue
             if host.has_work or download.sent < download.needed:
                 self._server.send(download.peer, Weights(version=self.version), self._payload)
-                download.peer = None
-                download.sent = self.version
+                download.note_sent(self.version)
         self._to_check.clear()
 
     def _download(self, host: HostRecord) -> _Download:
