@@ -47,7 +47,7 @@ class WrongToken(UsageError):
     """Rank 0 is there, and has another token than this rank."""
 
 
-class Meeting(NamedTuple):
+class GroupAddresses(NamedTuple):
     """What a rank needs to connect to the group."""
 
     store: distributed.Store
@@ -87,7 +87,7 @@ class RendezvousServer:
             self._socket.zap_domain = _ZAP_DOMAIN.encode()
         self.port = self._socket.bind_to_random_port(f"tcp://{self._host}")
 
-    def meet(self, config: RankConfig, should_give_up: Callable[[], bool]) -> Meeting | None:
+    def meet(self, config: RankConfig, should_give_up: Callable[[], bool]) -> GroupAddresses | None:
         """Give each rank its job, and wait until all are ready. Return None if `should_give_up` says so first."""
         arrivals = self._wait_for_ranks(config, should_give_up)
         if arrivals is None:
@@ -102,7 +102,7 @@ class RendezvousServer:
             store_host = host if is_loopback(info.leader_host) else info.leader_host
             self._socket.send_multipart([peer, encode(Connect(store=Address(store_host, store.port)))])
         self.close()
-        return Meeting(store, host, others)
+        return GroupAddresses(store, host, others)
 
     def close(self) -> None:
         self._socket.close()
@@ -152,7 +152,9 @@ class RendezvousClient:
         self._socket.linger = 0
         self._socket.reconnect_ivl = 3_600_000  # Never, in effect: -1 would also discard what is received and unread.
         if token is not None:
-            self._socket.curve_publickey, self._socket.curve_secretkey = derive_keys(token, "actor")
+            keys = derive_keys(token, "actor")
+            self._socket.curve_publickey = keys.public
+            self._socket.curve_secretkey = keys.secret
             self._socket.curve_serverkey = derive_keys(token, "learner").public
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         self._monitor = self._socket.get_monitor_socket(events)
@@ -168,7 +170,7 @@ class RendezvousClient:
         self._socket.linger = _FAREWELL_MS
         self._socket.send(encode(Failure(rank=self._rank, text=text)))
 
-    def meet(self, actors_port: int) -> Meeting:
+    def meet(self, actors_port: int) -> GroupAddresses:
         """Say that this rank is ready, and wait until all are."""
         info = RankInfo(rank=self._rank, host=self._route.own_host, leader_host=self._leader.host, port=actors_port)
         reply = self._ask(info)
@@ -177,7 +179,7 @@ class RendezvousClient:
             store = distributed.TCPStore(reply.store.host, reply.store.port, timeout=PATIENCE)
         except RuntimeError as error:
             raise RunError(f"cannot reach the first learner's store at {reply.store}; check any firewall") from error
-        return Meeting(store, route_to(reply.store.host).own_host)
+        return GroupAddresses(store, route_to(reply.store.host).own_host)
 
     def close(self) -> None:
         self._socket.disable_monitor()

@@ -62,9 +62,9 @@ def run_rank(rendezvous: RendezvousClient, job: RankConfig, rank: int, gpu: int,
 
         run_is_over = False
         try:
-            meeting = rendezvous.meet(parts.port)
+            addresses = rendezvous.meet(parts.port)
             signals = stack.enter_context(StopSignals())
-            group.connect(meeting.store, meeting.host, parts.device, PATIENCE.total_seconds())
+            group.connect(addresses.store, addresses.host, parts.device, PATIENCE.total_seconds())
             feed = ShareFeed(parts.feed)
             run_is_over = follow(parts.learner, feed, group, all_reduce, parts.share_size, signals.received)
         finally:

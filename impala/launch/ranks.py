@@ -119,13 +119,13 @@ class SeveralRanks(Ranks):
             return signals.received()
 
         config = self._rank_config(session, listen, local_actors)
-        meeting = self._rendezvous.meet(config, should_give_up)
-        if meeting is None:
+        addresses = self._rendezvous.meet(config, should_give_up)
+        if addresses is None:
             return session.learner, feed  # A signal has come, so the loop ends before its first update.
 
         patience = _SILENT_TIMEOUTS * session.config.fleet.timeout
-        self._group.connect(meeting.store, meeting.host, session.plan.device, patience)
-        self.balancer.set_addresses(meeting.redirects())
+        self._group.connect(addresses.store, addresses.host, session.plan.device, patience)
+        self.balancer.set_addresses(addresses.redirects())
         learner = DataParallelLearner(session.learner, self._group, self.all_reduce, session.rank_config.fleet.batch)
         learner.send_state()
         return learner, GatheringFeed(feed, self._group, self.balancer)

@@ -11,7 +11,7 @@ import torch
 
 from impala.distributed.collectives import Group
 from impala.distributed.messages import RankConfig, RankInfo
-from impala.distributed.rendezvous import Meeting, RendezvousClient, RendezvousServer, WrongToken
+from impala.distributed.rendezvous import GroupAddresses, RendezvousClient, RendezvousServer, WrongToken
 from impala.errors import RunError, UsageError
 from impala.learner.interface import Roles
 from impala.wire.address import Address
@@ -40,7 +40,7 @@ class Leader:
         self.server = RendezvousServer(size=2, is_one_machine=True)
         self.server.listen(token)
         self.give_up = threading.Event()
-        self.meeting = threads.submit(self._meet)
+        self.addresses = threads.submit(self._meet)
 
     def _meet(self):
         with contextlib.closing(self.server):
@@ -87,12 +87,12 @@ def test_ranks_of_one_machine_meet_and_connect_on_loopback_only_and_the_store_ho
     with client(leader.server.port) as rank:
         assert rank.fetch_config() == JOB
         theirs = rank.meet(actors_port=47001)
-    ours = leader.meeting.result()
+    ours = leader.addresses.result()
     assert ours.redirects() == [Redirect(host="", port=47001)]
 
-    def connect(rank, meeting):
+    def connect(rank, addresses):
         group = Group(rank, 2)
-        group.connect(meeting.store, meeting.host, torch.device("cpu"), patience=30)
+        group.connect(addresses.store, addresses.host, torch.device("cpu"), patience=30)
         return group, group.count(True)
 
     with ThreadPoolExecutor() as threads:
@@ -117,7 +117,7 @@ def test_under_a_token_the_job_cannot_be_read_on_its_way(leader, is_readable):
 
 
 @pytest.mark.parametrize("token", ["another-token-altogether", None])
-def test_a_rank_without_the_token_gets_no_job_and_does_not_disturb_the_meeting(leader, token):
+def test_a_rank_without_the_token_gets_no_job_and_does_not_disturb_the_others(leader, token):
     with client(leader.server.port, token) as rank, pytest.raises(WrongToken, match="the same token"):
         rank.fetch_config()
     with client(leader.server.port) as rank:
@@ -135,14 +135,14 @@ def test_rank_0_says_why_another_rank_cannot_start(leader):
         rank.fetch_config()
         rank.report_failure("no module named my_env")
     with pytest.raises(UsageError, match="learner 1 cannot start: no module named my_env"):
-        leader.meeting.result()
+        leader.addresses.result()
 
 
 def test_no_rank_waits_for_a_leader_that_has_given_up(leader):
     with client(leader.server.port) as rank:
         rank.fetch_config()
         leader.give_up.set()
-        assert leader.meeting.result() is None
+        assert leader.addresses.result() is None
         with pytest.raises(RunError, match="the first learner has ended"):
             rank.meet(actors_port=47001)
     with client(leader.server.port) as late, pytest.raises(RunError, match="cannot reach the first learner"):
@@ -152,5 +152,5 @@ def test_no_rank_waits_for_a_leader_that_has_given_up(leader):
 def test_actors_are_sent_to_another_host_only_for_a_rank_on_another_machine():
     hosts = ["10.0.0.1", "127.0.0.1", "10.0.0.2"]
     others = [RankInfo(rank=rank, host=host, leader_host="", port=rank) for rank, host in enumerate(hosts, start=1)]
-    meeting = Meeting(store=None, host="10.0.0.1", others=tuple(others))
-    assert [redirect.host for redirect in meeting.redirects()] == ["", "", "10.0.0.2"]
+    addresses = GroupAddresses(store=None, host="10.0.0.1", others=tuple(others))
+    assert [redirect.host for redirect in addresses.redirects()] == ["", "", "10.0.0.2"]
