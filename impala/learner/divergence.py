@@ -1,4 +1,7 @@
-"""Detects weights that have diverged, so that they are neither saved nor sent to actors."""
+"""Detects weights that have diverged, so that they are neither saved nor sent to actors.
+
+`learn_with_rollback` in loop.py catches the error, and checkpoints/rollback.py takes the run back to a checkpoint.
+"""
 
 import math
 from collections.abc import Container, Mapping
