@@ -229,6 +229,7 @@ def _one_env(config: Config, tasks: int) -> Iterator[Any]:
 def _describe_task(config: Config, tasks: int) -> EnvSpec:
     with _one_env(config, tasks) as env:
         check_not_normalizing(env, config.env)
+        gym_family.check_seeding(env, config)
         spec = new_spec(_inspect(env, config), config.env, config.env_ignore)
         if atari_family.is_native(config):
             return atari_family.native_spec(spec, env)

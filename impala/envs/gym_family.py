@@ -19,7 +19,7 @@ from impala.envs.facts import EnvFacts, check_facts, inspect_env, refuse_differe
 from impala.envs.gym import GymEnvs
 from impala.envs.joined import Joined
 from impala.envs.pettingzoo import ParallelEnvs, is_pettingzoo
-from impala.envs.vector import VectorEnvs
+from impala.envs.vector import VectorEnvs, envpool_seed
 from impala.errors import UsageError
 from impala.spec import EnvSpec
 from impala.system.plugins import choose, import_user_module
@@ -60,6 +60,21 @@ def inspect(env: Any, config: Config) -> EnvFacts:
     """Inspect an env that `make_env` built with one sub-env."""
     takes_count = "num_envs" in _parameters(find_factory(config.env)) and "num_envs" not in config.env_args
     return inspect_env(env, config.env, is_resizable=takes_count and getattr(env, "num_envs", 0) == 1)
+
+
+def check_seeding(env: Any, config: Config) -> None:
+    """Refuse an EnvPool whose seed is always the same. It ignores the seed of `reset`, so actors would play alike."""
+    seed = envpool_seed(env)
+    if seed is None:
+        return
+    with contextlib.closing(make_env(config, seed=1)) as other:
+        if envpool_seed(other) != seed:
+            return
+    raise UsageError(
+        f"{config.env} builds every EnvPool with the seed {seed}, so all actors would meet the same random events; "
+        "name a factory that has the parameters num_envs and seed and passes both to EnvPool, and give no seed "
+        "with --env-arg"
+    )
 
 
 def make_envs(config: Config, spec: EnvSpec, seeds: Sequence[int], render_mode: str | None = None) -> EnvBatch:

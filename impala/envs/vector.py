@@ -39,6 +39,14 @@ def columns_per_sub_env(env: Vector) -> int:
     return 1 if stated_autoreset_mode(env) in (None, AutoresetMode.NEXT_STEP) else 2
 
 
+def envpool_seed(env: Any) -> object:
+    """Return the seed that an EnvPool was built with. For any other env, None."""
+    config = getattr(env.unwrapped, "config", None)
+    if not (isinstance(env, VectorEnv) and isinstance(config, Mapping) and "num_threads" in config):
+        return None
+    return config.get("env_seed") or config.get("seed")  # The first is set if each sub-env was given its own.
+
+
 class VectorEnvs(EnvBatch):
     """Of n sub-envs, number i plays in column i, and if it needs two columns, in column n + i too."""
 

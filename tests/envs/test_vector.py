@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from impala.build.resolve import resolve
 from impala.envs.base import UnsupportedEnv
-from impala.envs.factory import describe, make_envs
+from impala.envs.factory import check_env, describe, make_envs
+from impala.errors import UsageError
 from tests.builders import Rig, cue
-from tests.envs.builders import config_of, envs_of, take_steps
+from tests.envs.builders import Spaces, config_of, envs_of, take_steps
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 
@@ -92,3 +93,28 @@ def test_a_run_from_before_that_check_goes_on():
     config = config_of(lambda: Scripted(resets_at_once=True, final_key="final_obs"))
     stored = describe(config).model_copy(update={"strict": False})
     assert total_reward(make_envs(config, stored, 1, seed=0), 6) == 7 + 2
+
+
+def pool(num_envs=1, seed=42):
+    """Keeps its settings as EnvPool does."""
+    env = SyncVectorEnv([Spaces] * num_envs)
+    env.config = {"num_envs": num_envs, "num_threads": 0, "seed": seed, "env_seed": []}
+    return env
+
+
+@pytest.mark.parametrize(
+    ("factory", "env_args"),
+    [
+        (lambda: pool(), {}),
+        (lambda num_envs: pool(num_envs), {}),
+        (lambda num_envs, seed: pool(num_envs, 0), {}),
+        (pool, {"seed": 7}),
+    ],
+)
+def test_an_envpool_whose_seed_never_changes_is_refused_for_a_new_run_only(factory, env_args):
+    config = config_of(factory, env_args=env_args)
+    with pytest.raises(UsageError, match="parameters num_envs and seed"):
+        describe(config)
+
+    stored = describe(config_of(pool))
+    assert check_env(config, stored).is_vector
