@@ -2,13 +2,13 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
 from impala.config.schema import Config
 from impala.envs import factory
+from impala.envs.actions import ActionMap
 from impala.envs.masks import find_mask
 from impala.envs.multitask import task_names
 from impala.envs.observations import ObservationPart, check_finite
@@ -25,6 +26,8 @@ from impala.nets.heads import EpsilonGreedy
 from impala.policy.env_agent import EnvAgent, EnvStep
 from impala.policy.frozen import frozen_agent
 from impala.system.text import user_path
+
+_NOT_GIVEN: Any = object()
 
 
 def load_policy(
@@ -86,10 +89,13 @@ class Policy:
         self._generator.seed()
         self._state: Tensor | None = None
         self._mask_recorder: MaskRecorder | None = None
+        self._mask_reader = self._env_agent.actions
 
     def make_env(self, render_mode: str | None = None) -> Any:
         """Build the env that the policy was trained on, with the same preprocessing."""
         env = factory.make_env(self._config, self._spec, render_mode)
+        # A flat mask follows the order of this env's action keys, which may not be the order of training.
+        self._mask_reader = ActionMap(self._spec, _action_space(env))
         if self._spec.masked and isinstance(env, gymnasium.Env):
             self._mask_recorder = MaskRecorder(env)
             return self._mask_recorder
@@ -106,10 +112,11 @@ class Policy:
             self._generator.manual_seed(seed)
 
     @torch.inference_mode()
-    def act(self, observation: Any, reward: Any = 0.0, greedy: bool = False, *, mask: Any = None) -> Any:
+    def act(self, observation: Any, reward: Any = 0.0, greedy: bool = False, *, mask: Any = _NOT_GIVEN) -> Any:
         """Return an action for the env, given its observation and the reward that came with it.
 
         A `mask` is needed only if the env has one, the observation does not hold it, and `make_env` did not build it.
+        Without it this raises ValueError, because the action could be illegal. `mask=None` allows every action.
         """
         step, is_batch = self._read(observation, reward, mask)
         values, _, self._state = self._env_agent(step, None if greedy else self._generator)
@@ -118,7 +125,7 @@ class Policy:
         return actions.nest(batches, None if is_batch else 0)
 
     @torch.inference_mode()
-    def value(self, observation: Any, reward: Any = 0.0, *, mask: Any = None) -> Any:
+    def value(self, observation: Any, reward: Any = 0.0, *, mask: Any = _NOT_GIVEN) -> Any:
         """Return the expected discounted return, of rewards as training clipped them. The memory does not move on."""
         is_q_agent = isinstance(self._agent.policy, EpsilonGreedy)
         step, is_batch = self._read(observation, reward, mask, needs_mask=is_q_agent)
@@ -127,7 +134,7 @@ class Policy:
         return value[0].numpy() if is_batch else float(value)
 
     @torch.inference_mode()
-    def probabilities(self, observation: Any, reward: Any = 0.0, *, mask: Any = None) -> Any:
+    def probabilities(self, observation: Any, reward: Any = 0.0, *, mask: Any = _NOT_GIVEN) -> Any:
         """Return the chance of each action, with those of several choices end to end. The memory does not move on.
 
         For a Box there follow the Gaussian's means and then its deviations, in the env's units and before its bounds.
@@ -174,15 +181,33 @@ class Policy:
         return self._state
 
     def _read_mask(self, observation: Any, mask: Any, count: int, is_needed: bool) -> Tensor | None:
+        is_given = mask is not _NOT_GIVEN
+        if not is_given:
+            mask = None
         if mask is None and self._mask_recorder and self._mask_recorder.is_latest(observation):
             mask = self._mask_recorder.action_masks()
         elif mask is None and self._spec.masked:
             mask = find_mask(observation, None)
-            if mask is None and is_needed:
-                warnings.warn("this policy was trained with a mask and was given none; pass mask=", stacklevel=5)
+            if mask is None and is_needed and not is_given:
+                raise ValueError(
+                    "this policy was trained with action masks, so without one it may choose an illegal action; "
+                    "pass the env's mask as mask=, or mask=None if every action is legal"
+                )
         if mask is None:
             return None
-        return torch.from_numpy(self._env_agent.actions.read_mask(mask, count))
+        return torch.from_numpy(self._mask_reader.read_mask(mask, count))
+
+
+def _action_space(env: Any) -> gymnasium.Space[Any]:
+    """Return the action space of a plain env, of one sub-env, or of one agent."""
+    space: gymnasium.Space[Any]
+    if isinstance(env, VectorEnv):
+        space = env.single_action_space
+    elif isinstance(env, gymnasium.Env):
+        space = env.action_space
+    else:
+        space = env.action_space(env.possible_agents[0])
+    return space
 
 
 def _read_part(name: str, part: ObservationPart, observation: Any) -> tuple[NDArray[Any], bool]:

@@ -33,6 +33,20 @@ class Locked(Quiet):
         self.is_open = True
 
 
+class TwoHands(Quiet):
+    """Its flat mask lets the left hand take only option 0, and the right only option 2."""
+
+    order = ("left", "right")
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Dict([(hand, spaces.Discrete(3)) for hand in self.order])
+
+    def action_masks(self):
+        legal = {"left": [1, 0, 0], "right": [0, 0, 1]}
+        return np.concatenate([legal[hand] for hand in self.order])
+
+
 class Spoiled(Quiet):
     """Gives NaN in one part of its second step."""
 

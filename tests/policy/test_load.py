@@ -72,11 +72,20 @@ def test_a_mask_is_heeded_by_a_policy_that_was_trained_without_one():
     assert policy.probabilities(0, mask=[0, 0, 1]).tolist() == [0, 0, 1]
 
 
-def test_a_policy_that_was_trained_with_a_mask_warns_when_it_gets_none():
+def test_a_flat_mask_is_read_in_the_order_of_the_env_that_gave_it(monkeypatch):
+    policy = Policy(untrained("tests.policy.envs:TwoHands"))
+    monkeypatch.setattr("tests.policy.envs.TwoHands.order", ("right", "left"))
+    observation, _ = policy.make_env().reset()
+    assert policy.act(observation) == {"left": 0, "right": 2}
+
+
+def test_a_policy_that_was_trained_with_a_mask_refuses_to_act_without_one():
     policy = Policy(untrained(cue("Masked")))
-    with pytest.warns(UserWarning, match="pass mask=") as caught:
-        policy.act(0)
-    assert caught[0].filename == __file__
+    for method in (policy.act, policy.probabilities):
+        with pytest.raises(ValueError, match="pass the env's mask as mask="):
+            method(0)
+    assert policy.probabilities(0, mask=None).all()
+    assert np.isfinite(policy.value(0))
 
 
 @pytest.mark.parametrize("method", [Policy.act, Policy.value, Policy.probabilities])
