@@ -93,7 +93,7 @@ def _measure(updates: Iterator[_Update], feed: FleetFeed, actors: int) -> _Speed
         if update.ended > next_status:
             actor_waits.append(feed.status().actor_wait)
             next_status = update.ended + _SECONDS_BETWEEN_STATUSES
-        if update.ended - began >= timeouts.REHEARSAL:
+        if update.ended - began >= timeouts.SPEED_CHECK:
             break
 
     frames = max(1, sum(update.frames for update in timed))

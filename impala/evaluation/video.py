@@ -26,6 +26,7 @@ Viewer = Callable[[Frame], None]
 _USUAL_FRAME_RATE = 30.0
 _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
 _UNIT_LIMIT = 2.0  # Floats up to this are on a scale of 0 to 1, which a renderer's highlights can overshoot.
+_SIGNED_LIMIT = -0.25  # Floats below this are on a scale of -1 to 1.
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # pygame would print to stdout, which is for results.
 
@@ -52,16 +53,19 @@ class FrameConverter:
         values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
         self._darkest = min(self._darkest, float(values.min()))
         self._brightest = max(self._brightest, float(values.max()))
-        if pixels.dtype == np.uint16 and self._brightest > 255:
-            black, white = 0, 65535
-        elif self._brightest > _UNIT_LIMIT:
-            black, white = 0, 255
-        elif self._darkest < -0.25:
-            black, white = -1, 1
-        else:
-            black, white = 0, 1
+        black, white = self._range(pixels.dtype)
         scaled = (values - black) * (255 / (white - black))
         return scaled.round().clip(0, 255).astype(np.uint8)
+
+    def _range(self, dtype: np.dtype[Any]) -> tuple[int, int]:
+        """Return the values that stand for black and for white."""
+        if dtype == np.uint16 and self._brightest > 255:
+            return 0, 65535
+        if self._brightest > _UNIT_LIMIT:
+            return 0, 255
+        if self._darkest < _SIGNED_LIMIT:
+            return -1, 1
+        return 0, 1
 
 
 def _channels_last(picture: Any) -> NDArray[Any]:

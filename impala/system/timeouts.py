@@ -15,5 +15,5 @@ RECONNECT_AFTER = 0.5 * _SECOND  # A host waits this long before it tries the le
 FIRST_BACKOFF = 0.25 * _SECOND  # The wait before an actor restarts. It doubles with each failure in a row.
 SHARE_MEMORY = 4 * _SECOND  # How far back the shares of time spent waiting look.
 WARM_UP = 2 * _SECOND  # `impala check` trains for this long before it measures the speed,
-REHEARSAL = 6 * _SECOND  # and then measures for this long.
+SPEED_CHECK = 6 * _SECOND  # and then measures for this long.
 TRACKER_GRACE = 30.0  # A tracker may take this long to catch up at a run's end. Tests cannot make it any faster.

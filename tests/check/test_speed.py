@@ -7,7 +7,7 @@ from impala.system import timeouts
 
 def test_it_gives_the_speed_of_an_actor_of_the_learner_and_of_the_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(timeouts, "WARM_UP", 0)
-    monkeypatch.setattr(timeouts, "REHEARSAL", 0.2)
+    monkeypatch.setattr(timeouts, "SPEED_CHECK", 0.2)
     monkeypatch.setattr("impala.cli.check.auto_actors", lambda _: 1)
     code, out, err = cli("check", "--env", "CartPole-v1")
     assert code == 0, err
