@@ -23,6 +23,7 @@ from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
 from impala.learner.divergence import check_sound
 from impala.learner.interface import LearnerState, Roles
+from impala.learner.learner import agent_state
 from impala.spec import EnvSpec
 from impala.stats import Progress
 
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 KEEP_LAST = 3
-AGENT = "algorithm.agent."  # Where a learner's state holds the agent's state dict.
 
 _PROGRESS = TypeAdapter(Progress)
 _OWN_FILE = Consent(trust=True)
@@ -52,8 +52,7 @@ class Checkpoint(NamedTuple):
 
 def agent_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Return the agent's state dict."""
-    tensors = checkpoint.state.tensors
-    return {name.removeprefix(AGENT): tensor for name, tensor in tensors.items() if name.startswith(AGENT)}
+    return agent_state(checkpoint.state)
 
 
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
@@ -117,17 +116,12 @@ def checkpoint_path(folder: RunFolder, progress: Progress) -> Path:
     return folder.checkpoints / f"{progress.frames:015}.safetensors"
 
 
-def checkpoint_paths(folder: RunFolder) -> list[Path]:
-    """List a run's checkpoints, oldest first."""
-    return folder.checkpoint_paths()
-
-
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
     """Write a checkpoint and, once it is on the disk, delete all but the last few."""
     saved = checkpoint_path(folder, checkpoint.progress)
     folder.replace(saved, checkpoint_bytes(checkpoint))
     kept = {saved, *kept_by_earlier_releases(folder)}
-    for path in checkpoint_paths(folder)[:-KEEP_LAST]:
+    for path in folder.checkpoint_paths()[:-KEEP_LAST]:
         if path not in kept:
             path.unlink()
 
@@ -137,7 +131,7 @@ def newest_checkpoint(folder: RunFolder, consent: Consent = _OWN_FILE) -> Checkp
 
     If training had diverged in all of them, return the oldest.
     """
-    paths = checkpoint_paths(folder)
+    paths = folder.checkpoint_paths()
     diverged = None
     for path in reversed(paths):
         try:

@@ -13,7 +13,7 @@ import tomli_w
 
 from impala.checkpoints.container import Damaged, unpack
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.format import Checkpoint, checkpoint_bytes, checkpoint_path, checkpoint_paths, read_progress
+from impala.checkpoints.format import Checkpoint, checkpoint_bytes, checkpoint_path, read_progress
 from impala.checkpoints.log_records import Reader, offset_after, read_events, read_lines
 from impala.config.layers import read_layer, to_toml
 from impala.config.schema import Config
@@ -94,7 +94,7 @@ def _move_later_files(folder: RunFolder, checkpoint: Checkpoint) -> list[Path]:
     config = checkpoint.config
     progress = checkpoint.progress
     current = checkpoint_path(folder, progress)
-    later = [path for path in checkpoint_paths(folder) if path > current]
+    later = [path for path in folder.checkpoint_paths() if path > current]
     is_over = is_solved(progress, config.stop_at_score) or progress.frames >= config.frames
     if not is_over:
         later += [folder.summary, folder.passed]

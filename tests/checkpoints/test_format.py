@@ -8,7 +8,6 @@ import torch
 from impala.checkpoints.container import pack, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import (
-    AGENT,
     FORMAT,
     Damaged,
     checkpoint_bytes,
@@ -38,7 +37,7 @@ def test_a_checkpoint_reads_back_as_it_was_written(run, tmp_path):
 
     assert (read.config, read.spec, read.progress) == (written.config, written.spec, progress)
     assert read_progress(path) == progress
-    assert AGENT + "policy.linear.weight" in read.state.roles.bounded
+    assert "algorithm.agent.policy.linear.weight" in read.state.roles.bounded
     torch.testing.assert_close(read.state.tensors, written.state.tensors, atol=0, rtol=0)
 
 
@@ -87,7 +86,7 @@ def test_the_last_three_are_kept_in_the_order_of_their_frames(run):
 def test_weights_that_are_not_finite_are_not_saved(run):
     before = contents(run)
     checkpoint = load_checkpoint(run)
-    checkpoint.state.tensors[AGENT + "value.linear.bias"][0] = torch.nan
+    checkpoint.state.tensors["algorithm.agent.value.linear.bias"][0] = torch.nan
     with pytest.raises(Diverged, match="not finite"):
         save_checkpoint(RunFolder(run), checkpoint)
     assert contents(run) == before
@@ -96,7 +95,7 @@ def test_weights_that_are_not_finite_are_not_saved(run):
 def test_a_checkpoint_in_which_training_had_diverged_is_passed_over(run):
     *_, sound, newest = saved(run)
     metadata, tensors = unpack(newest)
-    tensors[AGENT + "policy.linear.weight"] += 1e20
+    tensors["algorithm.agent.policy.linear.weight"] += 1e20
     newest.write_bytes(pack(metadata, tensors))
 
     assert load_checkpoint(run).progress == read_progress(sound)
