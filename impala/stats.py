@@ -141,7 +141,7 @@ class Progress:
     # The training score. It describes the weights that played the latest episodes, which are older than the newest.
     score: float | None = None
     window: int = MIN_WINDOW  # How many episodes of each task a full score covers, at least.
-    # By task name, even if there is only one: a sum for each of the latest batches in which an episode ended.
+    # A sum for each of the latest batches in which an episode ended. `metrics/scores.py` describes the keys.
     recent_scores: Mapping[str, tuple[ScoreSum, ...]] = field(default_factory=dict)
     task_frames: Mapping[str, int] = field(default_factory=dict)
     opening: tuple[float, float] | None = None  # The mean and deviation of the run's first full score.

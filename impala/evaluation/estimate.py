@@ -9,7 +9,8 @@ from typing import NamedTuple
 from impala.checkpoints.best import Estimate
 from impala.config.schema import Config
 from impala.envs.multitask import Tasks
-from impala.metrics.scores import RecentScores, is_full, overall_score, with_batch
+from impala.metrics.scores import RecentScores, count_sub_envs, is_full, overall_score, with_batch
+from impala.spec import EnvSpec
 from impala.stats import MIN_WINDOW, EnvStats, Progress
 
 # An estimate spans at least this many steps. Where episodes are short, the highest mean of 20 would be mere luck.
@@ -24,7 +25,8 @@ class _Middles(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        self._sub_envs = count_sub_envs(config, spec)
         self._tasks = Tasks(config.env)
         self._steps_in_a_batch = config.fleet.batch * config.fleet.unroll
         self._fewest_batches = math.ceil(_FEWEST_STEPS / self._steps_in_a_batch)
@@ -48,7 +50,8 @@ class Estimator:
         if not lengths:
             return None
         self._note_lengths(envs)
-        self._recent = with_batch(self._recent, envs, self._tasks, progress.window, self._fewest_batches)
+        window = progress.window
+        self._recent = with_batch(self._recent, envs, self._tasks, window, self._sub_envs, self._fewest_batches)
 
         # An episode ended with the weights of `lag` updates ago, and had played this many steps for each update.
         steps_per_update = self._steps_in_a_batch / max(1, envs_at_play)
@@ -59,10 +62,10 @@ class Estimator:
         middle = sum(batch.total for batch in self._middles) / sum(batch.episodes for batch in self._middles)
         self._age = progress.updates - middle
 
-        score = overall_score(self._recent, self._tasks, progress.window)
-        if score is None or not is_full(self._recent, progress.window) or len(self._middles) < self._fewest_batches:
+        score = overall_score(self._recent, self._tasks, window)
+        if score is None or not is_full(self._recent, window) or len(self._middles) < self._fewest_batches:
             return None
-        return Estimate(score, middle, len(lengths), progress.window)
+        return Estimate(score, middle, len(lengths), window)
 
     def _note_lengths(self, envs: Sequence[EnvStats]) -> None:
         for env in envs:

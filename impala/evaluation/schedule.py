@@ -62,13 +62,13 @@ class EvaluationSchedule:
     ) -> None:
         """`live` returns the run as it is now, with tensors that training goes on changing."""
         self._config = config
-        self._frame_skip = spec.frame_skip
+        self._spec = spec
         self._tasks = Tasks(config.env)
         self._folder = folder
         self._evaluator = evaluator
         self._live = live
         self._best = Best(folder)
-        self._estimator = Estimator(config)
+        self._estimator = Estimator(config, spec)
         # A run may go on from a checkpoint that is older than its best, and had scores for fewer tasks.
         known = (live().progress, read_progress(folder.best) or Progress())
         self._scored_tasks = max(len(task_sums(progress.recent_scores)) for progress in known)
@@ -155,7 +155,7 @@ class EvaluationSchedule:
         """Forget what is later than the checkpoint that the run has gone back to. The best stays."""
         self.cancel()
         self._best.go_back()
-        self._estimator = Estimator(self._config)
+        self._estimator = Estimator(self._config, self._spec)
         self._evaluated_frames.clear()
         self._measured_frames = None
 
@@ -258,7 +258,7 @@ class EvaluationSchedule:
         A task counts as endless once it has played enough for a window of episodes that last `eval.max_steps`.
         """
         scored = task_sums(progress.recent_scores)
-        endless_frames = progress.window * self._config.eval.max_steps * self._frame_skip
+        endless_frames = progress.window * self._config.eval.max_steps * self._spec.frame_skip
         unscored = [name for name in self._tasks.names if name not in scored]
         return any(progress.task_frames.get(name, 0) < endless_frames for name in unscored)
 
@@ -295,7 +295,7 @@ class EvaluationSchedule:
         return next(reversed(self._evaluated_frames), None)
 
     def _budget(self, progress: Progress) -> float:
-        return BUDGET_STEPS + BUDGET_SHARE * progress.frames / self._frame_skip
+        return BUDGET_STEPS + BUDGET_SHARE * progress.frames / self._spec.frame_skip
 
     def _episodes(self, purpose: Purpose, progress: Progress) -> int:
         length = self._steps_for_an_episode(progress)
@@ -308,5 +308,5 @@ class EvaluationSchedule:
 
     def _steps_for_an_episode(self, progress: Progress) -> float:
         """Return the steps of one episode of each task. Until this start has seen one, use the run's mean length."""
-        mean_length = progress.frames / self._frame_skip / max(1, progress.episodes)
+        mean_length = progress.frames / self._spec.frame_skip / max(1, progress.episodes)
         return self._estimator.steps_for_an_episode_of_each_task() or max(1.0, mean_length * len(self._tasks.names))

@@ -2,18 +2,28 @@
 
 A score covers whole deliveries. An actor lists its episodes env by env, so the last few alone would all come from its
 last envs, which in a game are always the same players. With several tasks, each has a mean of its own, because a mean
-over all episodes would be that of the task whose episodes are shortest.
+over all episodes would be that of the task whose episodes are shortest. The same goes for the sub-envs of a vector env,
+which may differ from each other, and which count equally here as they do in an evaluation.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
+from impala.config.schema import Config
 from impala.envs.multitask import Tasks
+from impala.spec import EnvSpec
 from impala.stats import MIN_WINDOW, ActorBatchStats, EnvStats, Progress, ScoreSum, TaskStatus
 
 RecentScores = Mapping[str, tuple[ScoreSum, ...]]
-"""By task name, a sum for each of the latest batches in which one of its episodes ended."""
+"""By task name, a sum for each of the latest batches in which one of its episodes ended.
+
+For a vector env there is an entry for each column, whose number follows the name after a mark.
+"""
+
+_COLUMN_MARK = ","  # No task's name has one, because commas separate the tasks.
 
 
 class WholeDeliveries:
@@ -35,28 +45,58 @@ class WholeDeliveries:
         return complete
 
 
+def count_sub_envs(config: Config, spec: EnvSpec) -> int:
+    """Return the number of an actor's columns if they are those of vector envs, and otherwise 0."""
+    return config.fleet.envs if spec.is_vector else 0
+
+
 def with_batch(
-    recent: RecentScores, envs: Sequence[EnvStats], tasks: Tasks, window: int, fewest_batches: int = 1
+    recent: RecentScores, envs: Sequence[EnvStats], tasks: Tasks, window: int, sub_envs: int, fewest_batches: int = 1
 ) -> RecentScores:
-    """Add a batch's episodes, and drop the oldest batches for as long as `window` episodes of the task remain."""
+    """Add a batch's episodes, and drop the oldest batches for as long as `window` episodes of the task remain.
+
+    `sub_envs` is from `count_sub_envs`.
+    """
     new_scores = defaultdict(list)
     for env in envs:
+        name = tasks.names[env.task]
+        key = f"{name}{_COLUMN_MARK}{env.env}" if sub_envs else name
         for episode in env.episodes:
-            new_scores[tasks.names[env.task]].append(episode.score)
+            new_scores[key].append(episode.score)
+    if not new_scores:
+        return recent
 
     updated = dict(recent)
-    for name, scores in new_scores.items():
-        sums = [*recent.get(name, ()), ScoreSum.of(scores)]
+    if sub_envs:
+        window = math.ceil(window / max(1, sub_envs // len(tasks.names)))
+        # A resumed run may hold the scores of columns that it no longer has, which nothing would ever replace.
+        columns = {str(column) for column in range(sub_envs)}
+        updated = {key: sums for key, sums in recent.items() if key.partition(_COLUMN_MARK)[2] in columns}
+    for key, scores in new_scores.items():
+        sums = [*recent.get(key, ()), ScoreSum.of(scores)]
         episodes = sum(batch.episodes for batch in sums)
         while len(sums) > fewest_batches and episodes - sums[0].episodes >= window:
             episodes -= sums.pop(0).episodes
-        updated[name] = tuple(sums)
+        updated[key] = tuple(sums)
     return updated
 
 
 def task_sums(recent: RecentScores) -> dict[str, ScoreSum]:
     """Return one sum for each task that has finished an episode."""
-    return {name: ScoreSum.joined(sums) for name, sums in recent.items() if sums}
+    by_task = defaultdict(list)
+    for key, sums in recent.items():
+        if sums:
+            by_task[key.partition(_COLUMN_MARK)[0]].append(ScoreSum.joined(sums))
+    return {name: _equally_weighted(columns) for name, columns in by_task.items()}
+
+
+def _equally_weighted(columns: Sequence[ScoreSum]) -> ScoreSum:
+    if len(columns) == 1:
+        return columns[0]
+    episodes = sum(column.episodes for column in columns)
+    mean = fmean(column.mean for column in columns)
+    mean_square = fmean(column.squares / column.episodes for column in columns)
+    return ScoreSum(episodes, episodes * mean, episodes * mean_square)
 
 
 def is_full(recent: RecentScores, window: int) -> bool:
@@ -87,10 +127,12 @@ def score_deviation(recent: RecentScores, tasks: Tasks) -> float:
     return tasks.score(means) - tasks.score(lowered)
 
 
-def with_scores(progress: Progress, envs: Sequence[EnvStats], tasks: Tasks, envs_at_play: int) -> Progress:
+def with_scores(
+    progress: Progress, envs: Sequence[EnvStats], tasks: Tasks, envs_at_play: int, sub_envs: int = 0
+) -> Progress:
     """Return the progress with these envs' episodes in its score."""
     window = max(MIN_WINDOW, envs_at_play // len(tasks.names))
-    recent = with_batch(progress.recent_scores, envs, tasks, window)
+    recent = with_batch(progress.recent_scores, envs, tasks, window, sub_envs)
     score = overall_score(recent, tasks, window)
     opening = progress.opening
     if opening is None and score is not None and is_full(recent, window):

@@ -19,7 +19,7 @@ from impala.learner.divergence import check_sound
 from impala.learner.interface import LearnerState
 from impala.learner.metric_sums import MetricSums
 from impala.metrics.logger import Logger
-from impala.metrics.scores import WholeDeliveries, with_counts, with_scores
+from impala.metrics.scores import WholeDeliveries, count_sub_envs, with_counts, with_scores
 from impala.run.stopping import INTERRUPTED, PAUSED, Limits, reached_goal
 from impala.run.summary import Summary, write_summary
 from impala.stats import Ending, FleetStatus, Progress, Row, Status
@@ -89,7 +89,8 @@ class Run:
         envs = self._deliveries.add(batch.stats)
         envs_at_play = batch.actors * self._config.fleet.envs
         self._progress = with_counts(self._progress, batch.stats, self._tasks)
-        self._progress = with_scores(self._progress, envs, self._tasks, envs_at_play)
+        sub_envs = count_sub_envs(self._config, self._spec)
+        self._progress = with_scores(self._progress, envs, self._tasks, envs_at_play, sub_envs)
         self._evaluations.note_batch(envs, batch.lag, envs_at_play, self._progress)
         for part in batch.stats:
             self._logger.add(part, self._progress)

@@ -46,8 +46,8 @@ def test_tasks_weigh_alike_however_many_episodes_they_finish():
 def test_every_sub_env_of_a_vector_env_counts_in_the_score(tmp_path, batch):
     fleet = {"envs": 8, "batch": batch}
     summary = train(tmp_path, env=own("unequal"), fleet=fleet, frames=2 * BATCH, checkpoint_every=EVERY_UPDATE)
-    assert summary["score"] == 1.5
-    assert {row["score"] for row in lines(tmp_path / "metrics.jsonl")} == {1.5}
+    assert summary["score"] == pytest.approx(1.5)
+    assert {round(row["score"], 9) for row in lines(tmp_path / "metrics.jsonl")} == {1.5}
 
 
 def test_a_task_that_never_ends_is_named_and_the_others_are_scored_in_flat_memory(tmp_path, caplog):

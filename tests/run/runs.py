@@ -1,6 +1,7 @@
 """Short serial runs, and envs whose scores are known in advance."""
 
 import json
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -72,8 +73,9 @@ def long_and_lost():
 
 
 def unequal(num_envs=1):
-    """A vector env of one-step episodes, whose sub-envs score 0, 1, 2 and 3 in turn."""
-    makers = [lambda index=index: Scripted(length=1, usual=index * 4 // num_envs) for index in range(num_envs)]
+    """A vector env whose sub-envs score 0, 1, 2 or 3, and take the longer over an episode the more they score."""
+    scores = [index * 4 // num_envs for index in range(num_envs)]
+    makers = [partial(Scripted, length=1 + 3 * score, usual=score) for score in scores]
     return gymnasium.vector.SyncVectorEnv(makers)
 
 
