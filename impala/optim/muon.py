@@ -18,6 +18,9 @@ _NEWTON_SCHULZ_STEPS = 5
 _A = 3.4445
 _B = -4.775
 _C = 2.0315
+# Working on x xᵀ squares the range of the numbers, so bfloat16 must start afresh on the way. Three steps can leave a
+# singular value above 1.26, which any later step would blow up. So the three come last.
+_WIDE_STAGES = {torch.float32: (_NEWTON_SCHULZ_STEPS,), torch.bfloat16: (2, 3)}
 
 # Up to this many numbers in a group of layers, another call would cost more than the padding does.
 _CPU_GROUP_SIZE = 2**15
@@ -136,23 +139,25 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [N, rows, 
         return orthogonalize(matrices.mT, dtype).mT
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x: Tensor = (matrices / (norms + 1e-12)).to(dtype)
-    if x.is_cpu and dtype == torch.float32 and columns >= 2 * rows:
-        return _orthogonalize_wide(x)
+    if x.is_cpu and columns >= 2 * rows:
+        for steps in _WIDE_STAGES[dtype]:
+            x = _steps_on_wide(x, steps)
+        return x
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x.bmm(x.mT)
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x
 
 
-def _orthogonalize_wide(x: Tensor) -> Tensor:
+def _steps_on_wide(x: Tensor, steps: int) -> Tensor:
     """Each step multiplies by a polynomial of x xᵀ, so a wide matrix need only be read at the start and at the end.
 
-    That takes more calls, which a GPU would feel. It also squares the range of the numbers, which bfloat16 cannot hold.
+    That takes more calls, which a GPU would feel.
     """
     gram = x @ x.mT
     factor = _polynomial(gram)
     product = factor
-    for _ in range(_NEWTON_SCHULZ_STEPS - 1):
+    for _ in range(steps - 1):
         gram = factor @ gram @ factor
         factor = _polynomial(gram)
         product = factor @ product

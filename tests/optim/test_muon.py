@@ -89,3 +89,15 @@ def test_orthogonalizing_keeps_the_directions_and_evens_out_their_sizes(shape):
     sizes = left.T @ orthogonalize(matrix[None], torch.float32)[0] @ right.T
     assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [2, 16, 64])
+@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize("noise", [0, 0.001, 0.1])
+def test_a_wide_layer_in_bfloat16_never_gets_a_much_longer_step(rows, rank, noise):
+    """Rounding x xᵀ matters most where a few rows and directions hold nearly all of the gradient."""
+    count = 40
+    left = torch.randn(count, rows, rank) * torch.rand(count, rows, 1) ** 4
+    gradients = left @ torch.randn(count, rank, 8 * rows) + noise * torch.randn(count, rows, 8 * rows)
+    longest = torch.linalg.matrix_norm(orthogonalize(gradients, torch.bfloat16).float(), 2)
+    assert 0.6 < longest.min() <= longest.max() < 2
