@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Installing compiles the C extension, so a change to any of these installs again.
+INSTALLED_FROM := pyproject.toml constraints.txt hatch_build.py $(wildcard impala/native/*.[ch])
 # Tests with real processes spend much of their time waiting, so three run at once.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
 
@@ -28,10 +30,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed: $(INSTALLED_FROM) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-dev: $(INSTALLED_FROM) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch .venv/installed $@

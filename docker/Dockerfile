@@ -15,9 +15,10 @@ RUN python3 -m venv --system-site-packages /opt/venv \
  && pip install -c constraints.txt -r requirements.txt
 
 FROM dependencies AS package
-COPY LICENSE README.md ./
+RUN command -v gcc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
+COPY LICENSE README.md hatch_build.py ./
 COPY impala impala
-RUN pip install --no-deps --prefix /package .
+RUN CC=gcc pip install --no-deps --prefix /package . && ls /package/lib/*/*-packages/impala/native/*.so
 
 FROM ${BASE_IMAGE}
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=impala

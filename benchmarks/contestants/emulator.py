@@ -5,18 +5,17 @@ import time
 from multiprocessing.sharedctypes import Synchronized
 
 import numpy as np
+from ale_py.vector_env import AtariVectorEnv
 from common import SKIP, read_options, report
 
-from impala.config.schema import AtariConfig
 from impala.envs.atari.ids import parse_atari_id
-from impala.envs.atari.vector import emulators
 from impala.system import machine
 
 ENVS = 16
 
 
 def play(rom: str, side: int, seed: int, frames: Synchronized) -> None:
-    games = emulators(rom, AtariConfig(screen_size=side), ENVS, (1, side, side))
+    games = AtariVectorEnv(rom, ENVS, num_threads=1, stack_num=1, img_height=side, img_width=side)
     games.reset(seed=seed)
     generator = np.random.default_rng(seed)
     while True:

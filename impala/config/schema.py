@@ -48,7 +48,7 @@ class AtariConfig(Section):
     max_game_frames: Count = default("atari.max_game_frames", ge=100, le=10**9)
     """Cut a game short after this many emulator frames."""
     mode: int | None = Field(None, ge=0, le=1000)
-    """Which of the game's variants to play. Setting this or a difficulty makes the emulator slower."""
+    """Which of the game's variants to play."""
     difficulty: int | None = Field(None, ge=0, le=1000)
     """The position of the console's difficulty switches."""
     fire_on_reset: bool = default("atari.fire_on_reset")

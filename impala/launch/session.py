@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from impala import native
 from impala.build.factories import for_one_rank, make_fleet_feed, make_serial_feed, make_server
 from impala.build.memory import model_must_fit
 from impala.build.resume import differences, initialize, plan_start
@@ -237,6 +238,8 @@ class Session:
             atari = config.atari
             life = "ends the return" if atari.life_loss_terminal else "is ignored"
             log.info("atari  frame skip %d, sticky actions %g, a lost life %s", atari.frame_skip, atari.sticky, life)
+            if not native.IS_BUILT:
+                log.warning("Atari is slow without the C extension; install a C compiler, and then impala-rl again")
         log.info("agent  %s", self.describe_agent())
         resuming = f", resuming at {format_count(self.progress.frames)} frames" if self.progress.frames else ""
         log.info("run    %s%s", self.folder.path, resuming)

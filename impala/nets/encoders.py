@@ -6,9 +6,9 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from impala import native
 from impala.config.schema import ModelConfig
-from impala.nets.delta_conv.acting import StepByStep
-from impala.nets.delta_conv.training import OverTime
+from impala.nets.delta_conv import OverTime, StepByStep
 from impala.nets.normalizers import Inputs, Normalizer
 from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, orthogonal, output_size
 from impala.unroll import Unroll
@@ -82,29 +82,28 @@ class Encoder(nn.Module):
         """Keep the weights in the type that they are computed in, so that they are not cast at every step."""
         self._step_by_step = self._delta_convs(StepByStep)
         self.register_load_state_dict_post_hook(Encoder._forget_activations)  # type: ignore[no-untyped-call]
-        for torso in self._torsos:
+        for index, torso in enumerate(self._torsos):
+            if index in self._step_by_step:
+                continue  # Delta convolution is always in float32.
             for module in torso.modules():
                 if isinstance(module, nn.Conv2d | nn.Linear):
                     module.to(self._dtype)
 
     def _encode(self, index: int, x: Tensor) -> Tensor:  # [T+1, B, ...] to [(T+1) × B, features]
-        """Use delta convolution where it applies and expects to be faster, and the plain layers otherwise."""
+        """Use delta convolution where it applies, and the plain layers otherwise."""
         may_skip = x.is_cpu and not torch.compiler.is_compiling()
-        features = None
         if may_skip and len(x) == 1 and index in self._step_by_step:
-            features = self._step_by_step[index](x)
-            if features is not None:
-                return features
+            return self._step_by_step[index](x)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            if may_skip and len(x) > 1 and index in self._over_time:
+            if may_skip and index in self._over_time:
                 features = self._over_time[index](x)
-            if features is None:
+            else:
                 features = self._run_torso(self._torsos[index], self._normalizers[index], x.flatten(0, 1), self._dtype)
         return features.flatten(1).float()
 
     def _delta_convs(self, kind: type[DeltaConv]) -> dict[int, DeltaConv]:
         """Return one for each input that can use it, by the input's index."""
-        if not self._skip_unchanged:
+        if not self._skip_unchanged or not native.IS_BUILT:
             return {}
         found = {}
         for index, spec in enumerate(self._specs.values()):

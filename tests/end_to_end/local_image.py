@@ -70,7 +70,7 @@ def base_image(mounted=False):
 
 def unpack_debian(root):
     """The packages are not configured, because that is slow and the Dockerfile does not need it."""
-    packages = "--include=python3-venv,dash,coreutils,util-linux,libstdc++6,base-files"
+    packages = "--include=python3-venv,dash,coreutils,util-linux,libstdc++6,base-files,gcc,libc6-dev,python3-dev"
     subprocess.run(["mmdebstrap", "--quiet", "--variant=extract", packages, SUITES[PYTHON], root], check=True)
     (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
     subprocess.run(["chroot", root, "python3", "-m", "compileall", "-q", f"/usr/lib/python{PYTHON}"], check=True)

@@ -5,12 +5,14 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+import zipfile
 from functools import partial
 
 import psutil
@@ -57,10 +59,28 @@ def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
     assert max(line.get("lag", 0) for line in run.metrics) <= 2
 
 
+def build_wheel(folder, **variables):
+    """Build from a copy, because building replaces the extension that the other tests are using."""
+    source = folder / "source"
+    shutil.copytree(ROOT / "impala", source / "impala")
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(command, cwd=source, env=os.environ | variables, check=True)
+    (wheel,) = folder.glob("impala_rl-*.whl")
+    return wheel
+
+
+@pytest.mark.extended
+def test_with_no_compiler_the_wheel_is_built_without_the_extension(tmp_path):
+    wheel = build_wheel(tmp_path, CC="no-such-compiler")
+    assert wheel.name.endswith("-none-any.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".so")]
+
+
 @pytest.mark.extended
 def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    (wheel,) = tmp_path.glob("impala_rl-*.whl")
+    wheel = build_wheel(tmp_path)
     site = tmp_path / "site"
     install = ["install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
@@ -74,6 +94,7 @@ def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
     command = python(site / "bin/impala", "train", *flags, PYTHONPATH=str(site))
     assert command.wait() == 0
     assert "PongNoFrameskip-v4" in command.log
+    assert "without the C extension" not in command.log
     (path,) = tmp_path.glob("runs/*/summary.json")
     summary = json.loads(path.read_text())
     steps = summary["frames"] / 4

@@ -4,10 +4,10 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from ale_py.vector_env import AtariVectorEnv
 
 from impala.actor.loop import Actor
 from impala.config.schema import AtariConfig
+from impala.envs.atari.emulator import Emulator
 from impala.envs.atari.ids import games, parse_atari_id
 from impala.envs.atari.single import AtariEnv
 from impala.envs.atari.vector import AtariEnvs
@@ -41,9 +41,9 @@ def test_every_spelling_implies_the_usual_id_and_its_settings(typed, name, stick
 def test_100_steps_are_400_frames(env):
     envs = envs_of(**identify(env)[1])
     envs.reset()
-    before = envs.info["frame_number"][0]
+    before = envs.games[0].info()["frame_number"]
     take_steps(envs, 100)
-    assert envs.info["frame_number"][0] - before == 400
+    assert envs.games[0].info()["frame_number"] - before == 400
 
 
 def test_every_game_is_known_by_its_rom_and_its_name():
@@ -95,25 +95,32 @@ def test_scores_are_raw():
     assert rig.unroll().reward.max() >= 5
 
 
-def test_restacked_frames_are_the_emulators_own_stacks():
+def test_restacked_frames_are_the_last_four_of_the_same_game():
     rig = Rig("Breakout", fleet={"unroll": 7, "envs": 2})
-    envs = AtariEnvs("breakout", AtariConfig(max_game_frames=100), rig.spec, [3, 4])
-    actor = Actor(envs, rig.agent, steps=7, segments=1, seed=0)
-    twin = AtariVectorEnv("breakout", 2, num_threads=1, max_num_frames_per_episode=100)
-    stack, _ = twin.reset(seed=3)
+    config = AtariConfig(max_game_frames=100)
+    actor = Actor(AtariEnvs("breakout", config, rig.spec, [3, 4]), rig.agent, steps=7, segments=1, seed=0)
+    twin = Emulator("breakout", config, seed=4)
+    twin.start()
+    blank = np.zeros((84, 84), np.uint8)
+    frames = [blank] * 3 + [twin.frame().copy()]
     resets = 0
     for _ in range(10):
         unroll = played(actor).restacked(rig.spec)
-        resets += int((~unroll.valid).sum())
-        for t in range(8):
-            if t > 0:
-                stack = twin.step(unroll.action[t - 1].numpy())[0]
-            assert unroll.observation["observation"][t].equal(torch.from_numpy(stack).flip(1).movedim(1, -1))
-    assert resets >= 4
+        for t in range(1, 8):
+            if twin.is_over():
+                twin.start()
+                frames = [blank] * 3
+                resets += 1
+            else:
+                twin.step(int(unroll.action[t - 1, 1]))
+            frames.append(twin.frame().copy())
+            newest_first = np.stack(frames[-4:][::-1], -1)
+            assert unroll.observation["observation"][t, 1].equal(torch.from_numpy(newest_first))
+    assert resets >= 2
 
 
-def test_both_back_ends_give_the_same_transitions():
-    """Three-step episodes, on the C++ vector env and on Gymnasium's own single env of the same game."""
+def test_a_time_limit_gives_the_same_transitions_as_in_any_env():
+    """Three-step episodes, on the built-in game and on Gymnasium's own single env of the same game."""
 
     def single():
         return gymnasium.wrappers.TimeLimit(gymnasium.make("ALE/Freeway-v5", obs_type="grayscale"), 3)
@@ -172,7 +179,7 @@ def assert_paddles_agree(grey, colour):
     assert colour_place == pytest.approx(grey_place, abs=0.05)
 
 
-def test_the_colour_twin_of_one_game_stays_in_lockstep():
+def test_one_game_renders_what_the_agent_sees():
     env = AtariEnv("breakout", AtariConfig(sticky=0.25), "rgb_array")
     env.reset(seed=1)
     env.action_space.seed(0)
@@ -183,7 +190,7 @@ def test_the_colour_twin_of_one_game_stays_in_lockstep():
         env.step(99)
 
 
-def test_the_colour_twin_of_a_batch_follows_its_first_game():
+def test_a_batch_renders_its_first_game():
     config = config_of("Breakout", atari={"sticky": 0.25})
     envs = make_envs(config, describe(config), 2, seed=0, render=True)
     envs.reset()

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from impala.config.schema import AtariConfig
+from impala.envs.atari.emulator import Emulator
 from impala.envs.atari.ids import games
-from impala.envs.atari.vector import action_indexes, emulators
 from impala.envs.factory import identify
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
@@ -77,5 +77,13 @@ def test_atari_games_share_the_eighteen_actions_and_have_human_scores(cli):
 
 
 def test_a_game_with_no_button_ignores_a_press():
-    skiing = emulators("skiing", AtariConfig(full_action_space=True), 1, (1, 84, 84))
-    assert action_indexes(skiing, all_eighteen=True).tolist() == [0, 0, *range(1, 9), *range(1, 9)]
+    skiing = Emulator("skiing", AtariConfig(full_action_space=True), seed=0, all_eighteen=True)
+
+    def after_holding(name):
+        skiing.seed(0)
+        skiing.start()
+        for _ in range(20):
+            skiing.step(skiing.action_names.index(name))
+        return skiing.ram().tolist()
+
+    assert after_holding("LEFTFIRE") == after_holding("LEFT") != after_holding("FIRE")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import impala
+from impala import native
 from impala.checkpoints.format import load_checkpoint
 from impala.system import machine
 from tests.run.runs import BATCH, Scripted, train
@@ -39,3 +40,10 @@ def test_a_serial_run_gives_the_same_weights_on_any_number_of_cores(tmp_path, mo
         return load_checkpoint(tmp_path / str(cores)).state.tensors
 
     torch.testing.assert_close(weights(2), weights(12), atol=0, rtol=0)
+
+
+def test_without_the_c_extension_atari_still_trains_and_one_line_says_how_to_get_it(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(native, "IS_BUILT", False)
+    monkeypatch.delattr(native, "kernels", raising=False)
+    assert train(tmp_path, frames=1, fleet={"envs": 2, "batch": 2, "unroll": 8})["status"] == "finished"
+    assert caplog.text.count("install a C compiler") == 1

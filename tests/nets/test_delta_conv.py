@@ -5,15 +5,22 @@ from dataclasses import replace
 import pytest
 import torch
 
+from impala import native
 from impala.config.schema import ModelConfig
 from impala.nets.agent import build_agent
 from impala.spec import Actions, EnvSpec, Input
 from impala.system import machine
 from impala.unroll import Unroll
+from tests.end_to_end.harness import need
 
 STEPS = 6
 WIDTH = 3
 MODELS = [{}, {"torso": "nature"}, {"side": 44}, {"side": 42}, {"normalize_input": False}, {"separate_value": True}]
+
+
+@pytest.fixture(autouse=True)
+def built():
+    need(native.IS_BUILT, "the C extension")
 
 
 def twins(side=84, precision="fp32", **model):
@@ -103,15 +110,20 @@ def test_an_actor_forgets_what_it_computed_with_older_weights():
     assert_same_logits(skipping, plain, row)
 
 
-def test_busy_screens_are_left_to_the_plain_layers():
+def test_an_actor_starts_afresh_now_and_then_so_that_rounding_errors_do_not_pile_up():
+    skipping, _ = acting_twins(side=36)
+    busy = rows(film(skipping.spec, noisy=range(STEPS)))
+    logits = [skipping.policy_logits(busy[step % 4])[0] for step in range(513)]
+    assert not logits[508].equal(logits[0])
+    assert logits[512].equal(logits[0])
+
+
+def test_without_the_extension_the_plain_layers_do_the_work(monkeypatch):
+    monkeypatch.setattr(native, "IS_BUILT", False)
     skipping, plain = acting_twins()
-    unroll = film(plain.spec, noisy=[2, 3])
     calls = plain_calls(skipping)
-    for row in rows(unroll) + rows(unroll)[-1:] * 40:
-        assert_same_logits(skipping, plain, row)
-    assert len(calls) == 32  # For a while after the first busy step, and no longer.
-    torch.testing.assert_close(skipping(unroll).logits, plain(unroll).logits)
-    assert len(calls) == 33
+    assert_same_logits(skipping, plain, rows(film(plain.spec))[0])
+    assert calls
 
 
 def test_skipping_works_beside_bfloat16(monkeypatch):

@@ -18,8 +18,8 @@ from gymnasium import spaces
 from impala.config.schema import Config
 from impala.envs import factory
 from impala.envs.actions import UNBOUNDED, describe_actions
+from impala.envs.atari.emulator import JOYSTICK, RAM
 from impala.envs.atari.ids import parse_atari_id
-from impala.envs.atari.vector import JOYSTICK, RAM
 from impala.envs.observations import image_axes
 from impala.envs.spaces import Space, describe_action_space, describe_observation_space, to_gymnasium
 from impala.errors import UsageError

@@ -8,9 +8,10 @@ from impala.config.defaults import Layer
 from impala.config.env_args import env_arguments
 from impala.config.layers import validate
 from impala.config.schema import AtariConfig, Config
+from impala.envs.atari.emulator import INFO_KEYS, JOYSTICK
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.atari.single import AtariEnv
-from impala.envs.atari.vector import INFO_KEYS, JOYSTICK, AtariEnvs
+from impala.envs.atari.vector import AtariEnvs
 from impala.envs.base import EnvBatch
 from impala.envs.facts import EnvFacts, check_facts
 from impala.envs.gym_family import apply_wrappers, fill_columns
@@ -79,7 +80,7 @@ def make_envs(config: Config, spec: EnvSpec, seeds: Sequence[int], render_mode: 
     _check_log_info(config.log_info)
     game = _game(config)
     all_eighteen = _shares_actions(config, spec.tasks)
-    envs = AtariEnvs(game.rom, game.settings, spec, seeds, config.log_info, all_eighteen, render_mode is not None)
+    envs = AtariEnvs(game.rom, game.settings, spec, seeds, config.log_info, all_eighteen)
     facts = EnvFacts(envs.observation_space, envs.action_space, atari_frame_skip=game.settings.frame_skip)
     check_facts(facts, spec, config.env)
     return envs

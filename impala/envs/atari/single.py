@@ -3,18 +3,11 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
+from numpy.typing import NDArray
 
 from impala.config.schema import AtariConfig
-from impala.envs.atari.plain import PlainEmulators
-from impala.envs.atari.vector import (
-    COLOUR,
-    CONSOLE_FRAMES_PER_SECOND,
-    RAM,
-    action_indexes,
-    action_names,
-    emulators,
-    enlarge,
-)
+from impala.envs.atari.emulator import CONSOLE_FRAMES_PER_SECOND, RAM, Emulator
 from impala.spec import STACK
 
 
@@ -32,39 +25,37 @@ class AtariEnv(gymnasium.Env[Any, Any]):
         self.render_mode = render_mode
         self.frame_skip = config.frame_skip
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": CONSOLE_FRAMES_PER_SECOND / config.frame_skip}
-        shape = RAM if ram else (STACK, config.screen_size, config.screen_size)
-        self._game = emulators(rom, config, 1, shape)
-        # The vector env cannot render, but a twin with the same seed and actions stays in lockstep, in colour.
-        self._twin = None
-        if render_mode:
-            self._twin = PlainEmulators(rom, config, 1, COLOUR) if ram else emulators(rom, config, 1, COLOUR)
-        self._screen = None
+        self._game = Emulator(rom, config, seed=0, all_eighteen=all_eighteen)
+        self._is_seeded = False
+        self._shows_ram = ram
+        self._stack = np.zeros((STACK, config.screen_size, config.screen_size), np.uint8)
 
-        self.action_names = action_names(self._game, all_eighteen)
-        self._indexes = action_indexes(self._game, all_eighteen)
-        self.observation_space = self._game.single_observation_space
-        self.action_space = gymnasium.spaces.Discrete(len(self._indexes))
+        self.action_names = self._game.action_names
+        self.observation_space = gymnasium.spaces.Box(0, 255, RAM if ram else self._stack.shape, np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(len(self.action_names))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        game_seed = int(self.np_random.integers(2**31))
-        observations, info = self._game.reset(seed=game_seed)
-        if self._twin is not None:
-            self._screen = self._twin.reset(seed=game_seed)[0][0, 0]
-        return observations[0], _first_of_each(info)
+        if seed is not None or not self._is_seeded:
+            self._game.seed(int(self.np_random.integers(2**31)))
+            self._is_seeded = True
+        self._game.start()
+        self._stack = np.zeros_like(self._stack)
+        return self._observe(), self._game.info()
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if not self.action_space.contains(int(action)):  # The emulator would hang.
+        if not self.action_space.contains(int(action)):
             raise ValueError(f"the action {action} is not in {self.action_space}")
-        own_action = self._indexes[[int(action)]]
-        observations, reward, terminated, truncated, info = self._game.step(own_action)
-        if self._twin is not None:
-            self._screen = self._twin.step(own_action)[0][0, 0]
-        return observations[0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), _first_of_each(info)
+        reward = self._game.step(int(action))
+        terminated = self._game.has_terminated()
+        truncated = self._game.is_over() and not terminated
+        return self._observe(), float(reward), terminated, truncated, self._game.info()
 
     def render(self) -> Any:
-        return None if self._screen is None else enlarge(self._screen)
+        return self._game.render() if self.render_mode else None
 
-
-def _first_of_each(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: values[0].item() for key, values in info.items()}
+    def _observe(self) -> NDArray[np.uint8]:
+        if self._shows_ram:
+            return self._game.ram()
+        self._stack = np.concatenate([self._stack[1:], self._game.frame()[None]])
+        return self._stack.copy()  # A wrapper may change what it is given.
