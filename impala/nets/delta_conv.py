@@ -72,6 +72,7 @@ class StepByStep:
         _, envs, side, *_ = images.shape
         convolutions = _convolutions(self._torso)
         linear, self._norm, _ = self._torso.dense
+        assert isinstance(linear, nn.Linear)
         shapes = [_shape(layer) for layer in convolutions]
         last_side = round((linear.in_features / convolutions[-1].out_channels) ** 0.5)
         padding = -linear.out_features % _BLOCK
