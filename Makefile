@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Installing compiles the C extension, so a change to any of these installs again.
 INSTALLED_FROM := pyproject.toml constraints.txt hatch_build.py $(wildcard impala/native/*.[ch])
-# Tests with real processes spend much of their time waiting, so three run at once.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+# Tests with real processes spend much of their time waiting, so four run at once.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
 
 .PHONY: train test test-extended lint pytest
 
@@ -16,7 +16,7 @@ test: lint pytest
 pytest: .venv/installed-dev
 	$(PYTEST) -m "not extended" $(FLAGS)
 
-# Docker, Ray, the trackers, and rehearsals of the benchmarks.
+# Docker, Ray, the trackers, rehearsals of the benchmarks, and the slowest learning and fault tests.
 test-extended: .venv/installed-dev
 	$(PYTEST) -m extended $(FLAGS)
 

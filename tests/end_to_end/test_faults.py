@@ -8,6 +8,7 @@ import json
 import signal
 import time
 
+import pytest
 from lib.relay import Relay
 
 from impala.checkpoints.format import read_checkpoint
@@ -93,6 +94,7 @@ def test_actors_that_nobody_announced_all_play_at_once_and_stop_on_a_signal_with
         until(lambda children=children: not living(children), seconds=5)
 
 
+@pytest.mark.extended
 def test_a_slow_then_paused_learner_is_named_and_nothing_piles_up(python, learner, actor, run):
     teacher = learner("--env", toy("Counter"), "--optim.passes", 40, "--fleet.timeout", 2)
     player = actor("a", "--procs", 2)
@@ -161,6 +163,7 @@ def test_training_goes_on_past_an_env_that_raises_exits_or_blocks(learner, actor
     assert {line["score"] for line in run.episodes} == {10}
 
 
+@pytest.mark.extended
 def test_an_env_slower_than_the_timeout_is_waited_for_but_a_learner_that_is_gone_is_not(
     python, learner, actor, run, address
 ):
@@ -188,6 +191,7 @@ def test_an_env_slower_than_the_timeout_is_waited_for_but_a_learner_that_is_gone
     until(lambda: not living(children), seconds=5)
 
 
+@pytest.mark.extended
 def test_status_names_a_slow_link(learner, actor, run, address):
     learner("--env", toy("Faulty"))
     with relay_to(address, delay=0.2) as relay:
@@ -217,6 +221,7 @@ def test_status_names_a_narrow_lag_window(learner, run, address):
     puppet.link.close()
 
 
+@pytest.mark.extended
 def test_an_actor_whose_weights_take_longer_than_the_timeout_still_gets_to_play(learner, actor, run, address):
     learner(*LIGHT, "--fleet.timeout", 2)
     actor("near")

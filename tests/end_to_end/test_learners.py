@@ -48,6 +48,7 @@ def addresses_in_use(processes):
     return {host.removeprefix("::ffff:") for host in hosts}
 
 
+@pytest.mark.extended
 def test_actors_need_one_address_and_a_rank_that_loses_them_or_falls_silent_hangs_nothing(learner, actor, run):
     first = learner(*LIGHT, "--learners", 2, "--fleet.timeout", 3)
     actor("a")

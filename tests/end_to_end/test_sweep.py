@@ -5,6 +5,8 @@ import signal
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from tests.end_to_end.harness import FEW, living, until
 from tests.sweep.formula import stored_trials as trials
 
@@ -32,6 +34,7 @@ def files_with_the_secret(folder):
     return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
+@pytest.mark.extended
 def test_a_killed_grid_repeats_no_finished_trial_and_ranks_those_that_did_not_fail(python, tmp_path):
     folder = tmp_path / "my sweep"
     flags = ["--frames", 600, "--vary", "env_args.pay=1.0,-1.0,100.0"]
@@ -56,6 +59,7 @@ def test_a_killed_grid_repeats_no_finished_trial_and_ranks_those_that_did_not_fa
     assert files_with_the_secret(folder) == []
 
 
+@pytest.mark.extended
 def test_an_interrupted_population_goes_on_and_its_members_take_each_others_weights(python, tmp_path):
     folder = tmp_path / "my sweep"
     flags = ["--frames", 1200, "--env-arg", "pay=1.0", "--vary", "optim.lr=1e-9,1e-3", "--method", "pbt"]

@@ -199,6 +199,7 @@ def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
         assert part in screen.decode()
 
 
+@pytest.mark.extended
 def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
     ours, theirs = pty.openpty()
     flags = ["train", "--serial", *LIGHT, "--run", run.path, "--frames", "1B", "--max-time", "100"]
@@ -253,6 +254,7 @@ def test_a_folder_that_cannot_be_written_stops_the_run_and_keeps_its_checkpoint(
     until(lambda: not living(children), seconds=15)
 
 
+@pytest.mark.extended
 def test_a_run_that_a_scheduler_pauses_goes_on_without_a_warning_and_is_saved_on_slurms_signal(train, run):
     command = train(*LIGHT, "--actors", 1, "--fleet.timeout", 3)
     run.rises()

@@ -29,12 +29,14 @@ def test_box_and_multi_discrete_actions_are_learned(tmp_path, algo, frames, kind
         ("nstep-q", {"anneal_frames": 5000, "target_frames": 500}, "lstm", 1),
     ],
 )
+@pytest.mark.extended
 def test_recall_needs_the_lstm(tmp_path, algo, loss, core, expected):
     settings = {"algo": algo, "loss": loss, "model": {"core": core}, "env_args": {"blanks": 2}, **BRISK}
     assert greedy_score(tmp_path, "impala/Recall-v0", 15_000, **settings) == pytest.approx(expected, abs=0.12)
 
 
 @pytest.mark.parametrize(("curiosity", "expected"), [("icm", 1), ("none", 0)])
+@pytest.mark.extended
 def test_rooms_needs_curiosity(tmp_path, curiosity, expected):
     assert greedy_score(tmp_path, "impala/Rooms-v0", 40_000, episodes=1, curiosity=curiosity) == expected
 

@@ -21,6 +21,7 @@ def hard(name):
         ({"form": "image", "bits": 2}, {}, 6000),
     ],
 )
+@pytest.mark.extended
 def test_an_action_that_depends_on_two_inputs_together_is_learned(tmp_path, env_args, model, frames):
     assert greedy_score(tmp_path, hard("BitFlip"), frames, env_args=env_args, model=model) == 1
 

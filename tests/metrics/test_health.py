@@ -61,6 +61,7 @@ def test_a_sick_run_is_named_once_with_a_remedy(tmp_path, caplog, words, remedy,
     [{}, {"env": toy("Match")}, {"env": toy("Target"), "optim": {"passes": 1}}],
     ids=str,
 )
+@pytest.mark.extended
 def test_nothing_is_said_of_a_healthy_run(tmp_path, settings):
     assert diagnosis(tmp_path, **{"env": "CartPole-v1", "frames": 34_000} | settings) == ""
     assert read_json(tmp_path / "summary.json")["status"] == "finished"
