@@ -64,7 +64,8 @@ class StepByStep:
         is_fresh = self._steps % _STEPS_BETWEEN_FRESH_STARTS == 0
         self._steps += 1
         native.kernels.step(*self._network, pixels, self._output_array, self._previous_images, self._memories, is_fresh)
-        return self._norm(self._outputs).relu()
+        normalized: Tensor = self._norm(self._outputs)
+        return normalized.relu()
 
     @torch.no_grad()
     def _prepare(self, images: Tensor) -> None:

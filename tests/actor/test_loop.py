@@ -91,7 +91,9 @@ def test_the_learners_logits_equal_the_behaviour_logits(env, settings):
     unrolls = [rig.unroll().restacked(rig.spec) for _ in range(2)]
     for unroll in unrolls:
         with torch.no_grad():
-            torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=1e-5, rtol=1e-5)
+            # Delta convolution adds up its changes in another order on each side, and so rounds differently.
+            tolerance = 1e-4 if rig.spec.is_atari else 1e-5
+            torch.testing.assert_close(rig.agent(unroll).logits, unroll.logits, atol=tolerance, rtol=1e-5)
     assert any(unroll.first.any() for unroll in unrolls)
     assert unrolls[0].logits.std(0).max() > 1e-3
 
