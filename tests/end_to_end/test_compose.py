@@ -88,7 +88,8 @@ class Project:
     def _copy_checkout(self):
         for name in ("impala", "docker"):
             shutil.copytree(ROOT / name, self.folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.whl"))
-        for name in (".dockerignore", "compose.yaml", "constraints.txt", "LICENSE", "pyproject.toml", "README.md"):
+        package = ("constraints.txt", "hatch_build.py", "LICENSE", "pyproject.toml", "README.md")
+        for name in (".dockerignore", "compose.yaml", *package):
             shutil.copy(ROOT / name, self.folder)
         (self.folder / "runs").mkdir()
         os.chown(self.folder / "runs", OWNER, -1)
