@@ -147,6 +147,7 @@ def test_actors_whose_env_is_missing_or_differs_are_refused_by_name(learner, act
     assert (status["state"], status["frames"], status["refused"]["unfit"]) == ("running", 0, 2)
 
 
+@pytest.mark.extended
 def test_a_secret_reaches_the_actors_env_and_no_log(learner, actor, run, tmp_path):
     (tmp_path / "faults").write_text("raise")
     env = ["--env", "tests.fleet.flaky_envs:Locked", "--env-arg", "faults=faults", "--env-arg", f"api_key={SECRET}"]
@@ -222,6 +223,7 @@ def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(
     puppet.link.close()
 
 
+@pytest.mark.extended
 def test_256_actors_that_keep_restarting_leave_the_learner_bounded(learner, run, address):
     allow_descriptors(8192)  # For the puppets.
     fleet = ["--fleet.envs", 1, "--fleet.batch", 32, "--fleet.target-lag", 32, "--fleet.timeout", 60]

@@ -78,6 +78,7 @@ def test_actors_outlive_a_killed_or_stopped_learner_and_take_its_older_weights(l
         assert steps == sorted(set(steps))
 
 
+@pytest.mark.extended
 def test_actors_that_nobody_announced_all_play_at_once_and_stop_on_a_signal_with_unsent_data(learner, actor, run):
     teacher = learner("--env", toy("Faulty"), "--env-arg", "delay=0.016", "--fleet.envs", 4, "--fleet.batch", 4)
     first = actor("first")
@@ -117,6 +118,7 @@ def test_a_slow_then_paused_learner_is_named_and_nothing_piles_up(python, learne
     assert max(line.get("lag", 0) for line in run.metrics) <= 2
 
 
+@pytest.mark.extended
 def test_an_actor_that_is_paused_or_cut_off_holds_nobody_up_and_returns_with_new_weights(learner, actor, run, address):
     learner(*LIGHT, "--fleet.timeout", 2, "--fleet.max-lag", 8)
     actor("near")
@@ -151,6 +153,7 @@ def test_an_actor_that_is_paused_or_cut_off_holds_nobody_up_and_returns_with_new
         assert far.actors() == [worker]
 
 
+@pytest.mark.extended
 def test_training_goes_on_past_an_env_that_raises_exits_or_blocks(learner, actor, run, tmp_path):
     (tmp_path / "faults").write_text("raise exit sleep")
     env = ["--env", "tests.fleet.flaky_envs:Flaky", "--env-arg", "faults=faults", "--env-arg", "at=40"]

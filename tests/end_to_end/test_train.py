@@ -44,6 +44,7 @@ def assert_saved_as_it_ended(run):
     assert read_checkpoint(run.checkpoints[-1]).progress.frames == run.summary["frames"]
 
 
+@pytest.mark.extended
 def test_a_script_with_no_main_guard_trains_its_own_env(python, tmp_path, run):
     folder = tmp_path / "my code"
     folder.mkdir()
@@ -181,6 +182,7 @@ def test_nothing_outlives_a_killed_command_not_even_a_stuck_envs_child(train, tm
     until(lambda: not living(children), seconds=15)
 
 
+@pytest.mark.extended
 def test_a_terminal_gets_a_live_display_and_stdout_only_the_result(run):
     ours, theirs = pty.openpty()
     flags = ["train", "--serial", "--env", "CartPole-v1", "--run", run.path, "--frames", "12k"]
@@ -220,6 +222,7 @@ def test_a_closed_terminal_saves_the_run_and_a_closed_pipe_is_no_error(run):
         assert status.wait() == 0
 
 
+@pytest.mark.extended
 def test_an_env_that_always_fails_ends_the_run_clearly(train, run):
     command = train("--env", toy("Faulty"), "--env-arg", "fault=raise", "--actors", 1)
     assert command.wait() == 1
@@ -271,6 +274,7 @@ def test_a_run_that_a_scheduler_pauses_goes_on_without_a_warning_and_is_saved_on
     assert_saved_as_it_ended(run)
 
 
+@pytest.mark.extended
 def test_with_real_actors_a_diverged_run_goes_back_and_its_callback_can_stop_it(run, monkeypatch, caplog):
     real_update = LocalLearner.update
     has_diverged = False

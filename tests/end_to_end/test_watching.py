@@ -13,6 +13,7 @@ from tests.end_to_end.harness import need, until
 from tests.policy.checkpoints import saved, untrained
 
 
+@pytest.mark.extended
 def test_a_users_algorithm_and_torso_train_on_real_actors_until_an_evaluation_passes(train, run):
     mine = ["--algo", "examples.my_algorithm:Optimist", "--loss.regret", 0.9, "--model.torso", "examples.my_torso:wide"]
     watching = ["--eval.every", 2, "--eval.greedy", "--eval.decides", "--eval.video-every", 1, "--eval.episodes", 3]
