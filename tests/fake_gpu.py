@@ -81,8 +81,9 @@ def fake_learner(settings, device):
         return module
 
     with contextlib.ExitStack() as stack:
-        gc.disable()  # Otherwise what other tests left behind would be torn down in the middle of a fake operation.
-        stack.callback(gc.enable)
+        # Collecting garbage among fake tensors can crash the process, so they are never collected, even at its exit.
+        gc.disable()
+        stack.callback(gc.freeze)
         stack.enter_context(mock.patch.object(nn.Module, "to", move))
         stack.enter_context(mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False))
         stack.enter_context(mock.patch.object(torch.cuda, "is_bf16_supported", lambda **_: device.type == "cuda"))

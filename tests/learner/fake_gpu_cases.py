@@ -1,0 +1,65 @@
+"""The learner's update as a GPU would run it, on fake tensors. `test_fake_gpu.py` runs these in their own process."""
+
+import pytest
+import torch
+
+from impala.algorithms.impala import Impala
+from impala.config.defaults import merge
+from impala.config.layers import preset_layer
+from tests.builders import cue, toy
+from tests.fake_gpu import fake_learner, watched_update
+
+SMALL = {"atari": {"screen_size": 36}, "fleet": {"unroll": 4, "envs": 3, "batch": 3}, "optim": {"passes": 1}}
+LSTM = {"model": {"core": "lstm"}, "optim": {"lstm_segment": 2}}
+
+# Every algorithm, torso, optimiser and kind of input and action is in at least one of these.
+AGENTS = {
+    "defaults": {},
+    "paper": preset_layer("paper"),
+    "a3c, nature": {"algo": "a3c", "model": {"torso": "nature"}},
+    "ppo, deep, adam": {"algo": "ppo", "model": {"torso": "deep"}, "optim": {"name": "adam"}},
+    "nstep-q, lstm": merge(LSTM, {"algo": "nstep-q"}),
+    "one-step-q, small, rmsprop": {"algo": "one-step-q", "model": {"torso": "small"}, "optim": {"name": "rmsprop"}},
+    "sarsa, mlp, icm": {"algo": "sarsa", "model": {"torso": "mlp"}, "curiosity": "icm"},
+    "box": merge(LSTM, {"env": toy("Target"), "curiosity": "icm"}),
+    "multi": {"env": toy("Target"), "env_args": {"kind": "multi"}, "algo": "ppo"},
+    "dict": {"env": toy("Sights"), "env_args": {"form": "both"}},
+    "masked tree": merge(LSTM, {"env": cue("Tree"), "curiosity": "icm"}),
+    "tasks": {"env": f"{cue('Large')},{cue('Small')}", "algo": "nstep-q"},
+}
+
+
+@pytest.mark.parametrize("settings", AGENTS.values(), ids=AGENTS)
+def test_an_update_stays_on_the_device_and_is_the_same_every_time(settings):
+    with fake_learner(merge(settings, SMALL), "cuda") as (learner, batch):
+        watched_update(learner, batch)
+    with fake_learner(merge(settings, SMALL), "meta") as (learner, batch):
+        watched_update(learner, batch, frames=0)
+        second = watched_update(learner, batch, frames=1)
+        third = watched_update(learner, batch, frames=2)
+    assert second == third
+    assert len(second) > 100
+
+
+@pytest.mark.parametrize("device", ["cuda", "meta"])
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda loss: loss * loss.sum().item(), "a host read"),
+        (lambda loss: loss if loss.sum() > 0 else -loss, "a host read"),
+        (lambda loss: loss.cpu(), "a host read"),
+        (lambda loss: loss + torch.zeros(loss.shape), "a device mismatch"),
+        (lambda loss: loss + torch.zeros(loss.shape).to(loss.device), "an upload that waits"),
+    ],
+)
+def test_a_mistake_in_a_loss_is_caught(monkeypatch, device, mistake, words):
+    monkeypatch.setattr(Impala, "loss", lambda self, unroll, transitions: (mistake(transitions.reward), {}))
+    settings = merge(SMALL, {"env": toy("Counter")})
+    with fake_learner(settings, device) as (learner, batch), pytest.raises(AssertionError, match=words):
+        watched_update(learner, batch)
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 2475), ({"model": {"core": "lstm"}}, 8283)])
+def test_an_update_takes_no_more_operations_than_the_manual_says(settings, most):
+    with fake_learner(settings, "meta") as (learner, batch):
+        assert len(watched_update(learner, batch)) <= most
