@@ -62,7 +62,9 @@ def test_nan_as_an_env_argument_is_never_taken_for_a_change(cli, tmp_path, caplo
 
 
 def test_the_last_line_and_the_status_say_that_time_ran_out(cli):
-    code, out, _ = cli("train", "--serial", "--env", "CartPole-v1", "--run", "run", "--max-time", 0.5)
+    train = ["train", "--serial", "--env", "CartPole-v1", "--run", "run"]
+    assert cli(*train, "--frames", 1)[0] == 0  # A run whose time ends before its first update fails.
+    code, out, _ = cli(*train, "--frames", "1B", "--max-time", 1e-3)
     assert code == 0
     for text in (out, cli("status", "run")[1]):
         assert text.startswith("stopped: ")
