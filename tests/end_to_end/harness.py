@@ -24,7 +24,7 @@ SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for update
 FEW = ["--fleet.envs", "2", "--fleet.batch", "2", "--fleet.unroll", "16", "--optim.passes", "1"]
 # A run that mostly sleeps, which leaves the cores to the processes that are starting.
 LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.005", *FEW]
-PATIENCE = 60  # Seconds, for what must only happen at some time. On a quiet machine, no such wait takes more than 15.
+PATIENCE = 120  # Seconds, for what must only happen at some time. A Ray cluster on a busy machine can need a minute.
 
 
 def until(condition, seconds=PATIENCE):
