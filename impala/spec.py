@@ -185,7 +185,10 @@ class EnvSpec(_Frozen):
     strict: bool = True
     tasks: int = 1
     group: int = 1  # An actor's envs come in multiples of this, as the agents of one game do.
-    agents: tuple[str, ...] = ()  # The agents of a PettingZoo env. Column c belongs to agents[c % len(agents)].
+    agents: tuple[str, ...] = ()  # The agents of a PettingZoo env.
+    # If true, a column has a game of its own, in which it takes one seat. If not, column c is agents[c % len(agents)].
+    one_seat: bool = False
+    takes_turns: bool = False  # Whether the agents move one after another.
     is_vector: bool = False  # Whether the env is a Gymnasium vector env.
     is_atari: bool = False  # Whether the env is an Atari game, behind any wrappers.
     joystick: tuple[str, ...] = ()  # The names of an Atari game's actions, if no wrapper hides them.

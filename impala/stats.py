@@ -13,13 +13,26 @@ Row = dict[str, Any]
 MIN_WINDOW = 20
 """The fewest episodes that a full score is the mean of."""
 
+GAME_WINDOW = 200
+"""The same for games against an opponent, whose results say less each."""
+
+# The numbers by which games name their opponent. Those from 0 up are the members of the pool.
+RANDOM = -1
+FIXED = -2  # Another run's policy, or a user's function.
+SELF = -3
+
+RATES = ("success_rate", "win_rate", "rating")
+"""The metrics that the status and the summary repeat, for a run that has them."""
+
 COUNTERS = ("frames", "seconds", "updates", "episodes", "score")
 """The keys that every line of metrics.jsonl opens with."""
 
 _RESERVED_NAMES = {
     *COUNTERS,
+    *RATES,
     "actor_wait",
     "actors",
+    "draw_rate",
     "episode_length",
     "explained_variance",
     "frames_per_second",
@@ -29,6 +42,7 @@ _RESERVED_NAMES = {
     "human_median",
     "lag",
     "learner_wait",
+    "loss_rate",
     "lr",
     "window",
 }
@@ -53,10 +67,35 @@ def metric_name(name: str) -> str:
     return name
 
 
+class GameResult(NamedTuple):
+    """How a game went for the seat that the policy took."""
+
+    seat: int  # An index of the spec's `agents`.
+    opponent: int | None  # Its number. With None, the other seats were the policy's partners.
+    outcome: int  # 1 for a win, 0 for a draw and −1 for a loss.
+
+    @property
+    def opponent_name(self) -> str | None:
+        if self.opponent is None:
+            return None
+        return {RANDOM: "random", FIXED: "fixed", SELF: "self"}.get(self.opponent, "pool")
+
+
+def counts_in_score(opponent_name: object) -> bool:
+    """Say whether an episode counts in the run's score. Games against opponents that improve with it say nothing."""
+    return opponent_name not in ("self", "pool")
+
+
 class Episode(NamedTuple):
     score: float  # The raw return.
     length: int  # In steps.
     info: Sequence[float] = ()  # The values of `log_info`, with NaN for any that the env did not give.
+    success: bool | None = None  # As its last info said, if that did.
+    game: GameResult | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return self.game is None or counts_in_score(self.game.opponent_name)
 
 
 class EnvStats(NamedTuple):
@@ -198,10 +237,19 @@ class Status(FleetStatus):
     frames_per_second: float
     lag: float | None
     score: float | None
+    success_rate: float | None = None
+    win_rate: float | None = None  # Against the opponent that the score is measured against.
+    rating: float | None = None
     health: str = ""  # What is wrong with the learning, and the remedy. It is empty if nothing is.
     tasks: dict[str, TaskStatus] = {}  # Empty if there is only one.
     human_median: float | None = None
     human_capped_mean: float | None = None
+
+
+class Tally(BaseModel):
+    wins: int
+    draws: int
+    losses: int
 
 
 class Evaluation(BaseModel):
@@ -212,6 +260,14 @@ class Evaluation(BaseModel):
     scores: list[float]
     lengths: list[int]
     capped: int  # Episodes that were cut short.
+    success_rate: float | None = None  # If the env says whether an episode was a success.
+    # For games against an opponent.
+    wins: int | None = None
+    draws: int | None = None
+    losses: int | None = None
+    win_rate: float | None = None
+    win_rate_interval: tuple[float, float] | None = None  # At 95%.
+    seats: dict[str, Tally] | None = None  # By the agent whose seat the policy took.
     # With several tasks, `mean` is the one score for them all, and the lists above run through them in turn.
     tasks: "dict[str, Evaluation] | None" = None
     human: float | None = None

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from impala.episode_info import added_infos
 from impala.spec import MASK, STACK, TASK, EnvSpec
 
 
@@ -30,12 +31,15 @@ class Step(NamedTuple):
     first: NDArray[Any]  # [B]
     terminal: NDArray[Any]  # [B]
     last: NDArray[Any]  # [B]; the episode ended, by its rules or by a time limit
-    info: NDArray[Any]  # [B, K]; where `last`, the values of `log_info`, or NaN for those that the env did not give
+    info: NDArray[Any]  # [B, K]; where `last`, the numbers that `episode_info.py` describes
     real: NDArray[Any]  # [B]; an env showed this observation, so the column is not idle
 
     @classmethod
     def blank(cls, spec: EnvSpec, count: int, infos: int) -> Self:
-        """Return a step of idle columns. An idle column has `first` on every row, and so no valid transition."""
+        """Return a step of idle columns, which have `first` on every row, and so no valid transition.
+
+        `infos` is the length of `log_info`.
+        """
         observation = {key: np.zeros((count, *item.step_shape), item.dtype) for key, item in spec.inputs.items()}
         if spec.masked:
             observation[MASK] = np.ones((count, spec.actions.logits), bool)
@@ -45,7 +49,7 @@ class Step(NamedTuple):
             first=np.ones(count, bool),
             terminal=np.zeros(count, bool),
             last=np.zeros(count, bool),
-            info=np.zeros((count, infos)),
+            info=np.zeros((count, infos + added_infos(spec))),
             real=np.zeros(count, bool),
         )
 
@@ -89,7 +93,7 @@ class Unroll:
     logits: Tensor  # [T+1, B, A]
     score: Tensor  # [T+1, B]; the raw return of the episode whose last row this is
     length: Tensor  # [T+1, B]; that episode's steps, and 0 on any other row
-    info: Tensor  # [T+1, B, K]; that episode's values of `log_info`
+    info: Tensor  # [T+1, B, K]; that episode's numbers, as `episode_info.py` describes them
     previous_action: Tensor  # [B, ...]; the action before row 0
     state: Tensor  # [B, S]; the recurrent state before row 0
     later_states: Tensor | None = None  # [segments − 1, B, S]; that before each later segment, if an LSTM has several

@@ -4,11 +4,13 @@ import contextlib
 from dataclasses import dataclass
 
 from impala.actor.loop import Actor, RoundRobinActor
-from impala.algorithms.registry import make_agent
+from impala.algorithms.registry import find_algorithm, make_agent
 from impala.config.schema import Config
 from impala.envs.factory import close, make_actor_envs
+from impala.envs.games import Games
 from impala.envs.isolation import isolated
 from impala.nets.agent import Agent
+from impala.opponents.matchmaker import Matchmaker
 from impala.spec import EnvSpec
 from impala.unroll import Envs
 from impala.wire.tensors import UnrollCodec, WeightsCodec, state_segments, unroll_codec, weights_codec
@@ -21,9 +23,15 @@ class ActorParts:
     envs: list[Envs]  # There are several if the tasks do not fit in one unroll.
     codec: UnrollCodec
     weights_codec: WeightsCodec
+    matchmaker: Matchmaker | None = None
 
     def load_weights(self, payload: bytes) -> None:
-        self.weights_codec.load(payload, self.agent)
+        if self.matchmaker is None:
+            self.weights_codec.load(payload, self.agent)
+            return
+        size = self.weights_codec.size
+        self.weights_codec.load(payload[:size], self.agent)
+        self.matchmaker.load(self.agent.state_dict(), payload[size:])
 
     def encode_unroll(self) -> bytes:
         """Return the unroll that the actor has just played, as the payload of a delivery."""
@@ -44,6 +52,9 @@ def make_actor(config: Config, spec: EnvSpec, seed: int) -> ActorParts:
         agent = make_agent(config, spec)
         weights = weights_codec(config, agent)
         agent.for_acting()
+        matchmaker = None
+        if isinstance(all_envs[0], Games):
+            matchmaker = Matchmaker(all_envs[0], config, find_algorithm(config.algo).epsilon_greedy, seed)
         actors = []
         with isolated():  # An actor resets its envs.
             for index, envs in enumerate(all_envs):
@@ -51,4 +62,4 @@ def make_actor(config: Config, spec: EnvSpec, seed: int) -> ActorParts:
         on_error.pop_all()
 
     codec = unroll_codec(config, spec, agent.state_size)
-    return ActorParts(RoundRobinActor(actors, first=seed), agent, all_envs, codec, weights)
+    return ActorParts(RoundRobinActor(actors, first=seed), agent, all_envs, codec, weights, matchmaker)

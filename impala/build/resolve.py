@@ -18,20 +18,21 @@ from impala.config.batch_scaling import scale_schedules
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.env_args import env_arguments
 from impala.config.layers import validate
-from impala.config.schema import Config, FleetConfig
+from impala.config.schema import Config, FleetConfig, opponent_kind
 from impala.config.unused import unused_settings
 from impala.envs import factory as envs
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.video import check_can_film
 from impala.nets.torsos import TORSOS
+from impala.opponents.players import FunctionOpponent
 from impala.spec import EnvSpec
 from impala.system import machine
 from impala.system.plugins import choose, require
 
 log = logging.getLogger(__name__)
 
-_ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "atari", "log_info")
+_ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "atari", "log_info", "opponent")
 _FEWEST_ENVS = 2  # With fewer, an actor spends more time on its forward pass than on its envs.
 _BATCHES_IN_FLIGHT = 2  # What a fleet of known size plays at once, unless the user has set `fleet.target_lag`.
 _SHORTEST_HORIZON = 20  # In steps. No time limit lowers the default discount beyond this.
@@ -108,6 +109,7 @@ def resolve(
     with mistakes.collect():
         config = validate(Config, settings)
         _check_needs(config, spec)
+        _check_opponent(config, spec)
     mistakes.raise_if_any()
     assert spec is not None
 
@@ -134,7 +136,7 @@ def usual_choice(name: object) -> str:
 
 def names_main(config: Config) -> bool:
     """Say whether the config names code in `__main__`, which no other process can import."""
-    names = [*task_names(config.env), *config.env_wrapper, config.algo, config.model.torso]
+    names = [*task_names(config.env), *config.env_wrapper, config.opponent, config.algo, config.model.torso]
     return any(name.startswith("__main__:") for name in names)
 
 
@@ -151,7 +153,9 @@ def _family(spec: EnvSpec | None) -> str:
         return "atari"
     if spec.has_images:
         return "atari" if spec.is_atari else "pixels"
-    return "control" if spec.actions.kind == "Box" else "vector"
+    if spec.actions.kind == "Box":
+        return "control"
+    return "game" if spec.one_seat else "vector"
 
 
 def _defaults(spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: Layer) -> Layer:
@@ -159,6 +163,8 @@ def _defaults(spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: 
     defaults = family_defaults(_family(spec), algorithm.defaults if algorithm else {})
     if spec is not None and spec.tasks > 1:
         defaults = merge(defaults, DEFAULTS["several"])
+    if spec is not None and spec.takes_turns and len(spec.agents) > 1:
+        defaults = merge(defaults, {"opponent": "pool"})
     defaults = merge(defaults, implied)
 
     if spec is not None and spec.time_limit and "discount" in defaults.get("loss", {}):
@@ -194,6 +200,13 @@ def _check_actions(name: str, algorithm: type[Algorithm], spec: EnvSpec | None) 
     if spec is not None and algorithm.epsilon_greedy and spec.actions.kind != "Discrete":
         able = ", ".join(other for other, found in ALGORITHMS.items() if not found.epsilon_greedy)
         raise UsageError(f"{name} needs Discrete actions, and the env's are {spec.actions.kind}; use --algo {able}")
+
+
+def _check_opponent(config: Config, spec: EnvSpec | None) -> None:
+    if config.opponent != "none" and spec is not None and len(spec.agents) < 2:
+        raise UsageError(f"--opponent needs a PettingZoo env with several agents, and {config.env} is not one")
+    if opponent_kind(config.opponent) == "function":
+        FunctionOpponent(config.opponent)
 
 
 def _check_needs(config: Config, spec: EnvSpec | None) -> None:

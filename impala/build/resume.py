@@ -131,7 +131,7 @@ def _plan_new_run(settings: Layer, device: str, actors: int, consent: Consent) -
 def _resumed_settings(asked: Layer, saved: Layer, checkpoint: Checkpoint) -> Layer:
     """A setting that config.toml lacks stays as the run was trained, whatever its default has become."""
     trained = checkpoint.config.model_dump(exclude_none=True)
-    recipe = {table: trained[table] for table in ("model", "optim", "loss")}
+    recipe = {key: trained[key] for key in ("opponent", "model", "optim", "loss")}
     return merge(assumed_settings(checkpoint.config.algo), recipe, saved or trained, asked)
 
 

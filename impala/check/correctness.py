@@ -32,7 +32,7 @@ def check_correctness(session: Session) -> Iterator[tuple[str, str]]:
 
     torch.set_num_threads(1)  # As in an actor.
     with contextlib.closing(make_actor(config, spec, config.seed)) as actor:
-        actor.load_weights(weights)
+        actor.load_weights(weights + session.with_pool(learner).weights().opponent)
         _play_unroll(actor)  # The first is slower, so it is not timed.
         began = time.perf_counter()
         unroll, payload = _play_unroll(actor)

@@ -60,7 +60,7 @@ def measure_speed(session: Session, actors: int) -> Iterator[tuple[str, str]]:
 
 def _train(session: Session, feed: FleetFeed) -> Iterator[_Update]:
     """Train for as long as the caller iterates."""
-    learner = session.learner
+    learner = session.with_pool(session.learner)
     feed.publish(learner.weights())
     while True:
         batch = feed.take()

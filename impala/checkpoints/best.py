@@ -29,6 +29,8 @@ class Estimate(NamedTuple):
     update: float
     new_episodes: int  # How many of its episodes the last estimate did not have.
     window: int
+    # If it is set, these weights are preferred to earlier ones unless they score lower by more than this.
+    margin: float | None = None
 
 
 class Best:
@@ -83,13 +85,16 @@ class Best:
         # Where scores have a ceiling, the first weights to touch it are seldom sure of it. So a tie counts as a record
         # once it has held twice as long as the last one did.
         has_held = self._episodes_at_record >= 2 * max(estimate.window, self._longest_at_record)
-        if record is not None and estimate.score <= record and not has_held:
+        is_level = record is not None and estimate.margin is not None and estimate.score >= record - estimate.margin
+        if record is not None and estimate.score <= record and not has_held and not is_level:
             return
         self._longest_at_record = self._episodes_at_record
         if self.measured_score is not None:
             self._displaced = self.checkpoint()
         version = min(self._versions, key=lambda kept: abs(kept.progress.updates - estimate.update))
-        self._keep(version, own_score=None, estimated_score=estimate.score)
+        # The record never falls, or a slow decline would take the best checkpoint along.
+        highest = estimate.score if record is None else max(record, estimate.score)
+        self._keep(version, own_score=None, estimated_score=highest)
 
     def offer_measured(self, checkpoint: Checkpoint, score: float, outranks_estimates: bool = False) -> None:
         """Take the result of an evaluation. It replaces the estimate of the best weights, even if it is lower."""

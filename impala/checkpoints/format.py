@@ -24,6 +24,7 @@ from impala.errors import Diverged, UsageError
 from impala.learner.divergence import check_sound
 from impala.learner.interface import LearnerState, Roles
 from impala.learner.learner import agent_state
+from impala.opponents.pool import Pool
 from impala.spec import EnvSpec
 from impala.stats import Progress
 
@@ -71,6 +72,11 @@ def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
         "progress": _PROGRESS.dump_json(checkpoint.progress).decode(),
         "roles": roles.model_dump_json(),
     }
+    pool = checkpoint.state.pool
+    if pool is not None:
+        metadata["pool"] = pool.model_dump_json()
+        for index, member in enumerate(pool.members):
+            tensors[f"pool.{index}"] = torch.frombuffer(bytearray(member.weights), dtype=torch.uint8)
     return pack(metadata, tensors)
 
 
@@ -95,7 +101,11 @@ def read_checkpoint(path: Path, consent: Consent = _OWN_FILE) -> Checkpoint:
         metadata, tensors = migrate(path, metadata, tensors)
         spec = EnvSpec.model_validate_json(metadata["spec"])
         roles = Roles.model_validate_json(metadata["roles"])
-    return Checkpoint(config, spec, progress, LearnerState(tensors, roles))
+        pool = _take_pool(metadata["pool"], tensors) if "pool" in metadata else None
+    for member in pool.members if pool else ():
+        if member.architecture is not None:  # Another run's policy may name a network of its own.
+            consent.check(path, {"model": member.architecture.model.model_dump()}, POLICY_SETTINGS)
+    return Checkpoint(config, spec, progress, LearnerState(tensors, roles, pool))
 
 
 def read_progress(path: Path) -> Progress | None:
@@ -199,6 +209,16 @@ def _best_checkpoint(folder: RunFolder, consent: Consent) -> Checkpoint | None:
         else:
             return checkpoint
     return None
+
+
+def _take_pool(description: str, tensors: dict[str, Tensor]) -> Pool:
+    """Read the pool of opponents, and remove its members' weights from `tensors`."""
+    pool = Pool.model_validate_json(description)
+    members = [
+        member.model_copy(update={"weights": tensors.pop(f"pool.{index}").numpy().tobytes()})
+        for index, member in enumerate(pool.members)
+    ]
+    return pool.model_copy(update={"members": tuple(members)})
 
 
 @contextlib.contextmanager

@@ -4,8 +4,8 @@ A stored config can name any function as its env, with arguments of its author's
 
 - the user gave `--trust`, or named the same thing in this command;
 - it is the user's own: defined in a file under the working directory that is neither installed nor part of a run; or
-- it is clearly harmless: a registered env id, a PettingZoo `parallel_env`, or a class of the kind that the setting is
-  for. An env must also have only plain arguments, which cannot be a path, an address or the name of more code.
+- it is clearly harmless: a registered env id, a PettingZoo `env` or `parallel_env`, or a class of the kind that the
+  setting is for. An env must also have only plain arguments, which cannot be a path, an address or a name of code.
 """
 
 import ast
@@ -22,7 +22,7 @@ from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.source_code import Definition, Module, SourceReader
 from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
-from impala.config.schema import Config
+from impala.config.schema import Config, opponent_kind
 from impala.config.secrets import redacted_args
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
@@ -30,19 +30,25 @@ from impala.system.redaction import PLACEHOLDER
 from impala.system.text import one_line
 
 ENV_SETTINGS = ("env", "env_wrapper")
-POLICY_SETTINGS = (*ENV_SETTINGS, "model.torso")
+POLICY_SETTINGS = (*ENV_SETTINGS, "opponent", "model.torso")
 TRAINING_SETTINGS = (*POLICY_SETTINGS, "algo")
 
 _ENV_BASES = frozenset(
-    {"gymnasium.core.Env", "gymnasium.vector.vector_env.VectorEnv", "pettingzoo.utils.env.ParallelEnv"}
+    {
+        "gymnasium.core.Env",
+        "gymnasium.vector.vector_env.VectorEnv",
+        "pettingzoo.utils.env.ParallelEnv",
+        "pettingzoo.utils.env.AECEnv",
+    }
 )
 _HARMLESS_BASES = {
     "env": _ENV_BASES,
     "env_wrapper": _ENV_BASES,  # A wrapper is an env too.
+    "opponent": frozenset(),
     "model.torso": frozenset({"torch.nn.modules.module.Module"}),
     "algo": frozenset({"impala.algorithms.base.Algorithm"}),
 }
-_FIRST_ARGUMENT = {"env_wrapper": "env", "model.torso": "shape", "algo": "agent, settings"}
+_FIRST_ARGUMENT = {"env_wrapper": "env", "opponent": "observation", "model.torso": "shape", "algo": "agent, settings"}
 _PLAIN_TEXT = re.compile(r"[\w +-]*")
 _MAX_MODULES_SEARCHED = 32  # For the call that registers a package's envs.
 
@@ -157,7 +163,7 @@ class _Judge:
                     queue.append(sibling)
 
     def _is_harmless(self, setting: str, definition: Definition) -> bool:
-        if setting == "env" and definition.name == "parallel_env":  # PettingZoo's name for the factory of an env.
+        if setting == "env" and definition.name in ("env", "parallel_env"):  # PettingZoo's names for its factories.
             return any(name.partition(".")[0] == "pettingzoo" for name in definition.module.imports().values())
         return self._reader.inherits(definition, _HARMLESS_BASES[setting])
 
@@ -241,6 +247,8 @@ def _calls(layer: Layer) -> list[Call]:
     if "env" in layer:
         calls += [Call("env", name, config.env_args) for name in task_names(config.env)]
     calls += [Call("env_wrapper", name, {}) for name in config.env_wrapper]
+    if opponent_kind(config.opponent) == "function":
+        calls.append(Call("opponent", config.opponent, {}))
     calls.append(Call("model.torso", config.model.torso, {}))
     calls.append(Call("algo", config.algo, {}))
     return calls
@@ -248,7 +256,9 @@ def _calls(layer: Layer) -> list[Call]:
 
 def _code_settings(layer: Layer) -> Config:
     """Validate only the settings that name code or are passed to it."""
-    settings: Layer = {key: layer[key] for key in ("env", "env_args", "env_wrapper", "algo") if key in layer}
+    settings: Layer = {
+        key: layer[key] for key in ("env", "env_args", "env_wrapper", "opponent", "algo") if key in layer
+    }
     model = layer.get("model")
     if isinstance(model, dict) and "torso" in model:
         settings["model"] = {"torso": model["torso"]}

@@ -6,6 +6,8 @@ import os
 import torch
 
 from impala.checkpoints.format import Checkpoint, load_checkpoint
+from impala.checkpoints.opponents import find_pool
+from impala.checkpoints.trust import Consent
 from impala.cli.arguments import (
     add_checkpoint_argument,
     add_env_arg_option,
@@ -23,10 +25,12 @@ from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.play import EvalRequest, evaluate
 from impala.policy.load import find_task, with_env_args
-from impala.stats import Evaluation
+from impala.stats import Evaluation, Tally
 from impala.system.plugins import require
 from impala.system.processes import interrupt, on_stop_signals
-from impala.system.text import user_path
+from impala.system.text import one_line, user_path
+
+_GAMES = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", metavar="ID", help="Play only this env, which may be any with the same spaces.")
     add_env_arg_option(parser)
     parser.add_argument(
+        "--against",
+        metavar="random|RUN|module:name",
+        help="Play a PettingZoo game against this opponent, and take the seats in turn.",
+    )
+    parser.add_argument(
         "--episodes",
         type=whole_number(1),
         metavar="N",
-        help=f"Default: {defaults.episodes}, or 1 with --video or --render. Sub-envs each play equally many.",
+        help=f"Default: {defaults.episodes}, or {_GAMES} against an opponent, or 1 with --video or --render. "
+        "Sub-envs each play equally many.",
     )
     parser.add_argument("--greedy", action="store_true", help="Take the best action rather than draw one.")
     parser.add_argument(
@@ -80,12 +90,20 @@ def _evaluate(options: argparse.Namespace) -> Evaluation:
     named: Layer = {"env_args": env_args}
     if options.env:
         named["env"] = options.env
+    if options.against is not None:
+        named["opponent"] = _check_against(options.against)
     checkpoint = load_checkpoint(options.run, best=options.best, trust=options.trust, named=named)
 
     with on_stop_signals(interrupt):
         config, tasks = _choose_envs(checkpoint.config, options.env, env_args)
+        config = config.model_copy(update={"opponent": named.get("opponent", config.opponent)})
+        checkpoint = _fitted(checkpoint, config, tasks)
+        if options.against is not None:
+            pool = find_pool(config, checkpoint.spec, None, Consent(options.trust, named))
+            checkpoint = checkpoint._replace(state=checkpoint.state._replace(pool=pool))
+        usual_episodes = EvalConfig().episodes if config.opponent == "none" else _GAMES
         request = EvalRequest(
-            episodes=options.episodes or (1 if is_watched else EvalConfig().episodes),
+            episodes=options.episodes or (1 if is_watched else usual_episodes),
             greedy=options.greedy,
             max_steps=options.max_steps,
             seed=options.seed,
@@ -93,11 +111,19 @@ def _evaluate(options: argparse.Namespace) -> Evaluation:
             window=options.render,
             tasks=tasks,
         )
-        result = evaluate(_fitted(checkpoint, config, tasks), request)
+        result = evaluate(checkpoint, request)
     if result.tasks and len(result.tasks) == 1:
         (only_task,) = result.tasks.values()
         return only_task.model_copy(update={"human": None})
     return result
+
+
+def _check_against(against: str) -> str:
+    """Return the opponent in its usual spelling."""
+    opponent = validate(Config, {"opponent": against}).opponent
+    if opponent in ("none", "pool", "self"):
+        raise UsageError(f"--against takes random, a run or module:name, and not {opponent}; a run can play itself")
+    return opponent
 
 
 def _choose_envs(trained: Config, env: str | None, env_args: Layer) -> tuple[Config, list[int]]:
@@ -117,6 +143,8 @@ def _fitted(checkpoint: Checkpoint, config: Config, tasks: list[int]) -> Checkpo
     """Check that the envs have the policy's spaces, and take on their masks and their numbers of agents."""
     specs = [factory.spec_for(config, checkpoint.spec, task) for task in tasks]
     spec = specs[0].model_copy(update={"masked": any(spec.masked for spec in specs)})
+    if config.opponent != "none" and len(spec.agents) < 2:
+        raise UsageError(f"an opponent needs a PettingZoo env with several agents, and {config.env} is not one")
     return checkpoint._replace(config=config, spec=spec)
 
 
@@ -130,6 +158,17 @@ def _print_result(result: Evaluation, max_steps: int) -> None:
     line = f"score {result.mean:.5g} ± {result.stderr:.3g} over {episodes} {'episode' if episodes == 1 else 'episodes'}"
     if result.tasks:
         line += " of each task"
+    if result.success_rate is not None:
+        line += f"; success rate {result.success_rate:.1%}"
     if result.capped:
         line += f"; {result.capped} cut short at {max_steps} steps"
     print(line)
+    if result.win_rate_interval is not None:
+        low, high = result.win_rate_interval
+        print(f"{_tally(result)}; win rate {result.win_rate:.1%}, with a 95% interval of {low:.1%} to {high:.1%}")
+    for agent, tally in (result.seats or {}).items():
+        print(f"  as {one_line(agent)}: {_tally(tally)}")
+
+
+def _tally(games: Evaluation | Tally) -> str:
+    return f"{games.wins} won, {games.draws} drawn, {games.losses} lost"

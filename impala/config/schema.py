@@ -1,8 +1,10 @@
 """The settings of a run. Their defaults are in defaults.toml."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
@@ -11,6 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from impala.config.defaults import default
 from impala.config.secrets import redacted_args
 from impala.config.units import Count, Duration, parse_count
+
+_OPPONENTS = ("none", "pool", "self", "random")
 
 
 class Section(BaseModel):
@@ -183,6 +187,9 @@ class Config(Section):
     env_ignore: list[str] = Field([], max_length=256)
     """A part of a Dict or Tuple observation that the agent should not see, such as mission, or a.b for a nested part.
     Repeat the flag for more."""
+    opponent: str = default("opponent", min_length=1, max_length=4096)
+    """Who takes the other seats of a PettingZoo game: pool, self, random, a run or module:name. With none, the agents
+    are partners. It is pool for a game whose players take turns."""
     algo: str = default("algo")
     """The algorithm: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
     curiosity: Literal["none", "icm"] = default("curiosity")
@@ -226,6 +233,14 @@ class Config(Section):
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    @field_validator("opponent", mode="before")
+    @classmethod
+    def _name_opponent(cls, value: Any) -> Any:
+        """Accept a path, a function, and a built-in choice in any case."""
+        if isinstance(value, str) and value.strip().lower() in _OPPONENTS:
+            return value.strip().lower()
+        return str(Path(value).absolute()) if isinstance(value, os.PathLike) else _import_name(value)
+
     @field_validator("env", mode="before")
     @classmethod
     def _name_factories(cls, value: Any) -> Any:
@@ -254,6 +269,13 @@ class Config(Section):
             return tomllib.loads(tomli_w.dumps(value))
         except (TypeError, RecursionError):
             raise ValueError("should hold only text, numbers, booleans, lists and dicts") from None
+
+
+def opponent_kind(opponent: str) -> str:
+    """Return a built-in choice as it is, "function" for a module:name, and "run" for anything else."""
+    if opponent in _OPPONENTS:
+        return opponent
+    return "function" if re.fullmatch(r"[\w.]+:\w+", opponent) else "run"
 
 
 def _as_list(value: Any) -> list[Any]:

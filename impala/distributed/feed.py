@@ -83,7 +83,7 @@ class GatheringFeed:
 
     def publish(self, weights: Weights) -> None:
         """Have each rank publish its own weights, which are equal to these."""
-        self._group.tell_others(Publish())
+        self._group.tell_others(Publish(opponent=weights.opponent))
         self._own.publish(weights)
 
     def status(self) -> FleetStatus:

@@ -39,7 +39,7 @@ def follow(
                 progress = Progress(frames=command.frames, updates=command.updates, warm_up=command.warm_up)
                 update_on_share(local, all_reduce, feed.share(command.lag), share_size, progress)
             case Publish():
-                feed.publish(local.weights())
+                feed.publish(local.weights()._replace(opponent=command.opponent))
             case Restore():
                 own = local.state()
                 local.restore(LearnerState(group.broadcast(own.tensors), own.roles))

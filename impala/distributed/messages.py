@@ -91,7 +91,10 @@ class Update(_Message):
 class Publish(_Message):
     """Offer your weights to your actors, and let go of the batch that you hold."""
 
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     kind: Literal["publish"] = "publish"
+    opponent: bytes = b""  # The member of rank 0's pool that goes with them.
 
 
 class Restore(_Message):

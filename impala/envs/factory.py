@@ -243,7 +243,7 @@ def _join_tasks(names: list[str], specs: list[EnvSpec]) -> EnvSpec:
         return specs[0]
     first = specs[0]
     for name, spec in zip(names, specs, strict=True):
-        if spec.group > 1:
+        if spec.group > 1 or spec.one_seat:
             raise UsageError(f"{name} cannot be one of several tasks, because its envs or agents come in groups")
         differences = first.differences(spec.model_copy(update={"masked": first.masked}))
         if differences:

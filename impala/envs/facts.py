@@ -11,7 +11,7 @@ from impala.envs.actions import describe_actions
 from impala.envs.atari.detect import atari_frame_skip
 from impala.envs.base import metadata
 from impala.envs.observations import describe_inputs
-from impala.envs.pettingzoo import is_pettingzoo
+from impala.envs.pettingzoo import is_game, is_pettingzoo
 from impala.envs.spaces import ARRAY_SPACES, Space, brief, describe_action_space, describe_observation_space, leaves
 from impala.envs.vector import columns_per_sub_env
 from impala.errors import UsageError
@@ -29,6 +29,8 @@ class EnvFacts:
     time_limit: int | None = None
     group: int = 1
     is_vector: bool = False
+    one_seat: bool = False
+    takes_turns: bool = False
     # The observation space and the action space of each agent of a PettingZoo env.
     agent_spaces: Mapping[str, tuple[Space, Space]] = field(default_factory=dict)
 
@@ -38,15 +40,21 @@ class EnvFacts:
         return self.stated_frame_skip
 
 
-def inspect_env(env: Any, env_name: str, is_resizable: bool = False) -> EnvFacts:
-    """`is_resizable` says that a vector env can be built with any number of sub-envs."""
-    if is_pettingzoo(env, "ParallelEnv"):
+def inspect_env(env: Any, env_name: str, is_resizable: bool = False, one_seat: bool = False) -> EnvFacts:
+    """`is_resizable` says that a vector env can be built with any number of sub-envs. For `one_seat`, see `EnvSpec`."""
+    if is_game(env):
         agents = getattr(env, "possible_agents", ())
         if not agents:
             raise UsageError(f"{env_name} should list its agents in `possible_agents`")
         agent_spaces = {str(agent): (env.observation_space(agent), env.action_space(agent)) for agent in agents}
-        first_spaces = agent_spaces[str(agents[0])]
-        return EnvFacts(*first_spaces, time_limit=_time_limit(env), group=len(agents), agent_spaces=agent_spaces)
+        return EnvFacts(
+            *agent_spaces[str(agents[0])],
+            time_limit=_time_limit(env),
+            group=1 if one_seat else len(agents),
+            one_seat=one_seat,
+            takes_turns=is_pettingzoo(env, "AECEnv"),
+            agent_spaces=agent_spaces,
+        )
 
     is_vector = isinstance(env, VectorEnv)
     group = 1
@@ -98,6 +106,8 @@ def with_grouping(spec: EnvSpec, facts: EnvFacts) -> EnvSpec:
     grouping = {
         "group": facts.group,
         "agents": agents,
+        "one_seat": facts.one_seat,
+        "takes_turns": facts.takes_turns,
         "is_vector": facts.is_vector,
         "is_atari": spec.is_atari and facts.atari_frame_skip == spec.frame_skip,
         "time_limit": facts.time_limit,

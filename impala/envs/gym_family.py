@@ -16,9 +16,10 @@ from impala.config.schema import Config
 from impala.envs.atari.ids import games
 from impala.envs.base import EnvBatch, close
 from impala.envs.facts import EnvFacts, check_facts, inspect_env, refuse_differences
+from impala.envs.games import Games
 from impala.envs.gym import GymEnvs
 from impala.envs.joined import Joined
-from impala.envs.pettingzoo import ParallelEnvs, is_pettingzoo
+from impala.envs.pettingzoo import ParallelEnvs, is_game, needs_opponents
 from impala.envs.vector import VectorEnvs, envpool_seed
 from impala.errors import UsageError
 from impala.spec import EnvSpec
@@ -59,7 +60,8 @@ def make_env(config: Config, render_mode: str | None = None, seed: int = 0, sub_
 def inspect(env: Any, config: Config) -> EnvFacts:
     """Inspect an env that `make_env` built with one sub-env."""
     takes_count = "num_envs" in _parameters(find_factory(config.env)) and "num_envs" not in config.env_args
-    return inspect_env(env, config.env, is_resizable=takes_count and getattr(env, "num_envs", 0) == 1)
+    is_resizable = takes_count and getattr(env, "num_envs", 0) == 1
+    return inspect_env(env, config.env, is_resizable, one_seat=needs_opponents(env, config))
 
 
 def check_seeding(env: Any, config: Config) -> None:
@@ -95,14 +97,15 @@ def fill_columns(
             return env
 
         checked(first)
-        if isinstance(first, VectorEnv) or is_pettingzoo(first, "ParallelEnv"):
+        if isinstance(first, VectorEnv) or (is_game(first) and not spec.one_seat):
             parts = [as_batch(first, config, spec, seeds[0])]
             for seed in seeds[parts[0].width :: parts[0].width]:
                 parts.append(as_batch(checked(build(seed)), config, spec, seed))
             batch = parts[0] if len(parts) == 1 else Joined(parts, len(config.log_info))
         else:
             others = [checked(build(seed)) for seed in seeds[1:]]
-            batch = GymEnvs([first, *others], config, spec, seeds)
+            kind = Games if spec.one_seat else GymEnvs
+            batch = kind([first, *others], config, spec, seeds)
         on_error.pop_all()
     return batch
 
@@ -111,7 +114,9 @@ def as_batch(env: Any, config: Config, spec: EnvSpec, seed: int) -> EnvBatch:
     """Put one env of any kind behind the common interface."""
     if isinstance(env, VectorEnv):
         return VectorEnvs(env, config, spec, seed)
-    if is_pettingzoo(env, "ParallelEnv"):
+    if spec.one_seat:
+        return Games([env], config, spec, [seed])
+    if is_game(env):
         return ParallelEnvs(env, config, spec, seed)
     return GymEnvs([env], config, spec, [seed])
 
@@ -176,8 +181,6 @@ def _registered_id(name: str) -> str | None:
 
 
 def _check_kind(env: object, maker: str) -> None:
-    if is_pettingzoo(env, "AECEnv"):
-        raise UsageError(f"{maker!r} returned a PettingZoo env whose agents take turns; name its parallel_env instead")
-    if not (isinstance(env, gymnasium.Env | VectorEnv) or is_pettingzoo(env, "ParallelEnv")):
-        wanted = "a gymnasium.Env, a VectorEnv or a PettingZoo ParallelEnv"
+    if not (isinstance(env, gymnasium.Env | VectorEnv) or is_game(env)):
+        wanted = "a gymnasium.Env, a VectorEnv or a PettingZoo env"
         raise UsageError(f"{maker!r} returned {type(env).__name__}, and should return {wanted}")

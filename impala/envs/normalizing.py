@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
-from impala.envs.pettingzoo import is_pettingzoo
+from impala.envs.pettingzoo import is_game
 from impala.envs.wrappers import sub_env_values
 from impala.errors import UsageError
 
@@ -64,6 +64,4 @@ def _members(value: Any) -> list[Any]:
 
 
 def _is_env(value: Any) -> bool:
-    if isinstance(value, gymnasium.Env | VectorEnv):
-        return True
-    return is_pettingzoo(value, "ParallelEnv") or is_pettingzoo(value, "AECEnv")
+    return isinstance(value, gymnasium.Env | VectorEnv) or is_game(value)

@@ -1,4 +1,4 @@
-"""A PettingZoo parallel env: a column for each agent, which idles while that agent is not in the game."""
+"""A PettingZoo parallel env with no opponent: a column for each agent, which idles while it is not in the game."""
 
 import sys
 from collections.abc import Mapping
@@ -20,6 +20,31 @@ from impala.unroll import Step
 def is_pettingzoo(env: object, kind: str) -> bool:
     """`kind` is ParallelEnv or AECEnv. If the package has not been imported, no env can be one of its own."""
     return "pettingzoo" in sys.modules and isinstance(env, getattr(sys.modules["pettingzoo"], kind))
+
+
+def is_game(env: object) -> bool:
+    return is_pettingzoo(env, "ParallelEnv") or is_pettingzoo(env, "AECEnv")
+
+
+def needs_opponents(env: object, config: Config) -> bool:
+    """Say whether the policy takes one seat of each game, and not all of them."""
+    return is_pettingzoo(env, "AECEnv") or (is_pettingzoo(env, "ParallelEnv") and config.opponent != "none")
+
+
+def step_all(env: Any, env_name: str, actions: dict[Any, Any]) -> tuple[Any, Any, Any, Any, Any]:
+    """Step a parallel env, and check the form of what it returns."""
+    observations, rewards, terminations, truncations, infos = unpack_result(env.step(actions), env_name, "step")
+    if not all(isinstance(part, Mapping) for part in (observations, rewards, terminations, truncations)):
+        raise UsageError(f"the step() of {env_name} should return dicts, with an entry for each agent")
+    return observations, rewards, terminations, truncations, infos or {}
+
+
+def with_mask(info: Any, agent: Any, masks: Any) -> Any:
+    """Return an agent's info, with the mask from the env's `action_masks` if it has that and the info has none."""
+    info = info or {}
+    if masks is None or info.get(MASK_KEY) is not None:
+        return info
+    return {**info, MASK_KEY: _mask_of(agent, masks)}
 
 
 class ParallelEnvs(EnvBatch):
@@ -55,11 +80,8 @@ class ParallelEnvs(EnvBatch):
         if not self._playing:
             return self.reset()
         actions = self._buffer.actions.to_env(action)
-        result = self._env.step({agent: actions[self._column(agent)] for agent in self._env.agents})
-        observations, rewards, terminations, truncations, infos = unpack_result(result, self._env_name, "step")
-        if not all(isinstance(part, Mapping) for part in (observations, rewards, terminations, truncations)):
-            raise UsageError(f"the step() of {self._env_name} should return dicts, with an entry for each agent")
-        infos = infos or {}
+        by_agent = {agent: actions[self._column(agent)] for agent in self._env.agents}
+        observations, rewards, terminations, truncations, infos = step_all(self._env, self._env_name, by_agent)
 
         listed = set(self._env.agents)
         self._set_obs(observations, infos, self._playing | listed)
@@ -99,9 +121,7 @@ class ParallelEnvs(EnvBatch):
                 if is_in_game:
                     raise UsageError(f"{self._env_name} gave no observation for {agent}, who is in the game")
                 continue
-            info = (infos or {}).get(agent) or {}
-            if masks is not None and is_in_game and info.get(MASK_KEY) is None:
-                info = {MASK_KEY: _mask_of(agent, masks)}
+            info = with_mask((infos or {}).get(agent), agent, masks if is_in_game else None)
             self._buffer.set_obs(column, observations[agent], info)
             self._buffer.step.real[column] = True
 

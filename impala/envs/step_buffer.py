@@ -11,7 +11,9 @@ from impala.envs.base import UnsupportedEnv
 from impala.envs.masks import MASK_KEY, find_mask
 from impala.envs.observations import ObservationReader, check_finite, misfit
 from impala.envs.spaces import Space, as_array, brief
+from impala.episode_info import SUCCESS_KEYS, added_infos
 from impala.spec import MASK, EnvSpec
+from impala.stats import GameResult
 from impala.unroll import Step
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ class StepBuffer:
         self._parts = list(ObservationReader(spec, observations).parts.values())
         self._env_name = config.env
         self._log_info = config.log_info
+        self._tracks_success = added_infos(spec) > 0
         self._is_strict = spec.strict
         self._is_masked = spec.masked
         self._options = sum(spec.actions.discrete)
@@ -48,12 +51,9 @@ class StepBuffer:
             self._reject_mask()
 
     def set_reward(self, column: int, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        """Record a transition's reward and ending and, if the episode has ended, the values of `log_info`."""
+        """Record a transition's reward and ending and, if the episode has ended, what its info says."""
         step = self.step
-        try:
-            step.reward[column] = reward if isinstance(reward, float | int) else float(as_array(reward).item())
-        except (ValueError, TypeError):
-            raise misfit("reward", self._env_name, "one number", f"it is {brief(reward)}") from None
+        step.reward[column] = read_reward(reward, self._env_name)
         try:
             is_terminal = bool(terminated)
             is_last = is_terminal or bool(truncated)
@@ -62,7 +62,14 @@ class StepBuffer:
         step.terminal[column] = is_terminal
         step.last[column] = is_last
         if is_last:
-            step.info[column] = [_number_or_nan((info or {}).get(key)) for key in self._log_info]
+            numbers = [_number_or_nan((info or {}).get(key)) for key in self._log_info]
+            if self._tracks_success:
+                numbers.append(_success(info or {}))
+            step.info[column, : len(numbers)] = numbers
+
+    def set_result(self, column: int, result: GameResult) -> None:
+        """Record how a game has ended."""
+        self.step.info[column, -len(result) :] = [_number_or_nan(value) for value in result]
 
     def clear_reward(self, column: Any) -> None:
         """Record that no transition led to this row."""
@@ -106,6 +113,20 @@ class StepBuffer:
             )
         self._watches_for_mask = False
         log.warning("%s gives a mask, which is ignored because this run was trained without it", self._env_name)
+
+
+def read_reward(reward: Any, env_name: str) -> float:
+    try:
+        return float(reward if isinstance(reward, float | int) else as_array(reward).item())
+    except (ValueError, TypeError):
+        raise misfit("reward", env_name, "one number", f"it is {brief(reward)}") from None
+
+
+def _success(info: Any) -> float:
+    for key in SUCCESS_KEYS:
+        if info.get(key) is not None:
+            return _number_or_nan(info[key])
+    return np.nan
 
 
 def _number_or_nan(value: Any) -> float:

@@ -18,6 +18,7 @@ from impala.envs.masks import MASK_KEY, MASK_METHOD, find_mask
 from impala.envs.spaces import as_array, brief
 from impala.envs.step_buffer import StepBuffer
 from impala.envs.wrappers import layers, sub_env_values
+from impala.episode_info import SUCCESS_KEYS
 from impala.errors import UsageError
 from impala.spec import EnvSpec
 from impala.unroll import Step
@@ -56,7 +57,7 @@ class VectorEnvs(EnvBatch):
         self.frames_per_second = metadata(env).get("render_fps")
         self._env = env
         self._env_name = config.env
-        self._log_info = config.log_info
+        self._info_keys = [*config.log_info, *SUCCESS_KEYS]
         self._seed: int | None = seed
         self._buffer = StepBuffer(config, spec, env.single_observation_space, env.single_action_space, self.width)
         self._columns = np.arange(env.num_envs)  # Where each sub-env is playing.
@@ -130,7 +131,7 @@ class VectorEnvs(EnvBatch):
         ended: NDArray[np.bool_] = is_done & ~was_last
         for index in np.flatnonzero(ended).tolist():
             final_info = info.get("final_info", info) if self._mode == AutoresetMode.SAME_STEP else info
-            own_info = {key: _sub_env_info(final_info, key, index) for key in self._log_info}
+            own_info = {key: _sub_env_info(final_info, key, index) for key in self._info_keys}
             self._buffer.set_reward(columns[index], reward[index], terminated[index], truncated[index], own_info)
 
         if self._counts_lives and "lives" in info:

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from impala.episode_info import read_episode
+from impala.spec import EnvSpec
+from impala.stats import Episode, GameResult
 from impala.unroll import Step
 
 
@@ -12,6 +15,8 @@ class EpisodeResult(NamedTuple):
     score: float
     length: int
     capped: bool  # Whether it was cut short at the limit on steps.
+    success: float | None = None  # If the env said. In a game, the share of its agents that succeeded.
+    game: GameResult | None = None
 
 
 class EpisodeCounter:
@@ -21,16 +26,18 @@ class EpisodeCounter:
     episode lasts until none of its agents plays, and its score is the mean over the agents that took part.
     """
 
-    def __init__(self, env_of_column: NDArray[Any], quotas: NDArray[Any], max_steps: int, are_games: bool) -> None:
+    def __init__(self, env_of_column: NDArray[Any], quotas: NDArray[Any], max_steps: int, spec: EnvSpec) -> None:
         self._env_of_column = env_of_column
         self._quotas = quotas
         self._max_steps = max_steps
-        self._are_games = are_games
+        self._spec = spec
+        self._are_games = bool(spec.agents)
         self._episodes: list[list[EpisodeResult]] = [[] for _ in quotas]
         self._rewards = np.zeros(len(quotas))
         self._lengths = np.zeros(len(quotas), np.int64)
         self._took_part = np.zeros(len(env_of_column), bool)
         self._is_counting = np.zeros(len(quotas), bool)
+        self._endings: list[list[Episode]] = [[] for _ in quotas]  # Of the columns of each env's present episode.
 
     @property
     def is_done(self) -> bool:
@@ -54,12 +61,16 @@ class EpisodeCounter:
         self._rewards[:] = 0
         self._lengths[:] = 0
         self._took_part[:] = step.real
+        self._endings = [[] for _ in self._quotas]
         self._is_counting = np.array([len(episodes) for episodes in self._episodes]) < self._quotas
 
     def add(self, step: Step) -> None:
         self._rewards += self._sum_by_env(step.reward)
         self._lengths += self._sum_by_env(~step.first) > 0
         self._took_part |= step.real
+        for column in np.flatnonzero(step.last).tolist():
+            ending = read_episode(self._spec, 0.0, 0, step.info[column].tolist())
+            self._endings[self._env_of_column[column]].append(ending)
         has_ended = self._sum_by_env(step.last) > 0
         if self._are_games:
             has_ended &= self._sum_by_env(step.real & ~step.last) == 0
@@ -73,8 +84,12 @@ class EpisodeCounter:
         length = int(self._lengths[env])
         has_terminated = has_ended and bool(step.terminal[columns].any())
         capped = length >= self._max_steps and not has_terminated
-        self._episodes[env].append(EpisodeResult(float(self._rewards[env]) / players, length, capped))
+        successes = [ending.success for ending in self._endings[env] if ending.success is not None]
+        success = sum(successes) / players if successes else None
+        game = self._endings[env][-1].game if has_ended else None
+        self._episodes[env].append(EpisodeResult(float(self._rewards[env]) / players, length, capped, success, game))
 
+        self._endings[env] = []
         self._rewards[env] = 0
         self._lengths[env] = 0
         self._took_part[columns] = False

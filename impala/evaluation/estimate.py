@@ -9,12 +9,13 @@ from typing import NamedTuple
 from impala.checkpoints.best import Estimate
 from impala.config.schema import Config
 from impala.envs.multitask import Tasks
-from impala.metrics.scores import RecentScores, count_sub_envs, is_full, overall_score, with_batch
+from impala.metrics.scores import RecentScores, count_sub_envs, is_full, overall_score, task_sums, with_batch
 from impala.spec import EnvSpec
 from impala.stats import MIN_WINDOW, EnvStats, Progress
 
 # An estimate spans at least this many steps. Where episodes are short, the highest mean of 20 would be mere luck.
 _FEWEST_STEPS = 4096
+_STANDARD_ERRORS = 3  # The highest of a run's many estimates is about this far above the truth.
 
 
 class _Middles(NamedTuple):
@@ -28,6 +29,7 @@ class Estimator:
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         self._sub_envs = count_sub_envs(config, spec)
         self._tasks = Tasks(config.env)
+        self._plays_itself = config.opponent in ("pool", "self")
         self._steps_in_a_batch = config.fleet.batch * config.fleet.unroll
         self._fewest_batches = math.ceil(_FEWEST_STEPS / self._steps_in_a_batch)
         self._recent: RecentScores = {}
@@ -65,7 +67,14 @@ class Estimator:
         score = overall_score(self._recent, self._tasks, window)
         if score is None or not is_full(self._recent, window) or len(self._middles) < self._fewest_batches:
             return None
-        return Estimate(score, middle, len(lengths), window)
+        return Estimate(score, middle, len(lengths), window, self._margin())
+
+    def _margin(self) -> float | None:
+        """A policy goes on improving long after it beats random play, so then later weights win any near tie."""
+        if not self._plays_itself:
+            return None
+        (total,) = task_sums(self._recent).values()
+        return _STANDARD_ERRORS * total.deviation / math.sqrt(total.episodes)
 
     def _note_lengths(self, envs: Sequence[EnvStats]) -> None:
         for env in envs:

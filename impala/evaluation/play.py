@@ -18,12 +18,15 @@ from impala.checkpoints.format import Checkpoint
 from impala.config.schema import Config
 from impala.envs.base import EnvBatch
 from impala.envs.factory import close, make_envs
+from impala.envs.games import Games
 from impala.envs.isolation import isolated
 from impala.envs.multitask import Tasks, task_names
 from impala.evaluation.episodes import EpisodeCounter, EpisodeResult
+from impala.evaluation.matches import match_results, seat_reference
 from impala.evaluation.video import Camera
+from impala.nets.acting import acting_row, choose_action
 from impala.nets.agent import Agent
-from impala.policy.frozen import acting_row, choose_action, frozen_agent
+from impala.policy.frozen import frozen_agent
 from impala.spec import EnvSpec
 from impala.stats import Evaluation
 from impala.system.seeds import seeded
@@ -72,6 +75,8 @@ def play(checkpoint: Checkpoint, request: EvalRequest) -> Generator[int, None, E
         for task in tasks:
             episodes = yield from _play_task(agent, checkpoint, task, request, camera)
             results[names[task]] = _summarize(episodes)
+    if checkpoint.config.opponent != "none":
+        return results[names[0]].model_copy(update=match_results(episodes, checkpoint.spec.agents))
     if len(names) == 1:
         return results[names[0]]
     return _over_tasks(Tasks(checkpoint.config.env), results)
@@ -86,8 +91,10 @@ def _play_task(
     with generators.in_use():
         envs = make_envs(checkpoint.config, spec, width, request.seed, task, render=request.is_watched)
     try:
+        if isinstance(envs, Games):
+            seat_reference(envs, checkpoint, agent, request.greedy, request.seed)
         quotas = _quotas(int(envs.env_of_column.max()) + 1, request.episodes, spec)
-        counter = EpisodeCounter(envs.env_of_column, quotas, request.max_steps, are_games=bool(spec.agents))
+        counter = EpisodeCounter(envs.env_of_column, quotas, request.max_steps, spec)
         player = _Player(agent, len(envs.env_of_column), task, request)
         steps = _step_envs(envs, player, counter, camera)
         while not counter.is_done:
@@ -122,12 +129,15 @@ def _quotas(envs: int, episodes: int, spec: EnvSpec) -> NDArray[Any]:
 
 def _step_envs(envs: EnvBatch, player: "_Player", counter: EpisodeCounter, camera: Camera) -> Iterator[None]:
     """Yield after each step, until every env has played its quota."""
+    films_steps = camera.is_on and not isinstance(envs, Games)
+    if camera.is_on and isinstance(envs, Games):
+        envs.watch(lambda: camera.shoot(envs))
     while not counter.is_done:
         step = envs.reset()
         counter.start(step)
         while counter.is_counting:
             step = envs.step(player.act(step))
-            if camera.is_on and counter.counts_first_env and not step.first[envs.env_of_column == 0].all():
+            if films_steps and counter.counts_first_env and not step.first[envs.env_of_column == 0].all():
                 camera.shoot(envs)
             counter.add(step)
             yield
@@ -205,12 +215,15 @@ class _GlobalGenerators:
 def _summarize(episodes: Sequence[EpisodeResult]) -> Evaluation:
     scores = [episode.score for episode in episodes]
     stderr = statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
+    # An env may say nothing when it fails, so silence is a failure if it has spoken in any other episode.
+    successes = [episode.success for episode in episodes if episode.success is not None]
     return Evaluation(
         mean=statistics.fmean(scores),
         stderr=stderr,
         scores=scores,
         lengths=[episode.length for episode in episodes],
         capped=sum(episode.capped for episode in episodes),
+        success_rate=sum(successes) / len(episodes) if successes else None,
     )
 
 
@@ -221,12 +234,14 @@ def _over_tasks(tasks: Tasks, results: dict[str, Evaluation]) -> Evaluation:
     human = tasks.human(means)
     # The tasks' errors are independent, so their effects on the score add in quadrature.
     effects = [tasks.score(means | {name: result.mean + result.stderr}) - score for name, result in results.items()]
+    success_rates = [result.success_rate for result in results.values() if result.success_rate is not None]
     return Evaluation(
         mean=score,
         stderr=math.hypot(*effects),
         scores=[score for result in results.values() for score in result.scores],
         lengths=[length for result in results.values() for length in result.lengths],
         capped=sum(result.capped for result in results.values()),
+        success_rate=statistics.fmean(success_rates) if success_rates else None,
         tasks={name: result.model_copy(update={"human": human.get(name)}) for name, result in results.items()},
         **tasks.summary(means),
     )

@@ -87,7 +87,7 @@ class FleetFeed:
         with self._timer.timing("publish"):
             snapshot = self._codec.snapshot(weights.tensors)
         if self._network_thread.ident is None:
-            self._start(checked_payload(snapshot, weights.bounded))
+            self._start(checked_payload(snapshot, weights))
             return
         if self._last_offer is not None:
             # The last offer waits for the GPU, so this keeps the learner's thread at most one update ahead of it.
@@ -96,7 +96,7 @@ class FleetFeed:
 
         self._version += 1
         self._last_offer = self._publishing_thread.submit(
-            self._offer, self._version, snapshot, weights.bounded, self._taken_slots
+            self._offer, self._version, snapshot, weights, self._taken_slots
         )
         self._taken_slots = []
         if self._taken_at is not None:
@@ -180,11 +180,11 @@ class FleetFeed:
         with self._lock:
             self._waiting.set(False, time.monotonic())
 
-    def _offer(self, version: int, snapshot: WeightsSnapshot, bounded: tuple[str, ...], trained: list[int]) -> None:
+    def _offer(self, version: int, snapshot: WeightsSnapshot, weights: Weights, trained: list[int]) -> None:
         """The publishing thread's work for one update."""
         try:
             with self._timer.timing("publish"):
-                payload = checked_payload(snapshot, bounded)  # Once it returns, the device is done with the slots too.
+                payload = checked_payload(snapshot, weights)  # Once it returns, the device is done with the slots too.
             with self._lock:
                 self._gateway.publish(version, payload)
         except Diverged:

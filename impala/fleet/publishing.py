@@ -7,15 +7,16 @@ from weakref import WeakKeyDictionary
 from impala.fleet.records import HostRecord
 from impala.fleet.registry import Registry
 from impala.learner.divergence import check_sound
-from impala.wire.messages import Weights
+from impala.learner.interface import Weights
+from impala.wire import messages
 from impala.wire.server import Server
 from impala.wire.tensors import WeightsSnapshot
 
 
-def checked_payload(snapshot: WeightsSnapshot, bounded: tuple[str, ...]) -> bytes:
-    """Encode the weights. Raises Diverged if they have diverged, so that no actor ever gets such weights."""
-    check_sound(snapshot.tensors(), bounded)
-    return snapshot.payload()
+def checked_payload(snapshot: WeightsSnapshot, weights: Weights) -> bytes:
+    """Encode a snapshot of the weights. Raises Diverged if they have diverged, so that no actor ever gets them."""
+    check_sound(snapshot.tensors(), weights.bounded)
+    return snapshot.payload() + weights.opponent
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Publisher:
             if download.peer is None or download.sent >= self.version or not self._registry.has(host):
                 continue
             if host.has_work or download.sent < download.needed:
-                self._server.send(download.peer, Weights(version=self.version), self._payload)
+                self._server.send(download.peer, messages.Weights(version=self.version), self._payload)
                 download.note_sent(self.version)
         self._to_check.clear()
 

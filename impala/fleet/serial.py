@@ -71,7 +71,7 @@ class SerialFeed:
     def publish(self, weights: Weights) -> None:
         """Give the actor new weights. Raises Diverged, and leaves it those that it has, if they have diverged."""
         with self._loader.timer.timing("publish"):
-            self._weights = checked_payload(self._codec.snapshot(weights.tensors), weights.bounded)
+            self._weights = checked_payload(self._codec.snapshot(weights.tensors), weights)
             if self._parts is not None:
                 self._parts.load_weights(self._weights)
         self._version += 1

@@ -15,6 +15,8 @@ from impala.build.resume import differences, initialize, plan_start
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint
 from impala.checkpoints.migrations.folder import migrate_folder
+from impala.checkpoints.opponents import find_pool
+from impala.checkpoints.trust import Consent
 from impala.config.defaults import Layer
 from impala.config.schema import Config
 from impala.config.units import format_count
@@ -31,6 +33,7 @@ from impala.learner.interface import Feed, Learner
 from impala.learner.learner import make_learner
 from impala.learner.loop import learn_with_rollback
 from impala.learner.timing import StageTimer
+from impala.learner.with_pool import LearnerWithPool
 from impala.metrics.callback import Callback, UserCallback
 from impala.metrics.console import Display
 from impala.metrics.trackers import Tracker
@@ -47,6 +50,7 @@ from impala.system.seeds import seeded
 from impala.system.text import one_line
 from impala.wire.address import Address
 from impala.wire.server import Server
+from impala.wire.tensors import weights_codec
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +100,8 @@ class Session:
         self.rank_config = for_one_rank(self.config, request.learners)
         self.progress = _starting_progress(checkpoint, request)
         self._trained_with = checkpoint.config if checkpoint else self.config
+        stored_pool = checkpoint.state.pool if checkpoint else None
+        self._pool = find_pool(self.config, self.plan.spec, stored_pool, Consent(request.trust, request.settings))
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
@@ -163,9 +169,17 @@ class Session:
         self._stack.callback(feed.close)
         return feed
 
+    def with_pool(self, learner: Learner) -> Learner:
+        """Give a learner the run's pool of opponents, if it has one."""
+        if self._pool is None:
+            return learner
+        codec = weights_codec(self.config, self.learner.agent)
+        return LearnerWithPool(learner, self._pool, self.config, codec, self.config.seed + self.progress.frames)
+
     def train(self, learner: Learner, feed: MonitoredFeed, signals: StopSignals) -> Summary:
         """Run the learner loop to its end. However that comes, the run is saved and its summary is written."""
         self._announce()
+        learner = self.with_pool(learner)
         start = self._starting_point(learner)
         callback = UserCallback(self._request.callback)
         row_readers = [callback.send]
@@ -240,6 +254,8 @@ class Session:
             log.info("atari  frame skip %d, sticky actions %g, a lost life %s", atari.frame_skip, atari.sticky, life)
             if not native.IS_BUILT:
                 log.warning("Atari is slow without the C extension; install a C compiler, and then impala-rl again")
+        if config.opponent != "none":
+            log.info("versus %s", config.opponent)
         log.info("agent  %s", self.describe_agent())
         resuming = f", resuming at {format_count(self.progress.frames)} frames" if self.progress.frames else ""
         log.info("run    %s%s", self.folder.path, resuming)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from impala.opponents.pool import Pool
 from impala.stats import Progress
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class LearnerState(NamedTuple):
 
     tensors: dict[str, Tensor]
     roles: Roles
+    pool: Pool | None = None  # The opponents, if the run keeps any.
 
 
 class Weights(NamedTuple):
@@ -35,6 +37,7 @@ class Weights(NamedTuple):
 
     tensors: dict[str, Tensor]  # The agent's state dict.
     bounded: tuple[str, ...]  # Those of them that stay small unless training has diverged.
+    opponent: bytes = b""  # A member of the pool, which travels with them.
 
 
 class Learner(Protocol):

@@ -33,14 +33,14 @@ class Aggregate:
         if part.confidence is not None:
             self._values["highest_action_probability"].append(part.confidence)
 
-        episodes = part.episodes
-        for episode in episodes:
-            self._values["score"].append(episode.score)
+        for episode in part.episodes:
             self._values["episode_length"].append(episode.length)
             for key, value in named_info(self._info_keys, episode.info).items():
                 self._values[f"info/{key}"].append(value)
-        if episodes:
-            self._scores.append(ScoreSum.of([episode.score for episode in episodes]))
+        scores = [episode.score for episode in part.episodes if episode.is_scored]
+        if scores:
+            self._values["score"] += scores
+            self._scores.append(ScoreSum.of(scores))
             while sum(batch.episodes for batch in self._scores) - self._scores[0].episodes >= MIN_WINDOW:
                 self._scores.popleft()
 

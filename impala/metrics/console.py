@@ -47,6 +47,11 @@ class Display:
 
     def show(self, status: Status, progress: Progress) -> None:
         score = "score –" if status.score is None else f"score {status.score:.4g}"
+        for name, rate in (("success", status.success_rate), ("wins", status.win_rate)):
+            if rate is not None:
+                score += f"  {name} {rate:.0%}"
+        if status.rating is not None:
+            score += f"  rating {status.rating:.0f}"
         facts = "  ".join(self._facts(status, progress))
         advice = f"bottleneck: {status.bottleneck}; {status.advice}"
         if self._live:

@@ -13,10 +13,23 @@ from impala.config.secrets import redacted
 from impala.envs.multitask import Tasks
 from impala.metrics.aggregate import Aggregate, named_info
 from impala.metrics.health import Health
+from impala.metrics.rates import Rates
 from impala.metrics.scores import human_summary, task_statuses
 from impala.metrics.tensorboard import TensorBoard
 from impala.spec import EnvSpec
-from impala.stats import COUNTERS, ActorBatchStats, ActorStatus, Ending, Evaluation, FleetStatus, Progress, Row, Status
+from impala.stats import (
+    COUNTERS,
+    RATES,
+    ActorBatchStats,
+    ActorStatus,
+    Ending,
+    Episode,
+    Evaluation,
+    FleetStatus,
+    Progress,
+    Row,
+    Status,
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +49,7 @@ class Logger:
         self._info_keys = config.log_info
         self._has_checked_info = False
         self._health = Health(config, spec, progress)
+        self._rates = Rates()
 
         settings = flatten(redacted(config).model_dump(exclude_none=True))
         self._tensorboard = TensorBoard(folder.tensorboard, progress.frames, settings)
@@ -55,6 +69,7 @@ class Logger:
         self._by_actor[part.actor].add(part)
         self._all_actors.add(part)
         self._health.note(part)
+        self._rates.add(part)
 
         for env in part.envs:
             if not env.episodes:
@@ -65,7 +80,7 @@ class Logger:
             if self._agents:
                 origin["agent"] = self._agents[env.env % len(self._agents)]
             for episode in env.episodes:
-                row = origin | {"score": episode.score, "length": episode.length}
+                row = origin | self._describe(episode)
                 info = named_info(self._info_keys, episode.info)
                 if info:
                     row["info"] = info
@@ -79,7 +94,13 @@ class Logger:
         scalars = {"eval/mean": result.mean, "eval/stderr": result.stderr}
         for name, task_result in (result.tasks or {}).items():
             scalars[f"eval/task/{name}"] = task_result.mean
+        for name, rate in result.model_dump(include=set(RATES), exclude_none=True).items():
+            scalars[f"eval/{name}"] = rate
         self._tensorboard.add_scalars(frames, scalars)
+
+    def rates(self) -> dict[str, float]:
+        """Return the latest success rate, win rate and rating, as far as the run has them."""
+        return {name: self._latest_metrics[name] for name in RATES if name in self._latest_metrics}
 
     def report(
         self,
@@ -93,6 +114,7 @@ class Logger:
         now = time.monotonic()
         self._reported_at = now
         metrics = loss_metrics | time_shares | self._fleet_metrics(fleet, now) | self._task_metrics(progress)
+        metrics |= self._rates.metrics()
         metrics.pop("score", None)  # The run's score, and not the mean since the last report, goes by that name.
         if progress.score is not None:
             metrics["score"] = progress.score
@@ -101,7 +123,7 @@ class Logger:
             actor.name: self._by_actor.get(actor.name) or Aggregate(now, self._info_keys) for actor in fleet.actors
         }
         actor_metrics = {name: aggregate.drain(now) for name, aggregate in self._by_actor.items()}
-        status = self._status(progress, fleet, self._health.diagnose(progress, metrics), ending)
+        health = self._health.diagnose(progress, metrics)
 
         _append(self._folder.episodes, self._episodes)
         self._episodes = []
@@ -111,6 +133,7 @@ class Logger:
             self._latest_metrics |= metrics
             row = {name: getattr(progress, name) for name in COUNTERS} | self._latest_metrics
             _append(self._folder.metrics, [row])
+        status = self._status(progress, fleet, health, ending)
         self._write_status(status)
         if progress.frames > self._charted_frames:
             self._charted_frames = progress.frames
@@ -121,6 +144,17 @@ class Logger:
         """Write the last status again with a new time, so that the learner is not taken for dead."""
         if self._last_status is not None:
             self._write_status(self._last_status.model_copy(update={"time": time.time()}))
+
+    def _describe(self, episode: Episode) -> Row:
+        row: Row = {"score": episode.score, "length": episode.length}
+        if episode.success is not None:
+            row["success"] = episode.success
+        game = episode.game
+        if game is not None:
+            row["agent"] = self._agents[game.seat]
+            if game.opponent is not None:
+                row |= {"opponent": game.opponent_name, "outcome": game.outcome}
+        return row
 
     def _write_status(self, status: Status) -> None:
         self._last_status = status
@@ -146,7 +180,7 @@ class Logger:
     def _status(self, progress: Progress, fleet: FleetStatus, health: str, ending: Ending | None) -> Status:
         fields: dict[str, Any] = dict(fleet)
         fields["actors"] = [self._actor_status(actor, ending) for actor in fleet.actors]
-        fields |= human_summary(progress, self._tasks)
+        fields |= human_summary(progress, self._tasks) | self.rates()
         return Status(
             **fields,
             time=time.time(),

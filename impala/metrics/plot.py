@@ -19,6 +19,7 @@ from impala.config.layers import read_layer
 from impala.config.secrets import redacted_args
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
+from impala.stats import counts_in_score
 from impala.system.text import printable, suggest
 
 log = logging.getLogger(__name__)
@@ -199,7 +200,7 @@ def _read_records(path: Path, axis: Axis, key: str, other_keys: set[str]) -> Ite
             raise UsageError(f"{problem}; mend or delete it") from None
         if y is None:
             other_keys.update(record)
-        if is_usable:
+        if is_usable and counts_in_score(record.get("opponent")):
             yield str(record.get("env", "")), x, y
 
 

@@ -15,7 +15,7 @@ from statistics import fmean
 from impala.config.schema import Config
 from impala.envs.multitask import Tasks
 from impala.spec import EnvSpec
-from impala.stats import MIN_WINDOW, ActorBatchStats, EnvStats, Progress, ScoreSum, TaskStatus
+from impala.stats import GAME_WINDOW, MIN_WINDOW, ActorBatchStats, EnvStats, Progress, ScoreSum, TaskStatus
 
 RecentScores = Mapping[str, tuple[ScoreSum, ...]]
 """By task name, a sum for each of the latest batches in which one of its episodes ended.
@@ -48,6 +48,15 @@ class WholeDeliveries:
 def count_sub_envs(config: Config, spec: EnvSpec) -> int:
     """Return the number of an actor's columns if they are those of vector envs, and otherwise 0."""
     return config.fleet.envs if spec.is_vector else 0
+
+
+def least_window(config: Config) -> int:
+    return MIN_WINDOW if config.opponent == "none" else GAME_WINDOW
+
+
+def scored_only(envs: Sequence[EnvStats]) -> list[EnvStats]:
+    """Leave out the games against the policy itself and its earlier versions."""
+    return [env._replace(episodes=[episode for episode in env.episodes if episode.is_scored]) for env in envs]
 
 
 def with_batch(
@@ -128,10 +137,15 @@ def score_deviation(recent: RecentScores, tasks: Tasks) -> float:
 
 
 def with_scores(
-    progress: Progress, envs: Sequence[EnvStats], tasks: Tasks, envs_at_play: int, sub_envs: int = 0
+    progress: Progress,
+    envs: Sequence[EnvStats],
+    tasks: Tasks,
+    envs_at_play: int,
+    sub_envs: int = 0,
+    least: int = MIN_WINDOW,
 ) -> Progress:
     """Return the progress with these envs' episodes in its score."""
-    window = max(MIN_WINDOW, envs_at_play // len(tasks.names))
+    window = max(least, envs_at_play // len(tasks.names))
     recent = with_batch(progress.recent_scores, envs, tasks, window, sub_envs)
     score = overall_score(recent, tasks, window)
     opening = progress.opening

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from impala.envs.actions import ActionMap
 from impala.envs.observations import ObservationReader
+from impala.nets.acting import acting_row, choose_action
 from impala.nets.agent import Agent
-from impala.policy.frozen import acting_row, choose_action
 from impala.spec import ILLEGAL, MASK
 from impala.unroll import Unroll
 

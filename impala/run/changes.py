@@ -12,7 +12,7 @@ from impala.stats import Progress, is_solved
 
 log = logging.getLogger(__name__)
 
-_ENV_SETTINGS = ("env_args.", "env_wrapper", "atari.")
+_ENV_SETTINGS = ("env_args.", "env_wrapper", "atari.", "opponent")
 _SURPRISING_RISE = 1.2
 
 

@@ -19,7 +19,7 @@ from impala.learner.divergence import check_sound
 from impala.learner.interface import LearnerState
 from impala.learner.metric_sums import MetricSums
 from impala.metrics.logger import Logger
-from impala.metrics.scores import WholeDeliveries, count_sub_envs, with_counts, with_scores
+from impala.metrics.scores import WholeDeliveries, count_sub_envs, least_window, scored_only, with_counts, with_scores
 from impala.run.stopping import INTERRUPTED, PAUSED, Limits, reached_goal
 from impala.run.summary import Summary, write_summary
 from impala.stats import Ending, FleetStatus, Progress, Row, Status
@@ -86,11 +86,12 @@ class Run:
         """Count a batch that has been trained on."""
         self._metrics += metrics
         self._update_clock()
-        envs = self._deliveries.add(batch.stats)
+        envs = scored_only(self._deliveries.add(batch.stats))
         envs_at_play = batch.actors * self._config.fleet.envs
         self._progress = with_counts(self._progress, batch.stats, self._tasks)
         sub_envs = count_sub_envs(self._config, self._spec)
-        self._progress = with_scores(self._progress, envs, self._tasks, envs_at_play, sub_envs)
+        window = least_window(self._config)
+        self._progress = with_scores(self._progress, envs, self._tasks, envs_at_play, sub_envs, window)
         self._evaluations.note_batch(envs, batch.lag, envs_at_play, self._progress)
         for part in batch.stats:
             self._logger.add(part, self._progress)
@@ -158,6 +159,7 @@ class Run:
             scores = {
                 "own_score": self._evaluations.own_score(self._progress),
                 "best_score": self._evaluations.best_score,
+                **self._logger.rates(),
             }
             summary = write_summary(self._folder, ending, self._progress, self._tasks, scores | about)
         return summary
@@ -195,6 +197,8 @@ class Run:
         if means:
             state = self._sources.state()
             check_sound(state.tensors, state.roles.bounded)
+            if self._config.opponent == "pool" and state.pool is not None:
+                means["rating"] = state.pool.rating
         return means
 
     def _save(self, is_last: bool = False) -> None:

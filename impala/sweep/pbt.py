@@ -18,7 +18,7 @@ from typing import Any
 from impala.checkpoints.folder import RunFolder
 from impala.config.defaults import Layer
 from impala.errors import UsageError
-from impala.stats import MIN_WINDOW
+from impala.stats import MIN_WINDOW, counts_in_score
 from impala.sweep.ranking import describe_score, describe_settings
 from impala.sweep.space import Dimension, Settings, checked_value
 from impala.sweep.state import Ancestor, SweepState, Trial
@@ -33,7 +33,19 @@ _NEAR_ONE = ("loss.discount", "loss.lam")  # For these, the distance from 1 is w
 _EPISODE_BYTES = 2**20  # The most of episodes.jsonl that a stage's score is taken from.
 
 # The settings and tables that weights depend on, or that would make the members' scores mean different things.
-_FIXED = {"env", "env_args", "env_wrapper", "env_ignore", "atari", "algo", "curiosity", "frames", "model", "optim.name"}
+_FIXED = {
+    "env",
+    "env_args",
+    "env_wrapper",
+    "env_ignore",
+    "opponent",
+    "atari",
+    "algo",
+    "curiosity",
+    "frames",
+    "model",
+    "optim.name",
+}
 
 
 def check_population(space: list[Dimension], size: int) -> None:
@@ -226,4 +238,5 @@ def _episode_scores(folder: RunFolder, after_frames: int) -> list[float]:
             file.seek(start)
             file.readline()  # The rest of a line.
         episodes = [json.loads(line) for line in file if line.strip()]
-    return [episode["score"] for episode in episodes if episode["frames"] > after_frames]
+    scored = [episode for episode in episodes if counts_in_score(episode.get("opponent"))]
+    return [episode["score"] for episode in scored if episode["frames"] > after_frames]

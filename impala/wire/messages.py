@@ -105,7 +105,7 @@ class Fetch(_Header):
 
 
 class Weights(_Header):
-    """Learner to host. The payload is the agent's tensors."""
+    """Learner to host. The payload is the agent's tensors, and then any member of the pool of opponents."""
 
     kind: Literal["weights"] = "weights"
     version: int = Field(ge=0, lt=2**62)

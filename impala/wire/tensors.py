@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from impala.config.schema import Config
+from impala.episode_info import added_infos
 from impala.spec import ILLEGAL, TASK, EnvSpec
 from impala.unroll import Unroll, segment_count
 from impala.wire.messages import BadMessage
@@ -34,7 +35,7 @@ def delivery_shapes(config: Config, spec: EnvSpec, state_size: int) -> Unroll:
         steps=config.fleet.unroll,
         width=config.fleet.envs,
         state_size=state_size,
-        infos=len(config.log_info),
+        infos=len(config.log_info) + added_infos(spec),
         segments=state_segments(config),
         device="meta",
     )
@@ -178,6 +179,7 @@ class WeightsCodec:
         for name, parameter in like.named_parameters():
             state[name] = torch.empty(parameter.shape, dtype=dtype, device="meta")
         self._packing = _Packing(state)
+        self.size = len(self._packing.signature) + self._packing.size  # Of a payload.
         self._overlap = overlap
         self._inbox: tuple[memoryview, dict[str, Tensor]] | None = None
 
@@ -196,7 +198,7 @@ class WeightsCodec:
     def load(self, payload: bytes, net: nn.Module) -> None:
         """Put the weights into a net. Raises BadMessage if they are those of another kind of net."""
         signature = self._packing.signature.encode()
-        if not payload.startswith(signature) or len(payload) != len(signature) + self._packing.size:
+        if not payload.startswith(signature) or len(payload) != self.size:
             raise BadMessage("shapes", "the learner's net is not the one built here; install the same version on both")
         if self._inbox is None:  # It is kept, because an actor in a large fleet loads weights at nearly every step.
             buffer = torch.empty(self._packing.size, dtype=torch.uint8)

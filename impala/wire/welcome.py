@@ -18,6 +18,7 @@ _ACTOR_SETTINGS: dict[str, Any] = {
     "env_wrapper": True,
     "atari": True,
     "log_info": True,
+    "opponent": True,
     "algo": True,
     "model": True,
     "fleet": {"unroll", "envs", "weights"},

@@ -13,10 +13,12 @@ def weights_of(update):
     return Checkpoint(None, None, Progress(updates=update), LearnerState({}, Roles()))
 
 
-def offer(best, update, score, middle=None):
+def offer(best, update, score, middle=None, margin=None):
     """Offer a training score, and return the update whose weights are then the best."""
     best.remember_version(update, age=0, live=lambda: weights_of(update))
-    best.offer_estimate(Estimate(score, update if middle is None else middle, new_episodes=20, window=20))
+    best.offer_estimate(
+        Estimate(score, update if middle is None else middle, new_episodes=20, window=20, margin=margin)
+    )
     return best.checkpoint().progress.updates
 
 
@@ -32,6 +34,12 @@ def test_at_a_ceiling_the_best_is_of_the_longest_stretch_there(tmp_path):
     best = Best(RunFolder(tmp_path))
     scores = [9] * 6 + [5] + [9] * 4
     assert [offer(best, update, score) for update, score in enumerate(scores, 1)] == [1, 1, 3, 3, 5, 5, 5, 5, 5, 5, 5]
+
+
+def test_with_a_margin_later_weights_win_a_near_tie_but_not_a_slow_decline(tmp_path):
+    best = Best(RunFolder(tmp_path))
+    scores = [10, 9.5, 9.1, 8.7, 8.3]
+    assert [offer(best, update, score, margin=1) for update, score in enumerate(scores, 1)] == [1, 2, 3, 3, 3]
 
 
 def test_a_measurement_replaces_an_estimate_so_that_later_weights_can_win(tmp_path):

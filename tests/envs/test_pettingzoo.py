@@ -49,8 +49,6 @@ def test_an_mpe_task_plays():
         assert [length for _, length in episodes] == [25]
 
 
-def test_agents_that_cannot_share_a_policy_or_that_take_turns_are_refused():
+def test_agents_that_cannot_share_a_policy_are_refused():
     with pytest.raises(UsageError, match=r"adversary_0 differs from agent_0 in .*\(8,\).* versus .*\(10,\)"):
         spec_of("mpe2.simple_adversary_v3:parallel_env")
-    with pytest.raises(UsageError, match="name its parallel_env"):
-        spec_of("mpe2.simple_spread_v4:env")

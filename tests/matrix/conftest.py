@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.matrix import runs, zygote
+from tests.matrix import runs, scripted, zygote
 from tests.matrix.kinds import KINDS
 from tests.matrix.scripted import JOURNAL_VARIABLE
 
@@ -38,4 +38,5 @@ def starts(forks, tmp_path_factory):
 def journal(tmp_path, monkeypatch):
     """The folder that envs in this process write to."""
     monkeypatch.setenv(JOURNAL_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(scripted, "_opponents_steps", set())  # A new journal's serial numbers start again.
     return tmp_path

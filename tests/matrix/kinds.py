@@ -17,6 +17,7 @@ class Kind:
     is_masked: bool = False
     is_nested: bool = False
     is_game: bool = False
+    takes_turns: bool = False
 
     @property
     def tasks(self):
@@ -25,6 +26,11 @@ class Kind:
     @property
     def is_recurrent(self):
         return self.settings.get("model", {}).get("core") == "lstm"
+
+    def agent(self, seat):
+        if self.takes_turns:
+            return scripted.Turns.possible_agents[seat]
+        return scripted.Game.possible_agents[seat] if self.is_game else None
 
     def task_score(self, task):
         return fmean(scripted.scripted_score(task, seat) for seat in range(self.seats))
@@ -52,6 +58,7 @@ def _mode(mode):
 
 
 _WRAPPERS = [f"{scripted.__name__}:Doubled", f"{scripted.__name__}:Restored"]
+_OPPONENT = {"opponent": f"{scripted.__name__}:opponent"}
 _LSTM = {"model": {"core": "lstm", "core_size": 8}, "optim": {"lstm_segment": 8}}
 
 KINDS = {
@@ -61,6 +68,7 @@ KINDS = {
     "same-step": Kind(["vector"], columns=8, seats=4, settings=_mode("SameStep")),
     "no-autoreset": Kind(["four_sub_envs"], columns=8, seats=4, settings=_mode("Disabled")),
     "pettingzoo": Kind(["Game"], columns=3, seats=3, is_masked=True, is_game=True),
+    "turn-based": Kind(["Turns"], seats=4, settings=_OPPONENT, is_masked=True, takes_turns=True),
     "masked-lstm": Kind(["Masked"], settings=_LSTM, is_masked=True),
     "nested": Kind(["Nested"], is_nested=True),
     "tasks": Kind(["Player", "Task1", "Task2"], columns=3),

@@ -4,6 +4,7 @@ Each is built from `Player`s. A player takes a serial number, shows it in its ob
 it plays to a journal. So a test can say which env played any row of a batch, and with which action.
 """
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -13,13 +14,15 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 JOURNAL_VARIABLE = "MATRIX_JOURNAL"
 """Names the folder that the players of every process write to."""
 
 OPTIONS = 4
 AGENT_STEPS = {"stays": range(4), "leaves": range(2), "joins": range(1, 4)}  # The steps of a game that each plays.
+
+_opponents_steps = set()  # These are left out of the journal, because nothing should train on them.
 
 
 class Identity(NamedTuple):
@@ -102,7 +105,8 @@ class Player(gymnasium.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         step = {"at": self.at, "action": action, "luck": self.np_random.random()}
-        _append("steps", json.dumps(step, default=lambda array: array.tolist()) + "\n")
+        if self.at not in _opponents_steps:
+            _append("steps", json.dumps(step, default=lambda array: array.tolist()) + "\n")
         length = scripted_length(self.at.seat, self.at.episode, self.is_game)
         reward = scripted_reward(self.at, length)
         self.at = self.at._replace(t=self.at.t + 1)
@@ -251,3 +255,60 @@ class Game(ParallelEnv):
     @staticmethod
     def _by_field(results):
         return tuple(dict(zip(results, field, strict=True)) for field in zip(*results.values(), strict=True))
+
+
+class Turns(AECEnv):
+    """Four players. The first moves twice in a row, and half of each reward comes only with the game's next move."""
+
+    possible_agents = ["north", "east", "south", "west"]
+    metadata = {}
+
+    def __init__(self):
+        self.players = {agent: Masked(seat) for seat, agent in enumerate(self.possible_agents)}
+
+    def observation_space(self, agent):
+        return Player.observation_space
+
+    def action_space(self, agent):
+        return Player.action_space
+
+    def observe(self, agent):
+        return self.players[agent].show()[0]
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.infos = {}
+        for seat, (agent, player) in enumerate(self.players.items()):
+            _, self.infos[agent] = player.reset(seed=None if seed is None else seed + seat)
+        self.rewards = dict.fromkeys(self.agents, 0.0)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self.terminations = dict.fromkeys(self.agents, False)
+        self.truncations = dict.fromkeys(self.agents, False)
+        self.order = itertools.cycle(["north", *self.possible_agents])
+        self.agent_selection = next(self.order)
+        self.owed = {}
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent] or self.truncations[agent]:
+            self._was_dead_step(action)
+            return
+        _, reward, terminated, truncated, self.infos[agent] = self.players[agent].step(action)
+        self.terminations[agent] = terminated
+        self.truncations[agent] = truncated
+        playing = [other for other in self.agents if not (self.terminations[other] or self.truncations[other])]
+        if playing:
+            self.agent_selection = next(other for other in self.order if other in playing)
+
+        self._cumulative_rewards[agent] = 0.0
+        self.rewards = dict.fromkeys(self.agents, 0.0) | self.owed
+        can_wait = agent in playing and self.agent_selection != agent
+        self.owed = {agent: reward / 2} if can_wait else {}
+        self.rewards[agent] += reward - sum(self.owed.values())
+        self._accumulate_rewards()
+        self._deads_step_first()
+
+
+def opponent(observation, mask):
+    _opponents_steps.add(Identity(*map(int, observation)))
+    return 1 + mask.argmax()

@@ -91,21 +91,26 @@ def test_load_policy_acts_as_the_actors_did(resumed):
     assert len(chosen) > 4, "the policy depends on what it sees"
 
 
+def reward_of_the_first_step(policy, env, kind):
+    opening = env.reset(seed=0)
+    if kind.takes_turns:
+        observation, *_, info = env.last()
+        env.step(policy.act(observation, mask=info["action_mask"]))
+        return env.rewards["north"]
+    observation, _ = opening
+    if kind.is_game:
+        actions = {agent: policy.act(observation[agent], mask=env.action_masks(agent)) for agent in env.agents}
+        return env.step(actions)[1]["stays"]
+    return np.ravel(env.step(policy.act(observation))[1])[0]
+
+
 def test_load_policy_builds_the_env_of_training(resumed, journal):
     kind = resumed.kind
     for task, name in enumerate(kind.tasks):
         policy = impala.load_policy(resumed.run, env=name, trust=True)
         env = policy.make_env()
-        observation, _ = env.reset(seed=0)
-        if kind.is_game:
-            masks = {agent: env.action_masks(agent) for agent in env.agents}
-            action = {agent: policy.act(observation[agent], mask=mask) for agent, mask in masks.items()}
-        else:
-            action = policy.act(observation)
-        reward = env.step(action)[1]
-
+        first_reward = reward_of_the_first_step(policy, env, kind)
         at = max(at for at in scripted.read_journal(journal) if at.seat == 0)
-        first_reward = reward["stays"] if kind.is_game else np.ravel(reward)[0]
         assert at.task == task
         assert first_reward == scripted.scripted_reward(at, kind.length(at))
 

@@ -136,7 +136,7 @@ def test_each_episode_is_logged_once_with_its_scripted_score(start):
     for at, *_ in trained_steps(start):
         if at.t == kind.length(at) - 1:
             task = kind.tasks[at.task] if len(kind.tasks) > 1 else None
-            agent = scripted.Game.possible_agents[at.seat] if kind.is_game else None
+            agent = kind.agent(at.seat)
             expected[at.player, at.episode, task, agent, scripted.scripted_score(at.task, at.seat), at.t + 1] += 1
 
     logged = Counter()

@@ -30,7 +30,8 @@ def welcome_for(config, is_encrypted=True):
 def test_actors_are_not_told_what_only_the_learner_reads():
     config = Config(init_from="/home/me/run", stop_at_score=3, loss={"entropy_cost": 0.1}, optim={"lr": 0.5})
     sent = tomllib.loads(config_for_actors(config))
-    assert set(sent) == {"env", "env_args", "env_wrapper", "atari", "log_info", "algo", "model", "fleet", "optim"}
+    env_settings = {"env", "env_args", "env_wrapper", "atari", "log_info", "opponent"}
+    assert set(sent) == env_settings | {"algo", "model", "fleet", "optim"}
     assert set(sent["fleet"]) == {"unroll", "envs", "weights"}
     assert set(sent["optim"]) == {"lstm_segment"}
 

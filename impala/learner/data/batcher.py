@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from impala.episode_info import read_episode
 from impala.learner.data.buffer import Batch, UnrollBuffer
 from impala.spec import TASK, EnvSpec
 from impala.stats import ActorBatchStats, EnvStats, Episode
@@ -86,7 +87,7 @@ def summarize(unroll: Unroll, slots: range, spec: EnvSpec) -> list[Entry]:
     frames = (unroll.valid.numpy().sum(0) * spec.frame_skip).tolist()
     tasks = unroll.observation[TASK][0].tolist() if spec.tasks > 1 else [0] * unroll.width
     largest_rewards = unroll.reward[1:].abs().amax(0).tolist()  # Row 0 was the last row of the unroll before.
-    episodes = _episodes(unroll)
+    episodes = _episodes(unroll, spec)
     confidences = _confidences(unroll, spec)
     outliers = _outliers(unroll)
 
@@ -97,7 +98,7 @@ def summarize(unroll: Unroll, slots: range, spec: EnvSpec) -> list[Entry]:
     return entries
 
 
-def _episodes(unroll: Unroll) -> list[list[Episode]]:
+def _episodes(unroll: Unroll, spec: EnvSpec) -> list[list[Episode]]:
     """For each env, the episodes that ended. One that ended on row 0 was counted by the unroll before."""
     lengths = unroll.length.numpy()[1:]
     rows, envs = np.nonzero(lengths > 0)
@@ -110,7 +111,7 @@ def _episodes(unroll: Unroll) -> list[list[Episode]]:
     )
     episodes: list[list[Episode]] = [[] for _ in range(unroll.width)]
     for env, score, length, info in ended:
-        episodes[env].append(Episode(score, length, info))
+        episodes[env].append(read_episode(spec, score, length, info))
     return episodes
 
 
