@@ -1,13 +1,14 @@
 """Trains on Atari games one after another, and prints their scores beside those of published agents.
 
-    python benchmarks/suite.py --seed 1                      # the suite: six games, 2M frames each
+    python benchmarks/suite.py --seeds 1 2 3                 # the suite: six games, 2M frames each
     python benchmarks/suite.py --games pong BeamRider --frames 4M
     python benchmarks/suite.py --games all                   # all 57
 
 Start it again with the same flags to resume. Flags that it does not know go to `impala train`.
 
 A score is the mean of a run's last 20 games, with sticky actions. Its human-normalised form is
-(score − random) ÷ (human − random). The suite's result is the mean of those, each capped at 100%.
+(score − random) ÷ (human − random). A game's row has the mean over the seeds, and the capped mean and the median are
+of those rows. The IQM and its 95% interval are those of `impala compare`, over all the runs, and need its extra.
 
 In atari-published.csv, ppo and dreamerv3 are from the score files of github.com/danijar/dreamerv3. iqn, iqn_resnet and
 rainbow are from the baselines of github.com/google/dopamine, as the mean over that million frames.
@@ -26,10 +27,13 @@ from pathlib import Path
 
 from lib.common import impala, make_parser, read_json, table_head, table_row
 
+from impala.cli.tables import interval_text
+from impala.compare.estimates import few_seeds_caution, iqm, iqm_interval
 from impala.config.units import format_count, parse_count
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.atari.scores import human_normalized, human_ranges
 from impala.errors import UsageError
+from impala.system.plugins import require
 from impala.system.text import suggest
 
 SUITE = ["boxing", "breakout", "qbert", "space_invaders", "ms_pacman", "gopher"]
@@ -54,7 +58,7 @@ def games(name: str) -> list[str]:
 
 def train(game: str, folder: Path, flags: list[str]) -> float | None:
     """The command resumes a run that was cut short, and leaves a finished one alone."""
-    run = folder / game
+    run = folder / hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:8] / game
     command = impala("train", "--env", f"ALE/{game}-v5", "--run", run, *flags)
     code = subprocess.run(command, stdout=sys.stderr).returncode
     if code:
@@ -77,9 +81,16 @@ def game_cell(game: str, scores: dict[str, float]) -> str:
     return f"{scores[game]:,.1f} ({human_normalized(game, scores[game]):.0f}%)"
 
 
-def table(ours: dict[str, float | None], frames: int) -> str:
+def iqm_cell(runs: dict[str, list[float]], has_interval: bool) -> str:
+    percentages = [sorted(human_normalized(game, score) for score in runs[game]) for game in sorted(runs)]
+    interval = iqm_interval(percentages) if has_interval else None
+    return f"{iqm(percentages):.1f}%" + (f" ({interval_text(interval)})" if interval else "")
+
+
+def table(ours: dict[str, list[float]], frames: int) -> str:
+    """`ours` has each game's scores, with one for each run that has one."""
     mark = nearest_published_frames(frames)
-    agents = {OURS: {game: score for game, score in ours.items() if score is not None}}
+    agents = {OURS: {game: statistics.fmean(scores) for game, scores in ours.items() if scores}}
     for row in PUBLISHED:
         if row["game"] in ours and row[f"at_{mark}"]:
             agents.setdefault(row["agent"], {})[row["game"]] = float(row[f"at_{mark}"])
@@ -95,23 +106,36 @@ def table(ours: dict[str, float | None], frames: int) -> str:
             cells.append(f"{statistic(percentages):.1f}%" if has_every_game else "–")
         lines.append(table_row(cells))
 
+    cells = ["IQM"]
+    for agent, scores in agents.items():
+        # The published agents' single runs are not at hand, so each game's mean stands for them.
+        runs = ours if agent == OURS else {game: [score] for game, score in scores.items()}
+        cells.append(iqm_cell(runs, has_interval=agent == OURS) if len(scores) == len(ours) else "–")
+    lines.append(table_row(cells))
+
     lines.append(
         f"\n{OURS} is at {format_count(frames)} frames, and the others at {mark}. "
         "They were set up for 200M, so a run whose rate falls to zero has an advantage."
     )
+    caution = few_seeds_caution(max(1, min(map(len, ours.values()))))
+    if caution:
+        lines.append(f"Note that {caution}.")
     return "\n".join(lines)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--games", nargs="+", type=games, default=[SUITE], metavar="GAME")
+    parser.add_argument("--seeds", "--seed", nargs="+", default=["0"])
     parser.add_argument("--frames", type=parse_count, default=2_000_000)
     parser.add_argument("--folder", type=Path, default=Path("runs/suite"), help="Each set of flags has a folder in it.")
     options, flags = parser.parse_known_args()
-    flags = [f"--frames={options.frames}", *flags]
-    folder = options.folder / hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:8]
-    chosen = dict.fromkeys(itertools.chain.from_iterable(options.games))
-    scores = {game: train(game, folder, flags) for game in chosen}
+    require("compare", "scipy")
+    scores = {game: [] for game in itertools.chain.from_iterable(options.games)}
+    for seed, game in itertools.product(dict.fromkeys(options.seeds), scores):
+        score = train(game, options.folder, [f"--frames={options.frames}", "--seed", seed, *flags])
+        if score is not None:
+            scores[game].append(score)
     print(table(scores, options.frames))
 
 

@@ -1,11 +1,9 @@
 """`impala plot`."""
 
 import argparse
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from impala.errors import UsageError
+from impala.cli.tables import writing
 from impala.metrics.plot import draw, read_curves, write_csv
 from impala.system.plugins import require
 from impala.system.text import one_line, user_path
@@ -35,18 +33,10 @@ def run(options: argparse.Namespace) -> None:
     key = options.y.strip()
     curves = read_curves(options.runs, options.x, key)
     if picture:
-        with _writing(picture):
+        with writing(picture):
             draw(curves, options.x, picture, key)
+        print(one_line(f"wrote {picture}"))
     if options.csv:
-        with _writing(options.csv):
+        with writing(options.csv):
             write_csv(curves, options.x, options.csv)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    print(one_line(f"wrote {path}"))
+        print(one_line(f"wrote {options.csv}"))

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 from functools import partial
-from statistics import fmean
 
 import torch
 from rich.table import Column, Table
@@ -13,7 +12,8 @@ from rich.text import Text
 
 from impala.cli.arguments import whole_number
 from impala.cli.run_options import add_run_options, read_request
-from impala.cli.tables import number, print_table
+from impala.cli.tables import interval_text, number, print_table
+from impala.compare.estimates import few_seeds_caution, iqm, iqm_interval
 from impala.config.schema import Config
 from impala.envs.isolation import output_to_stderr
 from impala.errors import UsageError
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> None:
     space = read_space(options.vary, request.settings)
     points = [] if method == "tpe" else grid_points(space, options.trials)
     env_keys = find_env_keys(space, draws_from_ranges=method == "tpe")
-    require("sweep", "matplotlib", load=False)
+    require("sweep", "matplotlib", "scipy", load=False)
     if method == "tpe":
         require("sweep", "optuna", load=False)
     if method == "pbt":
@@ -90,8 +90,12 @@ def run(options: argparse.Namespace) -> None:
         Scheduler(state, strategy, placement, TrialOptions(config, request.device, request.trust)).run()
 
     rankings = rank(state.points(), env_keys)
+    are_independent = method != "pbt"  # A population's members copy each other's weights.
     for ranking in rankings:
-        _print_ranking(ranking)
+        _print_ranking(ranking, are_independent)
+    caution = few_seeds_caution(options.seeds)
+    if caution and are_independent:
+        print(caution)
     results = write_results(state.folder, rankings)
     which = "the best settings" if len(rankings) == 1 else "the settings with the best mean rank"
     print(one_line(f"{which} are in {results.config}, their best run in {results.best_run}"), end="")
@@ -132,16 +136,17 @@ def _placement(cluster: Cluster | None, device: str, stack: contextlib.ExitStack
     return Placement(partial(RayRunner, device), partial(cluster_capacity, device))
 
 
-def _print_ranking(ranking: Ranking) -> None:
-    numbers = [Column(heading, justify="right") for heading in ("rank", "score", "lowest", "highest")]
+def _print_ranking(ranking: Ranking, has_intervals: bool) -> None:
+    numbers = [Column(heading, justify="right", no_wrap=True) for heading in ("rank", "IQM", "95% interval")]
     table = Table(*numbers, "settings", "trials", "status", box=None, pad_edge=False)
     for place, point in enumerate(ranking.points, 1):
         scores = scores_of(point)
-        statistics = [fmean(scores), min(scores), max(scores)] if scores else [None, None, None]
+        score = iqm([scores]) if scores else None
+        interval = iqm_interval([sorted(scores)]) if scores and has_intervals else None
         settings = describe_settings(without_env(point[0].settings, ranking.env))
         names = " ".join(trial.name for trial in point)
         statuses = ", ".join(dict.fromkeys(trial.status for trial in point))
-        table.add_row(str(place), *(number(value, ".4g") for value in statistics), Text(settings), names, statuses)
+        table.add_row(str(place), number(score, ".4g"), interval_text(interval), Text(settings), names, statuses)
 
     if not ranking.env:
         print_table(table)

@@ -1,11 +1,14 @@
-"""Tables that several commands print."""
+"""Tables that several commands print, and the files that they write."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from impala.errors import UsageError
 from impala.system.text import printable
 
 
@@ -43,3 +46,17 @@ def print_human(median: float | None, capped_mean: float | None) -> None:
 def number(value: float | None, form: str) -> str:
     """Format a number, or a dash if there is none."""
     return "-" if value is None else format(value, form)
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return "-" if interval is None else f"{interval[0]:.4g} to {interval[1]:.4g}"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder of a file that the user has named, and report a failure to write there as their mistake."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

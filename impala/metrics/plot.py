@@ -8,19 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from impala.checkpoints.folder import RunFolder
-from impala.config.defaults import flatten
+from impala.config.defaults import Layer, flatten
 from impala.config.layers import read_layer
 from impala.config.secrets import redacted_args
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.stats import counts_in_score
 from impala.system.text import printable, suggest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ def read_curves(runs: list[Path], axis: Axis, key: str = "score") -> list[Curve]
     other_keys: set[str] = set()
     for run in runs:
         folder = RunFolder(run)
-        settings = _compared_settings(folder)
+        settings = {name: str(value) for name, value in compared_settings(read_layer(folder.config)).items()}
         by_task = _read_points(folder, axis, key, other_keys)
         if not by_task:
             log.warning("leaving out %s, which has no %s yet", run, key)
@@ -63,12 +66,10 @@ def write_csv(curves: list[Curve], axis: Axis, path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(["label", axis, "mean", "min", "max", "runs"])
         for label, x, scores in curves:
-            # The quote keeps a spreadsheet from running the label as a formula.
-            text = f"'{label}" if label.startswith(("=", "+", "-", "@")) else label
             runs = np.count_nonzero(~np.isnan(scores), axis=0)
             columns = [x, np.nanmean(scores, axis=0), np.nanmin(scores, axis=0), np.nanmax(scores, axis=0), runs]
             for row in zip(*columns, strict=True):
-                writer.writerow([text, *(f"{value:.10g}" for value in row)])
+                writer.writerow([without_formula(label), *(f"{value:.10g}" for value in row)])
 
 
 def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
@@ -76,9 +77,6 @@ def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise UsageError(f"cannot draw to {path.name!r}; name a .png, .svg or .pdf file")
-
     axes = figure.subplots()
     lines = []
     labels = []
@@ -89,14 +87,28 @@ def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
         axes.fill_between(x, lowest, highest, color=line.get_color(), alpha=0.2, linewidth=0)
         runs = f" ({len(scores)} runs)" if len(scores) > 1 else ""
         lines.append(line)
-        labels.append(_without_maths(label[:_LABEL_LENGTH]) + runs)
-    axes.set(xlabel=axis, ylabel=_without_maths(printable(key)))
+        labels.append(without_maths(label[:_LABEL_LENGTH]) + runs)
+    axes.set(xlabel=axis, ylabel=without_maths(printable(key)))
     axes.grid(alpha=0.3)
     axes.legend(lines, labels, frameon=False)
-    figure.savefig(path, dpi=120)
+    save_figure(figure, path, dpi=120)
 
 
-def _without_maths(text: str) -> str:
+def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
+    import matplotlib
+
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise UsageError(f"cannot draw to {path.name!r}; name a .png, .svg or .pdf file")
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, which is Type 3.
+        figure.savefig(path, dpi=dpi)
+
+
+def without_formula(text: str) -> str:
+    """The quote keeps a spreadsheet from running a cell as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def without_maths(text: str) -> str:
     """Matplotlib would typeset what is between dollar signs."""
     return text.replace("$", r"\$")
 
@@ -110,12 +122,12 @@ def _nothing_found(key: str, other_keys: set[str]) -> str:
     return f"none of the runs has {key!r} yet{hint}"
 
 
-def _compared_settings(folder: RunFolder) -> dict[str, str]:
-    layer = read_layer(folder.config)
+def compared_settings(layer: Layer) -> Layer:
+    """Return the settings of a stored config that set its run apart from others, by their dotted keys."""
     if isinstance(layer.get("env_args"), dict):
-        layer["env_args"] = redacted_args(layer["env_args"])  # They may end up in a label.
+        layer = layer | {"env_args": redacted_args(layer["env_args"])}  # They may end up in a label.
     settings = {"env": "?", "algo": "?"} | flatten(layer)
-    return {key: str(value) for key, value in settings.items() if not key.startswith(_NOT_COMPARED)}
+    return {key: value for key, value in settings.items() if not key.startswith(_NOT_COMPARED)}
 
 
 def _label(settings: _Settings, groups: list[_Settings]) -> str:

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from statistics import fmean
 from typing import NamedTuple
 
+from impala.compare.estimates import iqm
 from impala.sweep.space import Dimension, Settings, identity
 from impala.sweep.state import Trial
 from impala.system.text import one_line
@@ -51,7 +51,7 @@ def scores_of(point: list[Trial]) -> list[float]:
 
 
 def rank(points: list[list[Trial]], env_keys: list[str]) -> list[Ranking]:
-    """Rank each env's points by their mean over seeds. Those with a trial that was pruned or has failed come last."""
+    """Rank each env's points by their IQM over seeds. Those with a trial that was pruned or has failed come last."""
     rankings: dict[str, Ranking] = {}
     for point in points:
         env = env_of(point[0].settings, env_keys)
@@ -98,4 +98,4 @@ def _merit(point: list[Trial]) -> tuple[bool, float]:
     if not scores:
         return False, -math.inf
     is_whole = all(trial.status in ("finished", "solved") for trial in point)
-    return is_whole, fmean(scores)
+    return is_whole, iqm([scores])

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 
 import gpu
 import pytest
@@ -86,7 +87,7 @@ def test_a_part_that_hangs_or_crashes_loses_no_other(monkeypatch, tmp_path):
 
 
 def test_the_suite_gives_the_published_agents_their_published_results():
-    ours = dict(zip(suite.SUITE, [7.6, 23.9, 2339, 400, 995, 943], strict=True))
+    ours = dict(zip(suite.SUITE, [[7.6], [23.9], [2339], [400], [995], [943]], strict=True))
     rows = {}
     for line in suite.table(ours, 2_000_000).splitlines():
         name, *cells = line.strip("| ").split(" | ")
@@ -97,6 +98,11 @@ def test_the_suite_gives_the_published_agents_their_published_results():
     assert len({parse_atari_id(f"ALE/{game}-v5") for game in suite.games("all")} - {None}) == 57
 
 
+def test_the_suites_iqm_leaves_out_the_best_and_the_worst_run_and_has_an_interval():
+    boxing = [0.1 + 12 * share for share in (0.0, 0.2, 0.4, 5.0)]  # Random play scores 0.1, and the human 12.1.
+    assert re.search(r"\| IQM \| 30\.0% \(\S+ to \S+\) \|", suite.table({"boxing": boxing}, 2_000_000))
+
+
 def test_the_suite_trains_any_game(python):
     flags = "--games BeamRider --frames 1k --serial --fleet.batch 1 --atari.screen-size 36 --atari.max-game-frames 400"
-    assert first_cells(python(BENCHMARKS / "suite.py", *flags.split())) == ["beam_rider", "Capped", "Median"]
+    assert first_cells(python(BENCHMARKS / "suite.py", *flags.split())) == ["beam_rider", "Capped", "Median", "IQM"]

@@ -16,7 +16,12 @@ def rates(ranking):
     return [trials[0].settings["optim.lr"] for trials in ranking.points]
 
 
-def test_points_are_ranked_by_their_mean_and_those_that_did_not_finish_come_last():
+def test_one_lucky_seed_in_four_does_not_win():
+    (ranking,) = rank([point("A", 1, 1, 1, 1, 100), point("A", 2, 2, 2, 2, 2)], [])
+    assert rates(ranking) == [2, 1]
+
+
+def test_points_are_ranked_by_their_scores_and_those_that_did_not_finish_come_last():
     points = [point("A", 1, None, status="failed"), point("A", 2, 99, status="pruned")]
     points += [point("A", 3, 0, 10), point("A", 4, 6, 6)]
     (ranking,) = rank(points, [])

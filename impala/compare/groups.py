@@ -1,0 +1,99 @@
+"""Sorts runs into groups that differ only in their seeds and envs.
+
+A stored config does not say which of its values the user chose, and each env brings defaults of its own. So only a
+setting that differs between runs of one env can tell groups apart.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from impala.compare.results import Result
+from impala.config.defaults import Layer
+from impala.system.text import one_line
+
+
+class Group(NamedTuple):
+    label: str
+    # The settings in which the groups differ. One that depends on the env is a table of its values, by env.
+    settings: Layer
+    results: list[Result]
+
+    @property
+    def envs(self) -> set[str]:
+        return {result.env for result in self.results}
+
+
+def find_groups(results: list[Result]) -> list[Group]:
+    envs = _split(results, lambda result: result.env)
+    varied = _varied_keys(envs)
+    shared = {key: set.intersection(*(_values(env, key) for env in envs)) for key in varied}
+    # A key that has the same values on every env is the likeliest to be what the user varied.
+    by_likelihood = sorted(varied, key=lambda key: _values(results, key) != shared[key])
+    keys = _telling_keys(results, by_likelihood)
+
+    # If each env has just one value besides those that all have, those are the envs' defaults, and match each other.
+    with_defaults = {key for key in keys if all(len(_values(env, key) - shared[key]) == 1 for env in envs)}
+
+    def choice(result: Result, key: str) -> str | None:
+        is_default = key in with_defaults and _value(result, key) not in shared[key]
+        return None if is_default else _value(result, key)
+
+    groups = _split(results, lambda result: tuple(choice(result, key) for key in ["algo", *keys]))
+
+    # Another algorithm brings defaults of its own, which would only lengthen the labels.
+    labelled = _varied_keys(_split(results, lambda result: (result.env, _value(result, "algo"))))
+    if len(_values(results, "algo")) > 1:
+        labelled = ["algo", *labelled]
+        varied = list(dict.fromkeys(["algo", *varied]))
+    return [Group(_label(members, labelled), _settings(members, varied), members) for members in groups]
+
+
+def _varied_keys(parts: list[list[Result]]) -> list[str]:
+    """List the keys that have several values within any one of the parts."""
+    keys = dict.fromkeys(key for part in parts for result in part for key in result.settings)
+    return [key for key in keys if any(len(_values(part, key)) > 1 for part in parts)]
+
+
+def _telling_keys(results: list[Result], candidates: list[str]) -> list[str]:
+    """Leave out each key that follows from the env, the algorithm and the keys before it."""
+    keys: list[str] = []
+    for key in candidates:
+        parts = _split(results, lambda result: (result.env, *(_value(result, known) for known in ["algo", *keys])))
+        if any(len(_values(part, key)) > 1 for part in parts):
+            keys.append(key)
+    return keys
+
+
+def _settings(members: list[Result], keys: list[str]) -> Layer:
+    settings = {}
+    for key in keys:
+        if len(_values(members, key)) == 1:
+            settings[key] = members[0].settings.get(key)
+        else:
+            settings[key] = {result.env: result.settings.get(key) for result in members}
+    return settings
+
+
+def _label(members: list[Result], keys: list[str]) -> str:
+    words = []
+    for key in keys:
+        values = dict.fromkeys(str(result.settings.get(key)) for result in members)
+        words.append(f"{key}={'/'.join(values)}")
+    return one_line(" ".join(words) or members[0].settings["algo"])
+
+
+def _split(results: Iterable[Result], by: Callable[[Result], Hashable]) -> list[list[Result]]:
+    parts = defaultdict(list)
+    for result in results:
+        parts[by(result)].append(result)
+    return list(parts.values())
+
+
+def _value(result: Result, key: str) -> str:
+    """Return a setting as text, because a list cannot be in a set, and NaN differs from itself."""
+    return repr(result.settings.get(key))
+
+
+def _values(results: Iterable[Result], key: str) -> set[str]:
+    return {_value(result, key) for result in results}
