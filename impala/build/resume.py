@@ -56,6 +56,8 @@ def plan_start(
 
     if checkpoint is None:
         return _plan_new_run(merge(saved, asked), device, actors, consent), None
+    if checkpoint.state.roles.agent_only:
+        raise UsageError(f"{resume_from or source} is a policy with no optimiser, so start from it with --init-from")
     settings = _resumed_settings(asked, saved, checkpoint)
     trained = checkpoint.config.model_dump(exclude_none=True)
     _refuse_changes(source, _task(trained), _task(settings))

@@ -14,6 +14,7 @@ from torch import Tensor
 from impala.checkpoints.container import Damaged as Damaged
 from impala.checkpoints.container import pack, peek, unpack
 from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.hub import local_path
 from impala.checkpoints.migrations.checkpoint import builds_env, migrate, migrate_header
 from impala.checkpoints.migrations.folder import best_paths, kept_by_earlier_releases
 from impala.checkpoints.trust import ENV_SETTINGS, POLICY_SETTINGS, Consent
@@ -171,7 +172,7 @@ def load_checkpoint(path: Path, *, best: bool = False, trust: bool = False, name
 
 
 def find_checkpoint(path: Path, consent: Consent, *, best: bool = False) -> Checkpoint:
-    """Read the checkpoint that a user means by a file or a run folder. Raises UsageError if there is none.
+    """Read the checkpoint that a user means by a file, a run folder or hf://. Raises UsageError if there is none.
 
     A run folder stands for the checkpoint that solved it, if there is one, and otherwise for its newest. It is
     for the caller to check `consent` before it runs any code that the checkpoint names.
@@ -187,7 +188,7 @@ def find_checkpoint(path: Path, consent: Consent, *, best: bool = False) -> Chec
             log.warning("%s has finished too few episodes to have a best checkpoint; taking its newest", path)
         return checkpoint
 
-    for file in (folder.passed, path):
+    for file in (folder.passed, local_path(path)):
         if os.path.isfile(file):  # noqa: PTH113
             try:
                 return read_checkpoint(file, consent)

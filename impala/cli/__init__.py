@@ -28,7 +28,9 @@ COMMANDS = {
     "eval": "Score, watch or film a trained policy",
     "check": "Try an env and a model before a long run",
     "plot": "Draw learning curves, or write them as CSV",
+    "compare": "Compare settings over seeds and envs, with intervals",
     "export": "Write a trained policy as an ONNX model",
+    "push": "Upload a trained policy to the Hugging Face Hub",
     "presets": "List the presets",
 }
 

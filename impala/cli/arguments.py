@@ -37,7 +37,8 @@ def whole_number(least: int, most: int = _NO_LIMIT, auto: bool = False) -> Calla
 
 
 def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=user_path, metavar="RUN_OR_CHECKPOINT", help="A run folder, or a checkpoint file.")
+    meaning = "A run folder, a checkpoint file, or hf://USER/NAME."
+    parser.add_argument("run", type=user_path, metavar="RUN_OR_CHECKPOINT", help=meaning)
 
 
 def add_trust_option(parser: argparse.ArgumentParser) -> None:

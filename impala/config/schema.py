@@ -195,7 +195,7 @@ class Config(Section):
     curiosity: Literal["none", "icm"] = default("curiosity")
     """With icm, the agent is also rewarded for what it fails to predict, which helps where rewards are rare."""
     init_from: str | None = None
-    """Start a new run from the weights of this run or checkpoint. A run that resumes ignores it."""
+    """Start a new run from the weights of this run, checkpoint or hf://USER/NAME. A run that resumes ignores it."""
     log_info: list[Annotated[str, Field(pattern=r"^[\w.-]{1,48}$")]] = Field([], max_length=16)
     """A key of the env's info, whose value is logged at the end of each episode. Repeat the flag for more."""
     track: Literal["none", "wandb", "mlflow"] = default("track")

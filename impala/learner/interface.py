@@ -22,6 +22,7 @@ class Roles(BaseModel):
     muon: tuple[str, ...] = ()  # The matrices that Muon steps, if it is the optimiser.
     bounded: tuple[str, ...] = ()  # The weights that stay small unless training has diverged.
     epsilon_greedy: bool = False  # Whether the policy head ranks actions, as a Q agent's does.
+    agent_only: bool = False  # Whether the rest were left out, as in a published policy, so that it cannot resume.
 
 
 class LearnerState(NamedTuple):

@@ -176,3 +176,9 @@ def agent_state(state: LearnerState) -> dict[str, Tensor]:
         for name, tensor in state.tensors.items()
         if name.startswith(_AGENT_PREFIX)
     }
+
+
+def only_agent(state: LearnerState) -> LearnerState:
+    """Drop the tensors that only training needs, such as the optimiser's."""
+    tensors = {name: tensor for name, tensor in state.tensors.items() if name.startswith(_AGENT_PREFIX)}
+    return LearnerState(tensors, state.roles.model_copy(update={"agent_only": True}))

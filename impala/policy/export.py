@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from impala import __version__
 from impala.checkpoints.format import Checkpoint
+from impala.envs.atari.ids import parse_atari_id
 from impala.envs.masks import MASK_KEY
+from impala.envs.multitask import task_names
 from impala.errors import RunError, UsageError
 from impala.policy.env_agent import EnvAgent, EnvStep
 from impala.policy.frozen import frozen_agent
+from impala.policy.public import public_config
+from impala.spec import STACK
 
 _EXAMPLE_BATCH = 2  # The exporter would take a batch axis of size 1 to be fixed.
+_ATARI_SCREEN = {"grayscale": True, "resize": "area", "stack": STACK, "order": "oldest first", "padding": "zeros"}
 
 
 class _OnnxPolicy(nn.Module):
@@ -67,12 +74,32 @@ def export_onnx(checkpoint: Checkpoint, path: Path) -> dict[str, str]:
     module = _OnnxPolicy(EnvAgent(frozen_agent(checkpoint), task=0)).eval()
     model = _trace(module)
     _remove_annotations(model)
+    for key, value in model_metadata(checkpoint).items():
+        model.metadata_props.add(key=key, value=value)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(model.SerializeToString())
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     return {name: _describe(example) for name, example in module.example_inputs.items()}
+
+
+def model_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+    """Say what the model plays, and what must be done to the env to get its inputs. The model does the rest."""
+    config = public_config(checkpoint.config)
+    spec = checkpoint.spec
+    preprocessing: dict[str, Any] = {"frame_skip": spec.frame_skip, "wrappers": config.env_wrapper}
+    if parse_atari_id(task_names(config.env)[0]):
+        preprocessing["atari"] = config.atari.model_dump(exclude={"life_loss_terminal"})
+        if any(item.stacked or item.flipped for item in spec.inputs.values()):
+            preprocessing["screen"] = _ATARI_SCREEN | {"max_pool": min(2, config.atari.frame_skip)}
+    return {
+        "impala_version": __version__,
+        "env": config.env,
+        "env_args": json.dumps(config.env_args, default=str),
+        "preprocessing": json.dumps(preprocessing),
+        "spec": spec.model_dump_json(),
+    }
 
 
 def _trace(module: _OnnxPolicy) -> Any:

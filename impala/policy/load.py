@@ -38,7 +38,7 @@ def load_policy(
     env_args: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> "Policy":
-    """Load a checkpoint, or a run folder's policy or its best one. Raises ValueError if there is none.
+    """Load a checkpoint, hf://USER/NAME, or a run folder's policy or its best one. Raises ValueError if there is none.
 
     For a run with several tasks, `env` is the one that `make_env` builds and `value` is for; by default, the first.
     `env_args` are laid over the stored ones, which is how `make_env` gets a secret. With `trust`, the checkpoint may

@@ -33,6 +33,14 @@ class Locked(Quiet):
         self.is_open = True
 
 
+class Filed(Locked):
+    """Takes the place of its levels, as well as a secret."""
+
+    def __init__(self, api_key, levels, steps):
+        super().__init__(api_key)
+        self.steps = steps
+
+
 class TwoHands(Quiet):
     """Its flat mask lets the left hand take only option 0, and the right only option 2."""
 

@@ -1,5 +1,6 @@
 """`impala export`. The matrix exports every kind of env; these are the kinds of network and action that it lacks."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 import impala
 from impala.checkpoints.folder import RunFolder
+from impala.policy.export import model_metadata
 from tests.builders import cue, toy
 from tests.policy.checkpoints import saved, trained, untrained
 
@@ -79,6 +81,8 @@ def test_best_exports_the_best_checkpoint_and_the_file_holds_no_path_or_secret(c
     assert odds == pytest.approx(impala.load_policy(folder.best, trust=True).probabilities([1]), abs=1e-6)
     assert odds != pytest.approx(impala.load_policy("run", trust=True).probabilities([1]), abs=1e-6)
     content = Path("model.onnx").read_bytes()
+    recorded = onnxruntime.InferenceSession(content).get_modelmeta().custom_metadata_map
+    assert (recorded["env"], json.loads(recorded["env_args"])) == (env, {"api_key": "<secret>"})
     for private in (str(Path(impala.__file__).parent), sys.prefix, ".py", "sesame"):
         assert private.encode() not in content
 
@@ -88,3 +92,12 @@ def test_a_torso_that_is_not_the_users_own_needs_trust(cli):
     code, _, err = cli("export", path, "--onnx", "model.onnx")
     assert code == 2
     assert "--trust" in err
+
+
+def test_an_atari_model_records_its_game_and_its_preprocessing():
+    recorded = model_metadata(untrained("ALE/Pong-v5", atari={"screen_size": 64}))
+    preprocessing = json.loads(recorded["preprocessing"])
+    assert recorded["env"] == "ALE/Pong-v5"
+    assert preprocessing["atari"].items() >= {"frame_skip": 4, "sticky": 0.25, "screen_size": 64}.items()
+    assert preprocessing["screen"].items() >= {"grayscale": True, "max_pool": 2, "stack": 4}.items()
+    assert json.loads(recorded["spec"])["joystick"] == ["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE"]
