@@ -23,11 +23,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Install uv, and what the window and Ray tests need
+      - name: Install uv, and what the window, Ray and Prometheus tests need
         run: |
           pip install uv
           sudo apt-get update
-          sudo apt-get install -y --no-install-recommends xvfb iproute2
+          sudo apt-get install -y --no-install-recommends xvfb iproute2 prometheus
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/versions ${{ matrix.versions }}
         env:

@@ -224,6 +224,7 @@ def test_an_actor_that_joins_an_idle_learner_gets_weights_at_once_and_only_once(
 
 
 @pytest.mark.extended
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux can lower the limits of a process that is running")
 def test_256_actors_that_keep_restarting_leave_the_learner_bounded(learner, run, address):
     allow_descriptors(8192)  # For the puppets.
     fleet = ["--fleet.envs", 1, "--fleet.batch", 32, "--fleet.target-lag", 32, "--fleet.timeout", 60]

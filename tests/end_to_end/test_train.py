@@ -236,6 +236,8 @@ def test_an_env_that_always_fails_ends_the_run_clearly(train, run):
 
 @pytest.mark.parametrize(("fault", "acting"), [("full", "--actors=1"), ("unwritable", "--serial")])
 def test_a_folder_that_cannot_be_written_stops_the_run_and_keeps_its_checkpoint(train, run, fault, acting):
+    if fault == "full" and not psutil.LINUX:
+        pytest.skip("only Linux can lower the limits of a process that is running")
     command = train(*LIGHT, acting, "--checkpoint-every", 1)
     until(lambda: run.checkpoints)
     children = command.children(recursive=True)

@@ -1,5 +1,6 @@
 """Runs each kind of env through each way of training once, and shares what came of it among the tests."""
 
+import sys
 from functools import cache
 
 import pytest
@@ -11,6 +12,8 @@ from tests.matrix.scripted import JOURNAL_VARIABLE
 
 @pytest.fixture(scope="session")
 def forks(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("the zygote needs Linux's pidfd_open, and its Unix sockets of packets")
     with zygote.running(tmp_path_factory.mktemp("forks")):
         yield
 
