@@ -17,6 +17,7 @@ services:
       RUN_FOLDER: /runs/${IMPALA_RUN:-compose}
     command: >-
       impala learner --listen 0.0.0.0:47000 --token-file /token/token --run "/runs/${IMPALA_RUN:-compose}"
+      --prometheus 0.0.0.0:47001
       ${IMPALA_ENV:+--env} ${IMPALA_ENV:-} ${IMPALA_PRESET:+--preset} ${IMPALA_PRESET:-} ${IMPALA_FLAGS:-}
     volumes:
       - ./runs:/runs
@@ -44,5 +45,15 @@ services:
       - 127.0.0.1:${IMPALA_TENSORBOARD_PORT:-6006}:6006
     depends_on: [learner]
 
+  prometheus:
+    profiles: [prometheus]  # It starts only with `docker compose --profile prometheus up`.
+    image: ${IMPALA_PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    volumes:
+      - ./docker/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - prometheus:/prometheus
+    ports:
+      - 127.0.0.1:${IMPALA_PROMETHEUS_PORT:-9090}:9090
+
 volumes:
   token:
+  prometheus:

@@ -11,7 +11,8 @@ COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv --system-site-packages /opt/venv \
  && if ls /wheelhouse/*.whl >/dev/null 2>&1; then pip config --global set global.no-index true; fi \
  && pip install --no-deps -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
- && python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+ && python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], *project['optional-dependencies']['prometheus'], sep='\n')" > requirements.txt \
  && pip install -c constraints.txt -r requirements.txt
 
 FROM dependencies AS package

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from impala.cli.arguments import add_token_options, whole_number
 from impala.cli.rank_options import add_rank_options
-from impala.cli.run_options import add_run_options, print_result, read_request
+from impala.cli.run_options import add_prometheus_option, add_run_options, print_result, read_request
 from impala.distributed.worker import follow_under_torchrun
 from impala.launch.learner import serve
 from impala.system.processes import TOKEN_VARIABLE
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="Give each of this many actors fewer envs by default, for less lag. Any number may join.",
     )
+    add_prometheus_option(parser)
     add_rank_options(parser)
     add_run_options(parser)
 

@@ -18,6 +18,9 @@ from impala.errors import UsageError
 from impala.launch.session import Request
 from impala.run.summary import Summary
 from impala.system.text import one_line, user_path
+from impala.wire.address import Address
+
+_USUAL_METRICS_PORT = 47001
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +38,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_env_arg_option(parser)
     add_trust_option(parser)
     _add_setting_flags(parser)
+
+
+def add_prometheus_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prometheus",
+        metavar="HOST:PORT",
+        help=f"Serve /metrics for Prometheus here, such as 127.0.0.1:{_USUAL_METRICS_PORT}. Reading it needs no token.",
+    )
 
 
 def sections() -> list[tuple[str, type[Section]]]:
@@ -84,6 +95,7 @@ def read_request(options: argparse.Namespace) -> Request:
     settings = merge(config_file, _flags_as_layer(options))
     if "algo" in settings:
         preset = _for_algorithm(preset, settings["algo"])
+    prometheus = getattr(options, "prometheus", None)
     return Request(
         settings=merge(preset, settings),
         run=options.run,
@@ -92,6 +104,7 @@ def read_request(options: argparse.Namespace) -> Request:
         resume_from=options.resume_from,
         learners=getattr(options, "learners", 1),
         trust=options.trust,
+        prometheus=None if prometheus is None else Address.parse(prometheus, 0, _USUAL_METRICS_PORT),
     )
 
 

@@ -1,6 +1,7 @@
-"""`impala status` shows what a run's status.json says."""
+"""`impala status` shows a run's status, from its folder or from its learner."""
 
 import argparse
+import os
 import time
 from collections import Counter
 
@@ -9,24 +10,43 @@ from rich.table import Table
 from rich.text import Text
 
 from impala.checkpoints.folder import RunFolder
+from impala.cli.arguments import add_token_options
 from impala.cli.tables import number, print_human, print_table, print_tasks
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.stats import ActorStatus, Status
 from impala.system import timeouts
+from impala.system.processes import TOKEN_VARIABLE
 from impala.system.text import printable, user_path
+from impala.wire.address import Address
+from impala.wire.keys import default_token_path, read_token, token_from_environment
+from impala.wire.status import request_status
 
 _MAX_ROWS = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=user_path, metavar="RUN", help="The run folder.")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("run", nargs="?", type=user_path, metavar="RUN", help="The run folder.")
+    source.add_argument(
+        "--connect",
+        default=os.environ.get("IMPALA_CONNECT"),
+        metavar="HOST:PORT",
+        help="Ask the `impala learner` that listens there instead. Or set IMPALA_CONNECT.",
+    )
+    add_token_options(parser, "With --connect, a copy of the learner's token. Default: your own token file.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
 def run(options: argparse.Namespace) -> None:
-    status = _read(RunFolder(options.run))
-    age = time.time() - status.time
+    if options.run is not None:
+        status = _read(RunFolder(options.run))
+        age = time.time() - status.time
+    elif options.connect:
+        status, age = request_status(Address.parse(options.connect), _token(options))
+    else:
+        raise UsageError("name a run folder, or give --connect HOST:PORT")
+
     if status.state == "running" and age > timeouts.STALE_AFTER:
         status = _not_responding(status, age)
     elif status.state != "running":
@@ -38,6 +58,19 @@ def run(options: argparse.Namespace) -> None:
         _print_running(status)
     else:
         _print_not_running(status)
+
+
+def _token(options: argparse.Namespace) -> str | None:
+    if options.insecure:
+        return None
+    if options.token_file:
+        return read_token(options.token_file)
+    token = token_from_environment()
+    if token is not None:
+        return token
+    if not os.path.lexists(default_token_path()):
+        raise UsageError(f"--connect needs the learner's token: give --token-file or {TOKEN_VARIABLE}, or --insecure")
+    return read_token(default_token_path())
 
 
 def _read(folder: RunFolder) -> Status:
@@ -76,7 +109,7 @@ def _print_running(status: Status) -> None:
         print(f"running: {format_count(status.steps_played)} steps played toward the first batch")
     else:
         rate = f"{status.frames_per_second:,.0f} frames/s"
-        print(f"running: {format_count(status.frames)} frames, {rate}, score {number(status.score, '.4g')}")
+        print(f"running: {format_count(status.frames)} frames, {rate}, {_scores(status)}")
     _print_actors(status.actors)
     _print_task_scores(status)
     print(f"the learner waits {status.learner_wait:.0%} of its time, and actors {status.actor_wait:.0%} of theirs")
@@ -86,7 +119,7 @@ def _print_running(status: Status) -> None:
 
 def _print_not_running(status: Status) -> None:
     """Print what happened, without rates or advice on speed, because those describe a run that is going on."""
-    line = f"{status.state}: {format_count(status.frames)} frames, score {number(status.score, '.4g')}"
+    line = f"{status.state}: {format_count(status.frames)} frames, {_scores(status)}"
     if status.reason:
         line += f"; {status.reason}"
     print(printable(line))
@@ -103,6 +136,14 @@ def _print_not_running(status: Status) -> None:
         print(f"{len(status.actors)} actors in all; --json lists each")
     _print_task_scores(status)
     _print_problems(status)
+
+
+def _scores(status: Status) -> str:
+    parts = [f"score {number(status.score, '.4g')}"]
+    for name, rate in (("success rate", status.success_rate), ("win rate", status.win_rate)):
+        if rate is not None:
+            parts.append(f"{name} {rate:.0%}")
+    return ", ".join(parts)
 
 
 def _print_actors(actors: list[ActorStatus]) -> None:

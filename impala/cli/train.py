@@ -4,7 +4,7 @@ import argparse
 
 from impala.cli.arguments import whole_number
 from impala.cli.rank_options import add_rank_options
-from impala.cli.run_options import add_run_options, print_result, read_request
+from impala.cli.run_options import add_prometheus_option, add_run_options, print_result, read_request
 from impala.distributed.torchrun import shared_token
 from impala.distributed.worker import follow_under_torchrun
 from impala.envs.isolation import output_to_stderr
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Put the actors on a Ray cluster: its HOST:PORT, auto for the one that runs here, or local for a new one.",
     )
     parser.add_argument("--tensorboard", action="store_true", help="Serve the run's charts while it trains.")
+    add_prometheus_option(parser)
     add_rank_options(parser)
     add_run_options(parser)
 

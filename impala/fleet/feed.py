@@ -17,7 +17,7 @@ from impala.learner.data.batcher import Arrival, Batcher
 from impala.learner.data.buffer import Batch
 from impala.learner.data.decode import Loader
 from impala.learner.interface import Weights
-from impala.stats import FleetStatus
+from impala.stats import FleetStatus, Status
 from impala.system.stopwatch import RecentShare, Stopwatch
 from impala.wire.messages import Goodbye, Hello
 from impala.wire.server import Server
@@ -134,6 +134,11 @@ class FleetFeed:
                 bytes_received=self._server.bytes_received,
                 bytes_sent=self._server.bytes_sent,
             )
+
+    def offer_status(self, status: Status) -> None:
+        """Answer `impala status --connect` with this from now on."""
+        with self._lock:
+            self._gateway.run_status = status
 
     def check(self) -> None:
         """Raise the error that another thread has reported, if there is one."""

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from impala.fleet.records import ActorRecord, HostRecord
 from impala.fleet.registry import Registry
 from impala.learner.data.batcher import Arrival
 from impala.learner.data.decode import DecodeQueue, Loader
+from impala.stats import Status
 from impala.system.text import safe_name
 from impala.system.throttle import ThrottledLog
 from impala.wire import messages as wire
@@ -57,6 +59,7 @@ class Gateway:
         self.credits = Credits(config.fleet)
         self.registry = Registry(self.credits, config.fleet.timeout)
         self.connections = Connections(server, self.registry)
+        self.run_status: Status | None = None  # The latest, for whoever asks.
         self._publisher = Publisher(server, self.registry)
         self._decoder: DecodeQueue[_Sender] = DecodeQueue(loader, server.wake)
         self._failures = Failures()
@@ -90,6 +93,9 @@ class Gateway:
                     raise message
                 case wire.Hello() if peer:
                     self._on_hello(peer, message, now)
+                case wire.StatusRequest() if peer:
+                    content = self.run_status.model_dump_json().encode() if self.run_status else b""
+                    self._server.send(peer, wire.StatusReply(time=time.time()), content)
                 case wire.Fetch() if message.host in self.registry.hosts:
                     self._publisher.note_fetch(self.registry.hosts[message.host], peer)
                 case wire.Heartbeat() if host:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -43,8 +44,9 @@ from impala.run.state import Outputs, Run, Sources
 from impala.run.stopping import INTERRUPTED, Limits, reached_goal
 from impala.run.summary import Summary as Summary
 from impala.run.summary import describe_setup, read_summary
-from impala.stats import Ending, FleetStatus, Progress
+from impala.stats import Ending, FleetStatus, Progress, Row, Status
 from impala.system import machine
+from impala.system.plugins import require
 from impala.system.processes import StopSignals
 from impala.system.seeds import seeded
 from impala.system.text import one_line
@@ -69,6 +71,7 @@ class Request(NamedTuple):
     learners: int = 1
     pause_at: int | None = None  # Frames, after which the run is saved and ends as `stopped`.
     trust: bool = False  # Whether any code that a stored run names may be called.
+    prometheus: Address | None = None  # Where to serve the metrics.
 
 
 class MonitoredFeed(Feed, Protocol):
@@ -91,6 +94,8 @@ class Session:
             stack.callback(self._folder.release)
         self._is_serial = False
         self._has_trained = False
+        self._status_readers: list[Callable[[Status], None]] = []
+        self._row_readers: list[Callable[[Row], None]] = []
 
         self.plan, checkpoint = plan_start(
             request.settings, self._folder, request.device, actors, request.resume_from, request.trust
@@ -102,6 +107,8 @@ class Session:
         self._trained_with = checkpoint.config if checkpoint else self.config
         stored_pool = checkpoint.state.pool if checkpoint else None
         self._pool = find_pool(self.config, self.plan.spec, stored_pool, Consent(request.trust, request.settings))
+        if request.prometheus:
+            self._serve_metrics(request.prometheus)
 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         machine.reuse_freed_memory()
@@ -157,7 +164,9 @@ class Session:
     def fleet_feed(self, server: Server, balancer: Balancer | None = None) -> FleetFeed:
         agent = self.learner.agent
         version = self.progress.updates
-        return make_fleet_feed(server, self.rank_config, agent, self.plan.device, self.timer, version, 0, balancer)
+        feed = make_fleet_feed(server, self.rank_config, agent, self.plan.device, self.timer, version, 0, balancer)
+        self._status_readers.append(feed.offer_status)
+        return feed
 
     def serial_feed(self) -> SerialFeed:
         self._is_serial = True
@@ -182,7 +191,7 @@ class Session:
         learner = self.with_pool(learner)
         start = self._starting_point(learner)
         callback = UserCallback(self._request.callback)
-        row_readers = [callback.send]
+        row_readers = [*self._row_readers, callback.send]
         ending = Ending("failed", "it could not start")
 
         with contextlib.ExitStack() as stack:
@@ -197,7 +206,7 @@ class Session:
                 start,
                 Limits(request.began, self.config.max_time, request.pause_at, signals.received, callback.asks_to_stop),
                 Sources(learner.state, feed.status, self.timer.drain),
-                Outputs(display.show, row_readers),
+                Outputs(display.show, row_readers, self._status_readers),
                 self._evaluator(),
             )
             setup = describe_setup(self.folder, self.plan.device)
@@ -226,6 +235,15 @@ class Session:
         if self._request.learners > 1:
             parts.append(f"{self._request.learners} learners")
         return ", ".join(parts)
+
+    def _serve_metrics(self, address: Address) -> None:
+        require("prometheus", "prometheus_client")
+        from impala.metrics.prometheus import RunCollector, serving  # Only here, because it needs the extra.
+
+        collector = RunCollector(self.progress)
+        self._stack.enter_context(serving(collector, address))
+        self._status_readers.append(collector.note_status)
+        self._row_readers.append(collector.note_row)
 
     def _starting_point(self, learner: Learner) -> Checkpoint:
         with self.folder.writing():

@@ -140,10 +140,11 @@ class Logger:
             self._tensorboard.add(progress.frames, metrics, actor_metrics)
         return Report(status, row)
 
-    def repeat_status(self) -> None:
+    def repeat_status(self) -> Status | None:
         """Write the last status again with a new time, so that the learner is not taken for dead."""
         if self._last_status is not None:
             self._write_status(self._last_status.model_copy(update={"time": time.time()}))
+        return self._last_status
 
     def _describe(self, episode: Episode) -> Row:
         row: Row = {"score": episode.score, "length": episode.length}

@@ -39,6 +39,7 @@ class Outputs(NamedTuple):
 
     show: Callable[[Status, Progress], None]
     row_readers: Sequence[Callable[[Row], None]]
+    status_readers: Sequence[Callable[[Status], None]] = ()  # They get whatever status.json gets.
 
 
 class Run:
@@ -167,9 +168,15 @@ class Run:
     def _show_life(self) -> bool:
         """Take the place of `heartbeat` once training is over, when only the status needs to stay fresh."""
         if time.monotonic() >= self._report_at:
-            self._logger.repeat_status()
+            status = self._logger.repeat_status()
+            if status is not None:
+                self._share(status)
             self._report_at = time.monotonic() + timeouts.REPORT_EVERY
         return self._limits.is_interrupted()
+
+    def _share(self, status: Status) -> None:
+        for read in self._outputs.status_readers:
+            read(status)
 
     def _live(self) -> Checkpoint:
         return Checkpoint(self._config, self._spec, self._progress, self._sources.state())
@@ -232,6 +239,7 @@ class Run:
         with self._folder.writing():
             report = self._logger.report(self._progress, means, self._sources.time_shares(), fleet, ending)
         self._outputs.show(report.status, self._progress)
+        self._share(report.status)
         if report.row is not None:
             for read in self._outputs.row_readers:
                 read(report.row)

@@ -32,14 +32,15 @@ class LinkLost(Exception):
 class Link:
     """One attempt at a connection. It never reconnects, so nothing that was queued for one learner reaches the next."""
 
-    def __init__(self, address: Address, token: str | None) -> None:
+    def __init__(self, address: Address, token: str | None, fetches_weights: bool = True) -> None:
         self._address = address
         self._has_heard = False
         self._context = zmq.Context()
         self._context.linger = 0
         self._monitors: list[zmq.Socket[bytes]] = []
         self._control = self._connect(token)
-        self._download = self._connect(token)
+        # A learner would count a second connection that stays silent as a refusal.
+        self._download = self._connect(token) if fetches_weights else self._control
 
     def send(self, message: Message, payload: bytes = b"") -> None:
         connection = self._download if isinstance(message, Fetch) else self._control

@@ -157,9 +157,23 @@ class Goodbye(_Header):
     kind: Literal["goodbye"] = "goodbye"
 
 
+class StatusRequest(_Header):
+    """`impala status` to learner, in place of a hello."""
+
+    kind: Literal["status request"] = "status request"
+    protocol: int = PROTOCOL
+
+
+class StatusReply(_Header):
+    """Learner to `impala status`. The payload is the run's latest status as JSON, or empty if there is none yet."""
+
+    kind: Literal["status reply"] = "status reply"
+    time: Amount  # The learner's clock, as Unix time, by which the status's age is told.
+
+
 Message = (
     Hello | Welcome | Redirect | Heartbeat | Ack | Fetch | Weights | Grant | Delivery | Failure | Refusal | Goodbye
-)
+) | (StatusRequest | StatusReply)
 _ANY_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 
@@ -178,7 +192,7 @@ def decode(header: bytes | memoryview) -> Message:
     except (ValueError, msgpack.UnpackException):
         raise BadMessage("malformed", "the header is not msgpack within the limits") from None
 
-    if isinstance(fields, dict) and fields.get("kind") == "hello":
+    if isinstance(fields, dict) and fields.get("kind") in ("hello", "status request"):
         _check_protocol(fields.get("protocol"))  # First, because another protocol's hello may have other fields.
     try:
         return _ANY_MESSAGE.validate_python(fields)

@@ -57,6 +57,11 @@ def test_a_run_that_has_stopped_reporting_is_not_shown_as_running(cli, write_sta
     assert "frames/s" not in out
 
 
+def test_a_success_rate_is_shown_even_if_it_is_zero(cli, write_status):
+    write_status(success_rate=0.0)
+    assert "score 7.5, success rate 0%\n" in cli("status", ".")[1]
+
+
 def test_before_the_first_batch_the_steps_played_are_shown(cli, write_status):
     write_status(frames=0, frames_per_second=0.0, score=None, steps_played=340)
     assert cli("status", ".")[1].startswith("running: 340 steps played")

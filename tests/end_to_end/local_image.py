@@ -96,7 +96,7 @@ def fill_wheelhouse(folder):
     # The image is built from pyproject.toml, which an editable install's own metadata may be older than.
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = with_requirements("hatchling")
-    for requirement in map(Requirement, project["dependencies"]):
+    for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["prometheus"]):
         with_requirements(requirement.name, requirement.extras, needed)
     in_base_image = with_requirements("torch").keys() - {"setuptools"}
     names = needed.keys() - in_base_image

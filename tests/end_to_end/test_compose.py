@@ -264,3 +264,12 @@ def test_the_gpu_override_gives_every_gpu_and_room_for_nccl_to_the_learner_alone
     at = command.index("--device")
     assert command[at + 1] == "cuda"
     assert command[:at] + command[at + 2 :] == plain
+
+
+def test_prometheus_is_off_by_default_and_listens_on_loopback(project):
+    assert "prometheus" not in project("config", "--services").split()
+    services = json.loads(project("--profile", "prometheus", "config", "--format", "json"))["services"]
+    assert [port["host_ip"] for port in services["prometheus"]["ports"]] == ["127.0.0.1"]
+    command = services["learner"]["command"]
+    _, port = command[command.index("--prometheus") + 1].split(":")
+    assert f"[learner:{port}]" in (ROOT / "docker/prometheus.yaml").read_text()
