@@ -6,7 +6,7 @@ the keys of one Dict differently.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -21,6 +21,9 @@ TASK = "<task>"
 
 ILLEGAL = -1e9
 """The logit of an illegal action. It is finite, because the entropy would be NaN with −∞."""
+
+UNSTATED_TEXT_BYTES = 256
+"""The bytes that a text may have if its space states no length."""
 
 Path = tuple[str | int, ...]
 """The keys and indexes that lead to one part of a nested observation or action."""
@@ -38,14 +41,26 @@ class _Frozen(BaseModel):
 class SpaceSpec(_Frozen):
     """A Gymnasium space as plain data. `Ignored` stands for a part of an observation that the agent does not read."""
 
-    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Ignored"]
-    shape: tuple[int, ...] = ()
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Sequence", "Dict", "Tuple", "Ignored"]
+    shape: tuple[int, ...] = ()  # Of a Text, the most bytes that it can take in UTF-8, if it states a length.
     dtype: str = ""
     # Inclusive bounds: one for each entry of the flattened array, or a single one that holds for all entries.
     low: tuple[int | float, ...] = ()
     high: tuple[int | float, ...] = ()
     exact: bool = True  # If false, the dtype and bounds are only approximate, and are not compared.
-    children: tuple[tuple[str | int, "SpaceSpec"], ...] = ()  # The keys and parts of a Dict or a Tuple.
+    children: tuple[
+        tuple[str | int, "SpaceSpec"], ...
+    ] = ()  # The keys and parts of a Dict or a Tuple, or a Sequence's item.
+    stack: bool = False  # Whether a Sequence comes as arrays with an axis for its items, instead of as a tuple.
+
+    @property
+    def item(self) -> "SpaceSpec":
+        """The space of a Sequence's items."""
+        return dict(self.children)["item"]
+
+    @property
+    def text_bytes(self) -> int:
+        return self.shape[0] if self.shape else UNSTATED_TEXT_BYTES
 
     @property
     def is_nested(self) -> bool:
@@ -55,6 +70,7 @@ class SpaceSpec(_Frozen):
         """Yield each part that is not nested any further, with its path."""
         if not self.is_nested:
             yield path, self
+            return
         for key, child in self.children:
             yield from child.leaves((*path, key))
 
@@ -62,10 +78,10 @@ class SpaceSpec(_Frozen):
         """Describe each part that differs from its namesake in `other`. The order of a Dict's keys is no difference."""
         if "Ignored" in (self.kind, other.kind):
             return []
-        if self.is_nested and self.kind == other.kind:
-            return self._child_differences(other, name)
-        if (self.kind, self.shape) != (other.kind, other.shape):
+        if (self.kind, self.shape, self.stack) != (other.kind, other.shape, other.stack):
             return [_difference(name, self, other)]
+        if self.is_nested or self.kind == "Sequence":
+            return self._child_differences(other, name)
         if not (self.exact and other.exact) or self == other:
             return []
         if str(self) != str(other):
@@ -94,19 +110,57 @@ class SpaceSpec(_Frozen):
                 return f"{self.kind}({_bounds(self.low)}, {_bounds(self.high)}, {self.shape}, {self.dtype})"
             case "MultiBinary":
                 return f"MultiBinary({self.shape})"
+            case "Text":
+                return f"Text({self.shape[0]} bytes)" if self.shape else "Text"
+            case "Sequence":
+                return f"Sequence({self.item}, stack={self.stack})"
         return "ignored"
 
 
-class Input(_Frozen):
-    """One part of an observation, as the agent takes it."""
+class Codes(NamedTuple):
+    """Consecutive integers that may stand for things rather than amounts, and so are embedded."""
 
-    kind: Literal["image", "vector", "discrete"]
-    shape: tuple[int, ...]  # (height, width, channels) for an image, else (length,)
+    first: int
+    size: int
+
+
+class Grid(NamedTuple):
+    """How a flat input is laid out. The axes before and after the height and the width are its channels."""
+
+    before: int
+    height: int
+    width: int
+    after: int
+
+    @property
+    def channels(self) -> int:
+        return self.before * self.after
+
+
+class Input(_Frozen):
+    """One part of an observation, as the agent takes it.
+
+    A text is its UTF-8 bytes. A sequence has a row for each item: a 1, and then the item's numbers. Both are padded
+    with zeros.
+    """
+
+    kind: Literal["image", "vector", "discrete", "text", "sequence"]
+    shape: tuple[int, ...]  # (height, width, channels) for an image, (rows, columns) for a sequence, else (length,)
     dtype: Literal["uint8", "float32", "int64"]
     stacked: bool = False  # The channels are the last frames, newest first, and an env gives only the newest.
     flipped: bool = False  # The channels are such frames too, but an env gives them all, oldest first.
     span: float = 1.0  # An image's brightest value less its darkest.
     classes: tuple[int, ...] = ()  # How many values each discrete entry can take.
+    grid: Grid | None = None  # If the entries of a vector, or the discrete ones, are the cells of a small grid.
+    codes: tuple[Codes, ...] = ()  # One for all of a vector's entries, or one for each number of a sequence's item.
+
+    @property
+    def is_padded(self) -> bool:
+        return self.kind in ("text", "sequence")
+
+    def with_length(self, length: int) -> "Input":
+        """Pad to another length. No weight depends on it."""
+        return self.model_copy(update={"shape": (length, *self.shape[1:])})
 
     @property
     def step_shape(self) -> tuple[int, ...]:
@@ -114,6 +168,12 @@ class Input(_Frozen):
         return self.shape[:-1] if self.stacked else self.shape
 
     def __str__(self) -> str:
+        if self.kind == "text":
+            return f"text of up to {self.shape[0]} bytes"
+        if self.kind == "sequence":
+            return f"sequence of up to {self.shape[0]}×{self.shape[1] - 1}"
+        if self.grid:
+            return f"grid {self.grid.height}×{self.grid.width}×{self.grid.channels}"
         if self.kind == "discrete":
             return f"one-hot {'+'.join(map(str, self.classes))}"
         return f"{self.dtype} {self.kind} {'×'.join(map(str, self.shape))}"
@@ -198,6 +258,10 @@ class EnvSpec(_Frozen):
     def has_images(self) -> bool:
         return any(item.kind == "image" for item in self.inputs.values())
 
+    @property
+    def has_grids(self) -> bool:
+        return any(item.grid for item in self.inputs.values())
+
     def __str__(self) -> str:
         parts = [f"{name}: {item}" for name, item in self.inputs.items()]
         parts.append(f"{self.actions} with a mask" if self.masked else str(self.actions))
@@ -231,7 +295,7 @@ class EnvSpec(_Frozen):
         """Order and read the parts as `source` does, where the env has the same ones, so that its network fits."""
         update: dict[str, object] = {}
         if self.inputs.keys() == source.inputs.keys():
-            update["inputs"] = {name: self.inputs[name] for name in source.inputs}
+            update["inputs"] = {name: _embedded_like(self.inputs[name], item) for name, item in source.inputs.items()}
             is_stacked = any(item.stacked for item in [*self.inputs.values(), *source.inputs.values()])
             if not is_stacked and not self.observation_space.differences(source.observation_space, "observation"):
                 update |= {"inputs": source.inputs, "image_axes": source.image_axes}
@@ -240,11 +304,13 @@ class EnvSpec(_Frozen):
         return self.model_copy(update=update)
 
     def _encoder_inputs(self) -> dict[str, Input]:
-        """An Atari game's frames look the same to an encoder, whether the actor or the env stacks them."""
+        """To an encoder, it matters neither who stacks an Atari game's frames nor how far an input is padded."""
         inputs = dict(self.inputs)
         for name, item in self.inputs.items():
             if item.flipped:
                 inputs[name] = item.model_copy(update={"stacked": True, "flipped": False})
+            elif item.is_padded:
+                inputs[name] = item.with_length(1)
         return inputs
 
     def _action_differences(self, other: "EnvSpec") -> list[str]:
@@ -255,6 +321,13 @@ class EnvSpec(_Frozen):
         if not ours and self.actions != other.actions:
             return [_difference("action", self.actions, other.actions)]
         return []
+
+
+def _embedded_like(item: Input, source: Input) -> Input:
+    """A vector with other bounds keeps the source's codes, and a grid stays flat if the source read it so."""
+    if (item.kind, item.shape) != (source.kind, source.shape) or item.is_padded:
+        return item
+    return item.model_copy(update={"codes": source.codes, "grid": source.grid and item.grid})
 
 
 def _input_differences(ours: Mapping[str, Input], theirs: Mapping[str, Input]) -> list[str]:

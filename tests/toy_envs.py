@@ -79,6 +79,7 @@ class Match(gymnasium.Env):
             "discrete": cue,
             "dict": spaces.Dict(cue=spaces.Tuple([cue])),
             "text": spaces.Dict(cue=spaces.Tuple([cue]), mission=spaces.Text(5)),
+            "graph": spaces.Dict(cue=spaces.Tuple([cue]), map=spaces.Graph(cue, None)),
             "image": spaces.Box(0, 255, (3, 40, 36), np.uint8),
             "float image": spaces.Box(0, 1, (3, 40, 36), np.float64),
         }
@@ -99,7 +100,7 @@ class Match(gymnasium.Env):
         self.cue = int(self.np_random.integers(3))
         if self.form == "discrete":
             return self.cue + 10
-        if self.form in ("dict", "text"):
+        if self.form in ("dict", "text", "graph"):
             return {"cue": (self.cue + 10,), "mission": "match"}
         space = self.observation_space
         array = self.shared.setdefault(self.form, np.zeros(space.shape, space.dtype))

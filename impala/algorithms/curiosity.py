@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from impala.algorithms.base import Loss
 from impala.config.schema import IcmConfig, ModelConfig
 from impala.nets.agent import Agent
-from impala.nets.encoders import Encoder
+from impala.nets.encoders import TorsoEncoder
 from impala.nets.heads import PolicyHead
+from impala.nets.readers import make_reader
 from impala.nets.torsos import mlp, small
 from impala.unroll import Transitions, Unroll
 
@@ -27,11 +28,14 @@ class Curiosity(nn.Module):
         super().__init__()
         self._config = config
         self._has_continuous_actions = agent.spec.actions.continuous > 0
+        readers = []
         torsos = []
-        for shape in agent.inputs.shapes:
-            make_torso = small if len(shape) == 3 else mlp
-            torsos.append(make_torso(shape, ModelConfig()))
-        self.encoders = Encoder(agent.inputs, torsos, agent.dtype)
+        for spec, normalizer in zip(agent.inputs.specs.values(), agent.inputs, strict=True):
+            reader = make_reader(spec, normalizer, torso=None)
+            make_torso = small if spec.kind == "image" else mlp
+            readers.append(reader)
+            torsos.append(make_torso(reader.shape, ModelConfig()))
+        self.encoders = TorsoEncoder(agent.inputs, readers, torsos, agent.dtype)
 
         features = self.encoders.size
         action_size = agent.policy.code_size

@@ -52,10 +52,11 @@ class Impala(ActorCritic):
         self.register_buffer("_region_power", torch.ones(()), persistent=False)
         self.register_buffer("_clip_factor", torch.ones(()), persistent=False)
 
-    def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
+    def loss(self, unroll: Unroll, transitions: Transitions, features: Tensor | None = None) -> Loss:
+        """A subclass that has called `agent.encode` passes its `features`, so that the encoder runs only once."""
         policy = self.agent.policy
         settings = self.settings
-        output = self.agent(unroll)
+        output = self.agent(unroll, features)
         logits = output.logits[:-1]
         value = output.value[:-1]
 

@@ -103,7 +103,7 @@ class _ParameterBudget(TorchFunctionMode):
         self._sizes: dict[int, int] = {}  # By the parameter's id, so that a shared one counts once.
 
     def count(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
-        if parameter is not None:
+        if parameter is not None and not nn.parameter.is_lazy(parameter):  # A lazy layer has no size yet.
             self._sizes[id(parameter)] = parameter.numel() * parameter.element_size()
             self._check(_COPIES_OF_A_WEIGHT * sum(self._sizes.values()), "training this model")
 

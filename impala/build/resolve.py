@@ -32,7 +32,7 @@ from impala.system.plugins import choose, require
 
 log = logging.getLogger(__name__)
 
-_ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "atari", "log_info", "opponent")
+_ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "env_max_length", "atari", "log_info", "opponent")
 _FEWEST_ENVS = 2  # With fewer, an actor spends more time on its forward pass than on its envs.
 _BATCHES_IN_FLIGHT = 2  # What a fleet of known size plays at once, unless the user has set `fleet.target_lag`.
 _SHORTEST_HORIZON = 20  # In steps. No time limit lowers the default discount beyond this.
@@ -136,7 +136,8 @@ def usual_choice(name: object) -> str:
 
 def names_main(config: Config) -> bool:
     """Say whether the config names code in `__main__`, which no other process can import."""
-    names = [*task_names(config.env), *config.env_wrapper, config.opponent, config.algo, config.model.torso]
+    names = [*task_names(config.env), *config.env_wrapper, config.opponent, config.algo]
+    names += [config.model.torso, config.model.encoder, config.model.core]
     return any(name.startswith("__main__:") for name in names)
 
 
@@ -155,12 +156,16 @@ def _family(spec: EnvSpec | None) -> str:
         return "atari" if spec.is_atari else "pixels"
     if spec.actions.kind == "Box":
         return "control"
-    return "game" if spec.one_seat else "vector"
+    if spec.one_seat:
+        return "game"
+    return "grid" if spec.has_grids else "vector"
 
 
 def _defaults(spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: Layer) -> Layer:
     """Return the defaults for this env and algorithm. `implied` holds what the env's name sets."""
     defaults = family_defaults(_family(spec), algorithm.defaults if algorithm else {})
+    if spec is not None and spec.has_grids and not spec.has_images:  # In the families control and game too.
+        defaults = merge(defaults, {"model": {"torso": "grid"}})
     if spec is not None and spec.tasks > 1:
         defaults = merge(defaults, DEFAULTS["several"])
     if spec is not None and spec.takes_turns and len(spec.agents) > 1:
@@ -184,9 +189,11 @@ def _settle_torso(settings: Layer, spec: EnvSpec | None) -> None:
     torso = usual_choice(model["torso"])
     settings["model"] = model | {"torso": torso}
     choose("model.torso", torso, TORSOS)
-    needs_images = torso in TORSOS and torso != "mlp"
-    if needs_images and spec is not None and not spec.has_images:
-        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso mlp")
+    if spec is None or spec.has_images or torso not in TORSOS:
+        return
+    able = ["grid", "mlp"] if spec.has_grids else ["mlp"]
+    if torso not in able:
+        raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso {able[0]}")
 
 
 def _settle_loss(settings: Layer, algorithm: type[Algorithm] | None) -> None:
@@ -211,6 +218,9 @@ def _check_opponent(config: Config, spec: EnvSpec | None) -> None:
 
 def _check_needs(config: Config, spec: EnvSpec | None) -> None:
     """Check that the tools, extras and other settings that these settings depend on are there."""
+    for setting, name in (("model.encoder", config.model.encoder), ("model.core", config.model.core)):
+        if ":" in name:
+            choose(setting, name, {})
     compiler = os.environ.get("CXX", "g++")
     if config.model.compile and not shutil.which(compiler):
         raise UsageError(f"model.compile needs a C++ compiler, and {compiler!r} is not there; install it, or set CXX")

@@ -28,6 +28,8 @@ def check_correctness(session: Session) -> Iterator[tuple[str, str]]:
     weights = codec.encode(learner.weights().tensors)
     yield "env", config.env
     yield "spaces", str(spec)
+    for line in learner.agent.describe_inputs():
+        yield "input", line
     yield "net", f"{session.describe_agent()}; {format_count(len(weights))}B on the wire"
 
     torch.set_num_threads(1)  # As in an actor.

@@ -30,7 +30,8 @@ from impala.system.redaction import PLACEHOLDER
 from impala.system.text import one_line
 
 ENV_SETTINGS = ("env", "env_wrapper")
-POLICY_SETTINGS = (*ENV_SETTINGS, "opponent", "model.torso")
+_MODEL_SETTINGS = ("model.torso", "model.encoder", "model.core")
+POLICY_SETTINGS = (*ENV_SETTINGS, "opponent", *_MODEL_SETTINGS)
 TRAINING_SETTINGS = (*POLICY_SETTINGS, "algo")
 
 _ENV_BASES = frozenset(
@@ -45,10 +46,17 @@ _HARMLESS_BASES = {
     "env": _ENV_BASES,
     "env_wrapper": _ENV_BASES,  # A wrapper is an env too.
     "opponent": frozenset(),
-    "model.torso": frozenset({"torch.nn.modules.module.Module"}),
+    **dict.fromkeys(_MODEL_SETTINGS, frozenset({"torch.nn.modules.module.Module"})),
     "algo": frozenset({"impala.algorithms.base.Algorithm"}),
 }
-_FIRST_ARGUMENT = {"env_wrapper": "env", "opponent": "observation", "model.torso": "shape", "algo": "agent, settings"}
+_FIRST_ARGUMENT = {
+    "env_wrapper": "env",
+    "opponent": "observation",
+    "model.torso": "shape",
+    "model.encoder": "space",
+    "model.core": "features",
+    "algo": "agent, settings",
+}
 _PLAIN_TEXT = re.compile(r"[\w +-]*")
 _MAX_MODULES_SEARCHED = 32  # For the call that registers a package's envs.
 
@@ -250,6 +258,8 @@ def _calls(layer: Layer) -> list[Call]:
     if opponent_kind(config.opponent) == "function":
         calls.append(Call("opponent", config.opponent, {}))
     calls.append(Call("model.torso", config.model.torso, {}))
+    calls.append(Call("model.encoder", config.model.encoder, {}))
+    calls.append(Call("model.core", config.model.core, {}))
     calls.append(Call("algo", config.algo, {}))
     return calls
 
@@ -260,6 +270,6 @@ def _code_settings(layer: Layer) -> Config:
         key: layer[key] for key in ("env", "env_args", "env_wrapper", "opponent", "algo") if key in layer
     }
     model = layer.get("model")
-    if isinstance(model, dict) and "torso" in model:
-        settings["model"] = {"torso": model["torso"]}
+    if isinstance(model, dict):
+        settings["model"] = {key: value for key, value in model.items() if f"model.{key}" in _MODEL_SETTINGS}
     return validate(Config, settings)

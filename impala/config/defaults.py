@@ -30,8 +30,8 @@ def algorithm_defaults(*blocks: str) -> dict[str, Layer]:
 
 
 def family_defaults(family: str, algorithm: dict[str, Layer]) -> Layer:
-    """Return a family's defaults, with an algorithm's on top. Control and game start from those of vector."""
-    names = ["vector", family] if family in ("control", "game") else [family]
+    """Return a family's defaults, with an algorithm's on top. Control, game and grid start from vector's."""
+    names = ["vector", family] if family in ("control", "game", "grid") else [family]
     defaults: Layer = {}
     for name in names:
         defaults = merge(defaults, DEFAULTS["family"].get(name, {}), algorithm.get(name, {}))

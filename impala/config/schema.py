@@ -61,13 +61,18 @@ class AtariConfig(Section):
 
 class ModelConfig(Section):
     torso: str = default("model.torso")
-    """The network that encodes images: shallow, nature, deep, small, mlp or module:name. Other inputs get an mlp."""
+    """The network that encodes images or, if there are none, small grids: shallow, nature, deep, small, grid, mlp or
+    module:name. Other inputs get an mlp."""
+    encoder: str = default("model.encoder")
+    """With auto, each part of an observation gets a torso that suits it. A module:name replaces them all: it is called
+    with the observation space, and returns a module that maps whole observations to features."""
     width: int = default("model.width", ge=0, le=8192)
-    """Units in each linear layer of a torso. With 0: 64 in mlp, 256 in shallow and deep, and 512 in nature."""
+    """Units in each linear layer of a torso. With 0: 64 in mlp, 128 in grid, 256 in shallow and deep, and 512 in
+    nature."""
     join_inputs: bool = default("model.join_inputs")
     """If the observation has several parts, join their features in a hidden layer, so that they can interact."""
-    core: Literal["none", "lstm"] = default("model.core")
-    """With lstm, the agent has memory. The LSTM also sees the previous action and reward."""
+    core: str = default("model.core")
+    """The agent's memory: none, lstm or module:name. A core also sees the previous action and reward."""
     core_size: int = default("model.core_size", ge=1, le=4096)
     """Units in the LSTM."""
     normalize_input: bool = default("model.normalize_input")
@@ -88,6 +93,16 @@ class ModelConfig(Section):
     """On a CPU, shallow and nature convolve only the pixels that changed since the last step, with the same result."""
     compile: bool = default("model.compile")
     """Run the learner's torsos through torch.compile, which needs a C++ compiler and takes a minute to start."""
+
+    @field_validator("encoder", "core")
+    @classmethod
+    def _built_in_or_import_name(cls, value: str, info: ValidationInfo) -> str:
+        if ":" in value:
+            return value
+        choices = ("auto",) if info.field_name == "encoder" else ("none", "lstm")
+        if value.lower() not in choices:
+            raise ValueError(f"should be {', '.join(choices)} or module:name")
+        return value.lower()
 
 
 class OptimConfig(Section):
@@ -113,7 +128,7 @@ class OptimConfig(Section):
     segment: int = default("optim.segment", ge=1)
     """A minibatch consists of segments of this many consecutive env steps, or a few fewer to fit an unroll."""
     lstm_segment: int = default("optim.lstm_segment", ge=0)
-    """The segment length with an LSTM, which is how far back its gradients reach. 0 takes whole unrolls."""
+    """The segment length with a core, which is how far back its gradients reach. 0 takes whole unrolls."""
     joystick: bool = default("optim.joystick")
     """On Atari, take longer steps on the policy head, and share them among actions that have a direction in common."""
     follow_lag: bool = default("optim.follow_lag")
@@ -190,6 +205,9 @@ class Config(Section):
     opponent: str = default("opponent", min_length=1, max_length=4096)
     """Who takes the other seats of a PettingZoo game: pool, self, random, a run or module:name. With none, the agents
     are partners. It is pool for a game whose players take turns."""
+    env_max_length: int | None = Field(None, ge=1, le=65_536)
+    """The most items that a Sequence may hold, which is otherwise 64. It also makes room for texts of this many bytes.
+    A run may be resumed with another value."""
     algo: str = default("algo")
     """The algorithm: impala, a3c, ppo, nstep-q, one-step-q, sarsa or module:name."""
     curiosity: Literal["none", "icm"] = default("curiosity")

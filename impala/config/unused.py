@@ -36,16 +36,21 @@ def _env_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
 
 def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
     torso = config.model.torso
-    if torso not in ("shallow", "nature", "deep", "mlp"):
+    if config.model.encoder != "auto":
+        torso = "none"
+        for name in ("torso", "join_inputs", "normalize_input"):
+            yield f"model.{name}", "the built-in encoder"
+    if torso not in ("shallow", "nature", "deep", "grid", "mlp"):
         yield "model.width", "a built-in torso with a linear layer"
-    if torso not in ("shallow", "nature", "deep"):
-        yield "model.layer_norm", "the torso shallow, nature or deep"
+    if torso not in ("shallow", "nature", "deep", "grid"):
+        yield "model.layer_norm", "the torso shallow, nature, deep or grid"
     if torso not in ("shallow", "nature"):
         yield "model.skip_unchanged", "the torso shallow or nature"
     if not spec.actions.continuous:
         yield "model.initial_std", "Box actions"
     if config.model.core != "lstm":
         yield "model.core_size", "--model.core lstm"
+    if config.model.core == "none":
         yield "optim.lstm_segment", "--model.core lstm"
     elif config.optim.segment != config.optim.lstm_segment:
         yield "optim.segment", "an agent with no LSTM; see --optim.lstm-segment"

@@ -14,8 +14,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from impala.envs.observations import Array
-from impala.envs.spaces import MAX_CLASSES, Space, as_array, leaves, to_gymnasium
+from impala.envs.spaces import MAX_CLASSES, Space, as_array, leaves
 from impala.errors import UsageError
+from impala.spaces import to_gymnasium
 from impala.spec import ActionPart, Actions, EnvSpec, Path, SpaceSpec, part_name
 
 UNBOUNDED = 1e9

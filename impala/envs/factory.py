@@ -27,6 +27,7 @@ from impala.envs.facts import (
     refuse_differences,
     with_grouping,
 )
+from impala.envs.inputs import with_max_length
 from impala.envs.isolation import apply_variables, isolated
 from impala.envs.joined import Joined
 from impala.envs.multitask import ATARI57, task_names
@@ -76,14 +77,17 @@ def describe(config: Config, like: EnvSpec | None = None) -> EnvSpec:
     specs = [_describe_task(_task_config(config, task), len(names)) for task in range(len(names))]
     check_ignored(specs, config.env, config.env_ignore)
     spec = _join_tasks(names, specs)
-    return spec if like is None else spec.read_like(like)
+    if like is not None:
+        spec = spec.read_like(like)
+    return with_max_length(spec, config.env_max_length)
 
 
 def check_env(config: Config, spec: EnvSpec) -> EnvSpec:
     """Refuse unless every task of the config still fits a stored spec. Return the spec to go on with.
 
-    That differs from the stored one only in how the envs are grouped and in their time limit.
+    That differs from the stored one only in how the envs are grouped, in their time limit, and in the padding.
     """
+    spec = with_max_length(spec, config.env_max_length)
     if tuple(config.env_ignore) != spec.ignored:
         check_ignored([spec], config.env, config.env_ignore)
     specs = []
@@ -231,6 +235,7 @@ def _describe_task(config: Config, tasks: int) -> EnvSpec:
         check_not_normalizing(env, config.env)
         gym_family.check_seeding(env, config)
         spec = new_spec(_inspect(env, config), config.env, config.env_ignore)
+        spec = with_max_length(spec, config.env_max_length)
         if atari_family.is_native(config):
             return atari_family.native_spec(spec, env)
         # An env that cannot play here may have a mask where the actors are, so it is given a place for one.

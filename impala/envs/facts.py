@@ -10,9 +10,17 @@ from gymnasium.vector import VectorEnv
 from impala.envs.actions import describe_actions
 from impala.envs.atari.detect import atari_frame_skip
 from impala.envs.base import metadata
-from impala.envs.observations import describe_inputs
+from impala.envs.inputs import describe_inputs
 from impala.envs.pettingzoo import is_game, is_pettingzoo
-from impala.envs.spaces import ARRAY_SPACES, Space, brief, describe_action_space, describe_observation_space, leaves
+from impala.envs.spaces import (
+    ARRAY_SPACES,
+    Space,
+    brief,
+    describe_action_space,
+    describe_observation_space,
+    is_readable,
+    leaves,
+)
 from impala.envs.vector import columns_per_sub_env
 from impala.errors import UsageError
 from impala.spec import EnvSpec, part_name
@@ -160,11 +168,11 @@ def _space_differences(spec: EnvSpec, observations: Space, actions: Space) -> li
     found = spec.observation_space.differences(described, "observation")
     found += spec.action_space.differences(describe_action_space(actions), "action")
 
-    # A part that is no array is described as an ignored one, so it has passed so far.
+    # A part that is not readable is described as an ignored one, so it has passed so far.
     for path, leaf in leaves(observations):
         name = part_name(path, "observation")
         is_needed = name in spec.inputs or (spec.strict and not _is_under(name, spec.ignored))
-        if is_needed and not isinstance(leaf, ARRAY_SPACES):
+        if is_needed and not is_readable(leaf):
             found.append(f"{name}: {spec.inputs.get(name, 'absent')} versus {brief(leaf)}")
     for path, leaf in leaves(actions):
         if not isinstance(leaf, ARRAY_SPACES):
@@ -178,12 +186,13 @@ def _is_under(name: str, parents: Sequence[str]) -> bool:
 
 def _check_observations(space: Space, env_name: str, ignored: Sequence[str]) -> None:
     parts = [(part_name(path, "observation"), leaf) for path, leaf in leaves(space)]
-    if not any(isinstance(leaf, ARRAY_SPACES) for _, leaf in parts):
-        raise UsageError(f"cannot learn from observations of {space}; use Box, Discrete, or a Dict or Tuple of them")
+    if not any(is_readable(leaf) for _, leaf in parts):
+        usable = "Box, Discrete, Text, a Sequence of arrays, or a Dict or Tuple of them"
+        raise UsageError(f"cannot learn from observations of {space}; use {usable}")
 
     parts = [(name, leaf) for name, leaf in parts if not _is_under(name, ignored)]
     _check_names_differ([name for name, _ in parts], "observations")
-    unreadable = {name: leaf for name, leaf in parts if not isinstance(leaf, ARRAY_SPACES)}
+    unreadable = {name: leaf for name, leaf in parts if not is_readable(leaf)}
     if unreadable:
         listing = " and ".join(f"{name!r}, a {type(leaf).__name__}" for name, leaf in unreadable.items())
         flags = " ".join(f"--env-ignore {name}" for name in [*ignored, *unreadable])

@@ -1,11 +1,10 @@
 """Turns an env's observations into the flat, named arrays that an agent takes.
 
-`describe_inputs` decides once how each part is read. `ObservationReader` then does the reading, from the spec, for
-training, evaluation, `load_policy` and ONNX alike.
+`ObservationReader` does so from the spec, for training, evaluation, `load_policy` and ONNX alike.
 """
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,15 +12,11 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from impala.envs.spaces import MAX_CLASSES, Space, as_array, brief, leaves, to_gymnasium
+from impala.envs.padding import pad_sequence, pad_text
+from impala.envs.spaces import Space, as_array, brief, leaves
 from impala.errors import RunError, UsageError
-from impala.spec import STACK, EnvSpec, Input, Path, SpaceSpec, part_name
-
-MIN_IMAGE_SIDE = 36
-"""The smallest side that every image encoder can take. Smaller grids are flattened."""
-
-_MAX_IMAGE_AXES = 4
-_MAX_SPAN = 2**17  # Bounds that are further apart than this say nothing about an image's brightness.
+from impala.spaces import to_gymnasium
+from impala.spec import EnvSpec, Path, part_name
 
 Array = TypeVar("Array", NDArray[Any], Tensor)
 
@@ -50,7 +45,7 @@ class ObservationPart:
         self.path = path
         self.space = space
         self.input = spec.inputs[name]
-        self._shape = space.shape or ()
+        self.shape = space.shape or ()  # Of the array that `arrange` takes.
         self._axes = spec.image_axes.get(name, ())
         self._is_oldest_first = self.input.flipped or self.input.stacked
         self._classes = np.array(self.input.classes, np.uint64)
@@ -60,16 +55,26 @@ class ObservationPart:
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> NDArray[Any]:
         """Find this part in an observation, or in a batch of the shape `batch`, and convert it for the agent."""
-        value = self.find(observation)
-        shape = batch + self._shape
+        value = as_array(self.find(observation))
+        shape = batch + self.shape
         if value.shape != shape or value.dtype != self.space.dtype:
             value = self.conform(value, shape)
         return self.arrange(value, len(batch))
 
-    def find(self, observation: Any) -> NDArray[Any]:
+    def read_one_or_many(self, observation: Any) -> tuple[NDArray[Any], bool]:
+        """Return this part with a batch axis in front, not yet arranged, and whether it came as a batch."""
+        array = as_array(self.find(observation))
+        shape = self.shape
+        is_batch = array.ndim == len(shape) + 1 and array.shape[1:] == shape
+        if not array.size or not (is_batch or array.size == math.prod(shape)):
+            raise ValueError(f"{self.name} should have the shape {shape}, or be a batch of those, not {array.shape}")
+        array = self.conform(array, array.shape if is_batch else shape)
+        return np.array(array, self.input.dtype, order="C").reshape(-1, *shape), is_batch
+
+    def find(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
-        return as_array(observation)
+        return observation
 
     def conform(self, value: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
         """Give a value of another shape or dtype the `shape`. Raise ValueError if its meaning is in doubt."""
@@ -117,6 +122,39 @@ class ObservationPart:
         return bool(0 <= value.min() <= value.max() < 256)
 
 
+class PaddedPart(ObservationPart):
+    """A text or a sequence. A batch of them is a tuple, as a Gymnasium vector env gives it."""
+
+    def __init__(self, name: str, path: Path, space: Space, spec: EnvSpec) -> None:
+        super().__init__(name, path, space, spec)
+        self.shape = self.input.shape
+        described = {part_name(path, "observation"): leaf for path, leaf in spec.observation_space.leaves()}
+        self._described = described[name]
+
+    def read(self, observation: Any, batch: tuple[int, ...] = ()) -> NDArray[Any]:
+        value = self.find(observation)
+        if not batch:
+            return self._pad(value)
+        if isinstance(value, str) or (len(value),) != batch:
+            raise ValueError(f"it should have one entry for each of {batch[0]} envs, and is {brief(value)}")
+        return np.stack([self._pad(one) for one in value])
+
+    def read_one_or_many(self, observation: Any) -> tuple[NDArray[Any], bool]:
+        value = self.find(observation)
+        try:
+            return self._pad(value)[None], False
+        except (ValueError, TypeError, LookupError) as error:
+            try:
+                return self.read(observation, (len(value),)), True
+            except (ValueError, TypeError, LookupError):
+                raise ValueError(f"{self.name} should be a {self._described}, or a batch of those: {error}") from None
+
+    def _pad(self, value: Any) -> NDArray[Any]:
+        if self.input.kind == "text":
+            return pad_text(value, self.shape[0])
+        return pad_sequence(value, self._described, self.shape)
+
+
 class ObservationReader:
     """The parts of an observation that the agent reads, by name and in the order of the spec's inputs."""
 
@@ -125,67 +163,7 @@ class ObservationReader:
         if space is None:
             space = to_gymnasium(spec.observation_space)
         found = {part_name(path, "observation"): (path, leaf) for path, leaf in leaves(space)}
-        self.parts = {name: ObservationPart(name, *found[name], spec) for name in spec.inputs}
-
-
-class Inputs(NamedTuple):
-    """The fields of an `EnvSpec` that say how observations are read."""
-
-    inputs: dict[str, Input]
-    image_axes: dict[str, tuple[int, ...]]
-
-
-def describe_inputs(space: SpaceSpec, is_atari: bool = False) -> Inputs:
-    """Decide how the agent takes each part of an observation that is not ignored."""
-    inputs = {}
-    axes_by_name = {}
-    for path, leaf in space.leaves():
-        name = part_name(path, "observation")
-        if leaf.kind in ("Discrete", "MultiDiscrete"):
-            inputs[name] = _discrete_input(leaf)
-        elif _is_image(leaf):
-            inputs[name] = _image_input(leaf, is_atari)
-            if len(leaf.shape) > 2:
-                axes_by_name[name] = image_axes(leaf.shape)
-        elif leaf.kind != "Ignored":
-            inputs[name] = Input(kind="vector", shape=(math.prod(leaf.shape),), dtype="float32")
-    return Inputs(inputs, axes_by_name)
-
-
-def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the height's axis, the width's, and then those of the channels, all counted from the end."""
-    axes = range(-len(shape), 0)
-    # The channels are the shortest axes. Among equals, the last axis is taken first, and then the earliest.
-    shortest_first = sorted(axes, key=lambda axis: (shape[axis], axis != -1))
-    channels = sorted(shortest_first[:-2])
-    height, width = sorted(shortest_first[-2:])
-    return height, width, *channels
-
-
-def _is_image(leaf: SpaceSpec) -> bool:
-    if leaf.kind != "Box" or not 2 <= len(leaf.shape) <= _MAX_IMAGE_AXES:
-        return False
-    return sorted(leaf.shape)[-2] >= MIN_IMAGE_SIDE
-
-
-def _discrete_input(leaf: SpaceSpec) -> Input:
-    counts = np.subtract(leaf.high, leaf.low) + 1
-    classes = tuple(np.broadcast_to(counts, math.prod(leaf.shape)).tolist())
-    total = sum(classes)
-    if total > MAX_CLASSES:
-        raise UsageError(f"a discrete observation with {total} values is over the limit of {MAX_CLASSES}; use a Box")
-    return Input(kind="discrete", shape=(len(classes),), dtype="int64", classes=classes)
-
-
-def _image_input(leaf: SpaceSpec, is_atari: bool) -> Input:
-    height, width, *channel_sizes = (leaf.shape[axis] for axis in image_axes(leaf.shape))
-    channels = math.prod(channel_sizes)
-    span = float(max(leaf.high)) - float(min(leaf.low))
-    return Input(
-        kind="image",
-        shape=(height, width, channels),
-        dtype="uint8" if leaf.dtype in ("uint8", "bool") else "float32",
-        # A wrapped game's frames are put in the order of the built-in game's, so that weights suit both.
-        flipped=is_atari and channels == STACK,
-        span=span if 0 < span < _MAX_SPAN else 1.0,
-    )
+        self.parts: dict[str, ObservationPart] = {}
+        for name, item in spec.inputs.items():
+            part_type = PaddedPart if item.is_padded else ObservationPart
+            self.parts[name] = part_type(name, *found[name], spec)

@@ -1,6 +1,6 @@
-"""Converts between Gymnasium spaces and the plain data that a spec stores of them."""
+"""Walks Gymnasium spaces, and describes them as the plain data that a spec stores."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -53,52 +53,58 @@ def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         yield from leaves(child, (*path, key))
 
 
+def is_readable(leaf: Space) -> bool:
+    """Say whether an agent can take this part of an observation: an array, text, or a sequence of arrays."""
+    if isinstance(leaf, spaces.Sequence):
+        parts = [part for _, part in leaves(leaf.feature_space)]
+        return bool(parts) and all(isinstance(part, ARRAY_SPACES) for part in parts)
+    return isinstance(leaf, ARRAY_SPACES) or _is_text(leaf)
+
+
 def describe_observation_space(space: Space, ignored: Collection[str] = ()) -> SpaceSpec:
-    """Parts that are named in `ignored`, and parts that are no array, are marked as ignored."""
-    return _describe(space, (), ignored, _MAX_STORED_BOUNDS)
+    """Parts that are named in `ignored`, and parts that are not readable, are marked as ignored."""
+    return _describe(space, (), ignored, _describe_observed)
 
 
 def describe_action_space(space: Space) -> SpaceSpec:
-    return _describe(space, (), (), np.inf)
+    return _describe(space, (), (), _describe_array)
 
 
-def to_gymnasium(space: SpaceSpec) -> Space:
-    """Rebuild a space. An ignored part becomes the base class, which says nothing about its values."""
-    match space.kind:
-        case "Dict":
-            return spaces.Dict([(key, to_gymnasium(child)) for key, child in space.children])  # type: ignore[misc]
-        case "Tuple":
-            return spaces.Tuple([to_gymnasium(child) for _, child in space.children])
-        case "Discrete":
-            start = int(space.low[0])
-            return spaces.Discrete(int(space.high[0]) - start + 1, start=start)
-        case "MultiBinary":
-            return spaces.MultiBinary(space.shape)
-        case "MultiDiscrete":
-            low = _expand(space.low, space)
-            classes = _expand(space.high, space) - low + 1
-            return spaces.MultiDiscrete(classes, space.dtype, start=low)
-        case "Box":
-            low = _expand(space.low, space)
-            high = _expand(space.high, space)
-            return spaces.Box(low, high, space.shape, np.dtype(space.dtype).type)
-    return spaces.Space()
+def _is_text(space: Space) -> bool:
+    """Go by the dtype, because some envs have a space of their own for text, as MiniGrid has for its missions."""
+    return space.dtype is not None and np.dtype(space.dtype).kind == "U" and not space.shape
 
 
-def _describe(space: Space, path: Path, ignored: Collection[str], max_bounds: float) -> SpaceSpec:
+def _describe(
+    space: Space, path: Path, ignored: Collection[str], describe_leaf: Callable[[Space], SpaceSpec]
+) -> SpaceSpec:
     if part_name(path, "observation") in ignored:
         return SpaceSpec(kind="Ignored")
     parts = children(space)
     if parts is None:
-        return _describe_leaf(space, max_bounds)
+        return describe_leaf(space)
     described = []
     for key, child in parts:
         stored_key = key if type(key) is int else str(key)
-        described.append((stored_key, _describe(child, (*path, key), ignored, max_bounds)))
+        described.append((stored_key, _describe(child, (*path, key), ignored, describe_leaf)))
     return SpaceSpec(kind="Dict" if isinstance(space, spaces.Dict) else "Tuple", children=tuple(described))
 
 
-def _describe_leaf(space: Space, max_bounds: float) -> SpaceSpec:
+def _describe_observed(space: Space) -> SpaceSpec:
+    if not is_readable(space):
+        return SpaceSpec(kind="Ignored")
+    if isinstance(space, spaces.Sequence):
+        item = describe_observation_space(space.feature_space)
+        return SpaceSpec(kind="Sequence", children=(("item", item),), stack=space.stack)
+    if isinstance(space, spaces.Text):
+        widest = max((len(character.encode()) for character in space.character_set), default=1)
+        return SpaceSpec(kind="Text", shape=(space.max_length * widest,))
+    if _is_text(space):
+        return SpaceSpec(kind="Text")
+    return _describe_array(space, _MAX_STORED_BOUNDS)
+
+
+def _describe_array(space: Space, max_bounds: float = np.inf) -> SpaceSpec:
     shape = tuple(int(size) for size in space.shape or ())
     match space:
         case spaces.Discrete():
@@ -124,9 +130,3 @@ def _compact(bounds: NDArray[Any]) -> tuple[int | float, ...]:
     number = float if bounds.dtype.kind == "f" else int
     values = tuple(number(value) for value in np.ravel(bounds))
     return values[:1] if len(set(values)) == 1 else values
-
-
-def _expand(bounds: tuple[int | float, ...], space: SpaceSpec) -> NDArray[Any]:
-    if len(bounds) == 1:
-        return np.full(space.shape, bounds[0], space.dtype)
-    return np.array(bounds, space.dtype).reshape(space.shape)

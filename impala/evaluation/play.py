@@ -177,7 +177,8 @@ class _Player:
                 push_frame(self._stacks[name], value, step.first, out=self._stacks[name])
             observation[name] = torch.from_numpy(self._stacks.get(name, value))
         reward = torch.from_numpy(step.reward).float()
-        row = acting_row(observation, reward, torch.from_numpy(step.first), self._action, self._state, self._task)
+        first = torch.from_numpy(step.first)
+        row = acting_row(observation, reward, first, self._action, self._state, self._task, torch.from_numpy(step.real))
         logits, self._state = self._agent.policy_logits(row)
         self._action = choose_action(self._agent, logits, self._generator)[0]
         return self._action.numpy()

@@ -227,7 +227,8 @@ class Session:
     def describe_agent(self) -> str:
         config = self.config
         agent = self.learner.agent
-        parts = [config.algo, f"{config.model.torso} torso"]
+        is_built_in = config.model.encoder == "auto"
+        parts = [config.algo, f"{config.model.torso} torso" if is_built_in else config.model.encoder]
         parts += [part for part in (config.model.core, config.curiosity) if part != "none"]
         parameters = sum(parameter.numel() for parameter in agent.parameters())
         parts.append(f"{format_count(parameters)} parameters")
@@ -274,6 +275,8 @@ class Session:
                 log.warning("Atari is slow without the C extension; install a C compiler, and then impala-rl again")
         if config.opponent != "none":
             log.info("versus %s", config.opponent)
+        for line in self.learner.agent.describe_inputs():
+            log.info("input  %s", line)
         log.info("agent  %s", self.describe_agent())
         resuming = f", resuming at {format_count(self.progress.frames)} frames" if self.progress.frames else ""
         log.info("run    %s%s", self.folder.path, resuming)

@@ -48,7 +48,7 @@ def initialize(
     if not keeps_value:
         learner.agent.inputs.limit_count(_CARRIED_ROWS)
     if not keeps_policy:
-        new_parts = "the heads and the LSTM" if learner.agent.core else "the heads"
+        new_parts = "the heads and the core" if learner.agent.core else "the heads"
         log.warning("%s has other actions, so its torso is taken and %s are new", name, new_parts)
     elif not keeps_value:
         log.warning("%s has other tasks, so its torso is taken and the value's head is new", name)

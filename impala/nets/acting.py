@@ -18,6 +18,7 @@ def acting_row(
     previous_action: Tensor,  # [B, ...]
     state: Tensor,  # [B, S]
     task: int,
+    real: Tensor | None = None,  # [B]; if some columns may be idle
 ) -> Unroll:
     """Return one step of B envs as an unroll of one row."""
     first = first[None]
@@ -29,7 +30,7 @@ def acting_row(
         reward=reward[None],
         first=first,
         terminal=unread,
-        real=unread,
+        real=torch.ones_like(first) if real is None else real[None],
         action=previous_action[None],
         logits=unread,
         score=unread,

@@ -16,7 +16,8 @@ from impala.nets.encoders import Encoder, concatenate, make_encoder
 from impala.nets.heads import EpsilonGreedy, PolicyHead, make_policy
 from impala.nets.normalizers import Inputs
 from impala.nets.popart import ValueHead
-from impala.spec import ILLEGAL, MASK, EnvSpec
+from impala.nets.user_modules import UserCore, UserEncoder
+from impala.spec import ILLEGAL, MASK, EnvSpec, part_name
 from impala.system import machine
 from impala.unroll import Unroll
 
@@ -32,7 +33,7 @@ class Agent(nn.Module):
 
     `initial_state` starts an episode, `act` takes one step, and calling the agent evaluates a whole unroll.
 
-    The heads read the encoder's features as well as the core's output, so that an LSTM does not slow the learning of
+    The heads read the encoder's features as well as the core's output, so that a core does not slow the learning of
     what needs no memory.
     """
 
@@ -46,7 +47,7 @@ class Agent(nn.Module):
         center: Center | None,
         value_encoder: Encoder | None,
         value_center: Center | None,
-        core: LSTM | None,
+        core: LSTM | UserCore | None,
         policy: PolicyHead,
         value: ValueHead,
     ) -> None:
@@ -54,6 +55,7 @@ class Agent(nn.Module):
         self.spec = spec
         self.dtype = dtype  # What the torsos compute in.
         self.state_size = core.state_size if core else 0
+        self.feature_size = encoder.size
         # Checkpoints name tensors after these attributes. Their order is that of the sum in the gradient's norm.
         self.inputs = inputs
         self.torsos = encoder
@@ -74,9 +76,13 @@ class Agent(nn.Module):
         logits = self.policy.behaviour(logits, generator)
         return self.policy.sample(logits, generator), logits, state
 
-    def forward(self, unroll: Unroll) -> Output:
-        """Evaluate every row of a restacked unroll, starting from its recurrent state."""
-        features = _encode(self.torsos, self.center, unroll)
+    def encode(self, unroll: Unroll) -> Tensor:  # [T+1, B, feature_size]
+        """Return the features that the core and the policy read, for a loss that has another use for them too."""
+        return _encode(self.torsos, self.center, unroll).reshape(*unroll.first.shape, -1)
+
+    def forward(self, unroll: Unroll, features: Tensor | None = None) -> Output:
+        """Evaluate every row of a restacked unroll, starting from its recurrent state. `features` are from `encode`."""
+        features = _encode(self.torsos, self.center, unroll) if features is None else features.flatten(0, 1)
         value_features = features
         if self.value_torsos is not None:
             value_features = _encode(self.value_torsos, self.value_center, unroll)
@@ -119,8 +125,21 @@ class Agent(nn.Module):
         return [self.torsos, self.value_torsos]
 
     def hidden_matrices(self) -> set[Tensor]:
-        """Return the weights of the hidden layers, which are the ones that suit Muon."""
-        return {parameter for encoder in self.encoders() for parameter in encoder.parameters() if parameter.ndim > 1}
+        """Return the weights of the hidden layers, which are the ones that suit Muon. Embeddings do not."""
+        matrices: set[Tensor] = set()
+        for encoder in self.encoders():
+            for module in encoder.modules():
+                if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                    matrices |= {parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1}
+        return matrices
+
+    def describe_inputs(self) -> list[str]:
+        """Say how each part of an observation is read."""
+        lines = [f"{name}: {item}, {self.torsos.methods[name]}" for name, item in self.spec.inputs.items()]
+        for path, leaf in self.spec.observation_space.leaves():
+            if path and leaf.kind == "Ignored":
+                lines.append(f"{part_name(path, 'observation')}: left out")
+        return lines
 
     def policy_parameters(self) -> set[Tensor]:
         """Return the policy head's parameters. With one discrete action, each has a row for each option."""
@@ -184,12 +203,16 @@ def build_agent(
     dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
 
     inputs = Inputs(spec.inputs, config.normalize_input, all_reduce)
-    encoder = make_encoder(inputs, config, dtype)
-    value_encoder = make_encoder(inputs, config, dtype) if config.separate_value else None
+    encoder = _make_encoder(spec, inputs, config, dtype)
+    value_encoder = _make_encoder(spec, inputs, config, dtype) if config.separate_value else None
     center = Center(encoder.size, all_reduce) if config.center_features else None
     value_center = Center(encoder.size, all_reduce) if config.center_features and config.separate_value else None
 
+    core_inputs = encoder.size + sum(spec.actions.discrete) + spec.actions.continuous + 1  # With the action and reward.
+    user_core = UserCore(config.core, core_inputs) if ":" in config.core else None
     memory_size = config.core_size if config.core == "lstm" else 0
+    if user_core is not None:
+        memory_size = user_core.size
     policy = make_policy(encoder.size + memory_size, spec, epsilon_greedy, config.initial_std)
     value = ValueHead(
         encoder.size + memory_size,
@@ -199,8 +222,7 @@ def build_agent(
         centred=config.center_features,
         around_zero=epsilon_greedy,
     )
-    # The core also reads the previous action and reward.
-    core = LSTM(encoder.size + policy.code_size + 1, memory_size) if memory_size else None
+    core = LSTM(core_inputs, memory_size) if config.core == "lstm" else user_core
 
     agent = Agent(
         spec=spec,
@@ -216,7 +238,9 @@ def build_agent(
     )
     # The kernels of a 3D convolution, which a user's torso may hold, have no channels-last format.
     has_volumes = any(tensor.ndim == 5 for tensor in agent.state_dict().values())
-    memory_format = torch.preserve_format if has_volumes else torch.channels_last
+    # A user's encoder or core gets plain tensors, and may call `view` on what its convolutions make of them.
+    has_user_modules = config.encoder != "auto" or user_core is not None
+    memory_format = torch.preserve_format if has_volumes or has_user_modules else torch.channels_last
     agent.to(device, memory_format=memory_format)  # type: ignore[call-overload]
     return agent
 
@@ -228,6 +252,12 @@ def check_fit(saved: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> None
         now = list(needed[name].shape) if name in needed else "absent"
         if was != now:
             raise UsageError(f"the model's code has changed since the checkpoint: {name} was {was} and is now {now}")
+
+
+def _make_encoder(spec: EnvSpec, inputs: Inputs, config: ModelConfig, dtype: torch.dtype) -> Encoder:
+    if config.encoder == "auto":
+        return make_encoder(inputs, config, dtype)
+    return UserEncoder(config.encoder, spec, dtype)
 
 
 def _encode(encoder: Encoder, center: Center | None, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]

@@ -15,6 +15,7 @@ class LSTM(nn.Module):
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
+        self.size = size  # Of the output.
         self.state_size = 2 * size
         self.from_input = nn.Linear(inputs, 4 * size)
         self.from_state = nn.Linear(size, 4 * size, bias=False)

@@ -9,15 +9,47 @@ from torch import Tensor, nn
 from impala import native
 from impala.config.schema import ModelConfig
 from impala.nets.delta_conv import OverTime, StepByStep
-from impala.nets.normalizers import Inputs, Normalizer
+from impala.nets.normalizers import Inputs, Normalizer, Reader
+from impala.nets.readers import make_reader
 from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, orthogonal, output_size
+from impala.spec import Input
 from impala.unroll import Unroll
 
 DeltaConv = TypeVar("DeltaConv", OverTime, StepByStep)
 
 
-class Encoder(nn.Module):
-    """Gives each input to a torso of its own, and concatenates their features.
+class InEvaluationMode(nn.Module):
+    """A module that never leaves evaluation mode, so that the learner computes the policy that the actors played.
+
+    In a user's module, Dropout is therefore off, and BatchNorm keeps the statistics that it came with. Its weights are
+    trained as usual unless they are frozen.
+    """
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(False)
+        for module in self.modules():
+            # cuDNN has no backward pass in evaluation mode. With no dropout, both modes compute the same.
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.train()
+        return self
+
+
+class Encoder(InEvaluationMode):
+    """Maps an unroll to float32 features, [(T+1) × B, size]."""
+
+    size: int
+    methods: dict[str, str]  # How each input is read, in a few words for the user.
+
+    def compile_torsos(self) -> None:
+        """Run through torch.compile from the next use on."""
+        raise NotImplementedError
+
+    def prepare_for_acting(self) -> None:
+        """Give up training, if that makes a step faster."""
+
+
+class TorsoEncoder(Encoder):
+    """Gives each input to a reader and a torso of its own, and concatenates their features.
 
     With a `join_width`, the features then pass through a hidden layer of that many units. Without it the heads could
     only add up what each input says, and so could never compare one input with another, such as a state with a goal.
@@ -29,6 +61,7 @@ class Encoder(nn.Module):
     def __init__(
         self,
         inputs: Inputs,
+        readers: Sequence[Reader],
         torsos: Sequence[nn.Module],
         dtype: torch.dtype,
         skip_unchanged: bool = False,
@@ -36,12 +69,15 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         # A plain list does not register its modules. The agent owns the normalisers, and its encoders share them.
-        self._normalizers = list(inputs)
+        self._readers = list(readers)
         self._specs = inputs.specs
         self._torsos = list(torsos)
         for index, torso in enumerate(torsos):
             self.add_module(str(index), torso)
-        self.size = sum(output_size(torso, shape) for torso, shape in zip(torsos, inputs.shapes, strict=True))
+        for index, (reader, normalizer) in enumerate(zip(readers, inputs, strict=True)):
+            if reader is not normalizer:
+                self.add_module(f"reader{index}", reader)
+        self.size = sum(output_size(torso, reader.shape) for torso, reader in zip(torsos, readers, strict=True))
         self.join = None
         if join_width:
             self.join = nn.Sequential(orthogonal(nn.Linear(self.size, join_width)), nn.ReLU())
@@ -61,27 +97,14 @@ class Encoder(nn.Module):
             features = self.join(features)
         return features
 
-    def train(self, mode: bool = True) -> Self:
-        """Stay in evaluation mode, so that the learner computes the policy that the actors played.
-
-        In a user's torso, Dropout is therefore off, and BatchNorm keeps the statistics that it came with. Its weights
-        are trained as usual unless they are frozen.
-        """
-        super().train(False)
-        for module in self.modules():
-            # cuDNN has no backward pass in evaluation mode. With no dropout, both modes compute the same.
-            if isinstance(module, nn.RNNBase) and not module.dropout:
-                module.train()
-        return self
-
     def compile_torsos(self) -> None:
-        """Have torch.compile fuse each torso with its normaliser, on their first use."""
+        """Have torch.compile fuse each torso with its reader, on their first use."""
         self._run_torso = torch.compile(_run_torso)
 
     def prepare_for_acting(self) -> None:
         """Keep the weights in the type that they are computed in, so that they are not cast at every step."""
         self._step_by_step = self._delta_convs(StepByStep)
-        self.register_load_state_dict_post_hook(Encoder._forget_activations)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(TorsoEncoder._forget_activations)  # type: ignore[no-untyped-call]
         for index, torso in enumerate(self._torsos):
             if index in self._step_by_step:
                 continue  # Delta convolution is always in float32.
@@ -98,7 +121,7 @@ class Encoder(nn.Module):
             if may_skip and index in self._over_time:
                 features = self._over_time[index](x)
             else:
-                features = self._run_torso(self._torsos[index], self._normalizers[index], x.flatten(0, 1), self._dtype)
+                features = self._run_torso(self._torsos[index], self._readers[index], x.flatten(0, 1), self._dtype)
         return features.flatten(1).float()
 
     def _delta_convs(self, kind: type[DeltaConv]) -> dict[int, DeltaConv]:
@@ -107,7 +130,7 @@ class Encoder(nn.Module):
             return {}
         found = {}
         for index, spec in enumerate(self._specs.values()):
-            normalizer = self._normalizers[index]
+            normalizer = self._readers[index]
             torso = self._torsos[index]
             if spec.stacked and isinstance(normalizer, Normalizer) and isinstance(torso, ImageTorso):
                 found[index] = kind(normalizer, torso)
@@ -119,17 +142,35 @@ class Encoder(nn.Module):
 
 
 def make_encoder(inputs: Inputs, config: ModelConfig, dtype: torch.dtype) -> Encoder:
-    """The chosen torso takes the images, or every input if there is no image. Inputs beside an image get an MLP."""
+    """Build the built-in encoder."""
     has_images = any(spec.kind == "image" for spec in inputs.specs.values())
+    readers = []
     torsos = []
-    for spec, shape in zip(inputs.specs.values(), inputs.shapes, strict=True):
-        name = config.torso if spec.kind == "image" or not has_images else "mlp"
-        torsos.append(make_torso(name, shape, config))
+    methods = {}
+    for (key, spec), normalizer in zip(inputs.specs.items(), inputs, strict=True):
+        name = _torso_for(spec, config.torso, has_images)
+        reader = make_reader(spec, normalizer, name)
+        readers.append(reader)
+        torsos.append(make_torso(name, reader.shape, config))
+        methods[key] = f"{reader.method}, {name} torso" if reader.method else f"{name} torso"
     skip_unchanged = config.skip_unchanged and config.torso in PLAIN_TORSOS
     join_width = 0
     if config.join_inputs and len(torsos) > 1:
         join_width = config.width or (256 if has_images else 128)
-    return Encoder(inputs, torsos, dtype, skip_unchanged, join_width)
+    encoder = TorsoEncoder(inputs, readers, torsos, dtype, skip_unchanged, join_width)
+    encoder.methods = methods
+    return encoder
+
+
+def _torso_for(spec: Input, chosen: str, has_images: bool) -> str:
+    """The chosen torso takes the images. If there are none, it takes every array that it can."""
+    if spec.kind == "image":
+        return chosen
+    if spec.is_padded:
+        return "mlp"
+    if has_images or chosen == "grid":
+        return "grid" if spec.grid else "mlp"
+    return chosen
 
 
 def concatenate(parts: list[Tensor]) -> Tensor:
@@ -137,6 +178,6 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def _run_torso(torso: nn.Module, normalizer: nn.Module, x: Tensor, dtype: torch.dtype) -> Tensor:
-    features: Tensor = torso(normalizer(x, dtype))
+def _run_torso(torso: nn.Module, reader: Reader, x: Tensor, dtype: torch.dtype) -> Tensor:
+    features: Tensor = torso(reader(x, dtype))
     return features

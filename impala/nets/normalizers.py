@@ -1,6 +1,7 @@
 """Turns an observation's raw arrays into what a torso takes."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,25 @@ _CACHED_NUMBERS = 2**18  # About as many floats as stay in a CPU's cache.
 _OUTLIER_DEVIATIONS = 30.0
 
 
+class Reader(nn.Module):
+    """Turns one raw input, [N, ...], into what a torso takes. This base class passes it on as it is."""
+
+    shape: tuple[int, ...] = ()  # Of the output, for one observation.
+    method = ""  # What it does, in a few words for the user.
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x
+
+
 class Inputs(nn.ModuleList):
     """A normaliser for each input of an observation, or a one-hot code if the input is discrete."""
 
     def __init__(self, specs: dict[str, Input], adaptive: bool, all_reduce: AllReduce) -> None:
-        parts: list[Normalizer | OneHot] = []
-        for spec in specs.values():
-            parts.append(OneHot(spec) if spec.kind == "discrete" else Normalizer(spec, adaptive, all_reduce))
-        super().__init__(parts)
+        super().__init__([_make_normalizer(spec, adaptive, all_reduce) for spec in specs.values()])
         self.specs = specs
-        self.shapes = [part.shape for part in parts]  # As the torsos get them.
+
+    def __iter__(self) -> Iterator[Reader]:
+        return super().__iter__()  # type: ignore[return-value]
 
     def update(self, unroll: Unroll) -> None:
         """Add an unroll's observations to the running statistics."""
@@ -38,7 +48,18 @@ class Inputs(nn.ModuleList):
                 part.limit_count(rows)
 
 
-class Normalizer(nn.Module):
+def _make_normalizer(spec: Input, adaptive: bool, all_reduce: AllReduce) -> Reader:
+    match spec.kind:
+        case "discrete":
+            return OneHot(spec)
+        case "text":
+            return Reader()
+        case "sequence":
+            return ItemNormalizer(spec, adaptive, all_reduce)
+    return Normalizer(spec, adaptive, all_reduce)
+
+
+class Normalizer(Reader):
     """Standardises each element by its mean and variance over the run, and clamps the result to ±LIMIT.
 
     If it is not `adaptive`, it only scales images to the range from 0 to 1.
@@ -62,6 +83,7 @@ class Normalizer(nn.Module):
         # An image's floor is one grey level squared, so that a pixel which never changed does not amplify noise.
         self._variance_floor = (spec.span / 255) ** 2 if self._is_image else 1e-8
         self.shape = (spec.shape[2], *spec.shape[:2]) if self._is_image else spec.shape
+        self.method = "normalised" if adaptive else "not normalised"
 
         self.register_buffer("count", torch.zeros((), dtype=torch.int64), persistent=adaptive)
         self.register_buffer("mean", torch.zeros(spec.shape), persistent=adaptive)
@@ -149,12 +171,23 @@ class Normalizer(nn.Module):
         torch.mul(self.mean, -self.scale, out=self.shift)
 
 
+class ItemNormalizer(Normalizer):
+    """Standardises the items of a sequence. They share their statistics, in which the padding does not count."""
+
+    def __init__(self, spec: Input, adaptive: bool, all_reduce: AllReduce) -> None:
+        super().__init__(spec.model_copy(update={"shape": (spec.shape[1] - 1,)}), adaptive, all_reduce)
+
+    def update(self, x: Tensor, real: Tensor) -> None:  # [N, rows, 1 + numbers] and [N]
+        is_item = (x[..., 0] != 0) & real[:, None]
+        super().update(x[..., 1:].flatten(0, 1), is_item.flatten())
+
+
 def _median(x: Tensor, rows: RealRows) -> Tensor:
     """Return the median of the real rows, or zeros if there are none."""
     return x.where(rows.mask(x), torch.nan).nanmedian(0).values.nan_to_num()
 
 
-class OneHot(nn.Module):
+class OneHot(Reader):
     """Gives each entry of a discrete input a one-hot code, and lays the codes end to end."""
 
     offsets: Tensor
@@ -162,7 +195,7 @@ class OneHot(nn.Module):
     def __init__(self, spec: Input) -> None:
         super().__init__()
         *offsets, total = itertools.accumulate(spec.classes, initial=0)
-        self.shape: tuple[int, ...] = (total,)
+        self.shape = (total,)
         self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
 
     def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:  # [N, entries]

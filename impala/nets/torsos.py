@@ -17,6 +17,9 @@ from impala.system.plugins import choose
 Shape = tuple[int, ...]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
+_UNPADDED_SIDE = 8  # The grid torso pads only a grid with a shorter side.
+_MAX_CELLS = 256  # It halves a grid with more cells.
+
 
 def shallow(shape: Shape, config: ModelConfig) -> nn.Module:
     """The IMPALA paper's small network."""
@@ -58,6 +61,22 @@ def small(shape: Shape, config: ModelConfig) -> nn.Module:
     return nn.Sequential(*layers, _FlattenPixels())
 
 
+def grid(shape: Shape, config: ModelConfig) -> nn.Module:
+    """One convolution that keeps every cell of a small grid apart, and more that halve a large grid."""
+    channels, height, width = shape
+    # On a small board the edges are most of the cells, so they get outputs of their own.
+    padding = int(min(height, width) < _UNPADDED_SIDE)
+    layers: list[nn.Module] = [orthogonal(nn.Conv2d(channels, 16, 3, padding=padding)), nn.ReLU(inplace=True)]
+    channels = 16
+    while height * width > _MAX_CELLS:
+        layers.append(orthogonal(nn.Conv2d(channels, 32, 3, stride=2, padding=1)))
+        layers.append(nn.ReLU(inplace=True))
+        channels = 32
+        height = math.ceil(height / 2)
+        width = math.ceil(width / 2)
+    return _image_torso(shape, config, layers, default_width=128)
+
+
 def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
     """Two linear layers with tanh."""
     width = config.width or 64
@@ -74,6 +93,7 @@ TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "nature": nature,
     "deep": deep,
     "small": small,
+    "grid": grid,
     "mlp": mlp,
 }
 PLAIN_TORSOS = ("shallow", "nature")

@@ -42,7 +42,7 @@ class _OnnxPolicy(nn.Module):
             input_name = f"observation.{name}" if name in reserved else name
             dtype = getattr(torch, part.input.dtype)
             self._input_names[name] = input_name
-            self.example_inputs[input_name] = torch.zeros(_EXAMPLE_BATCH, *(part.space.shape or ()), dtype=dtype)
+            self.example_inputs[input_name] = torch.zeros(_EXAMPLE_BATCH, *part.shape, dtype=dtype)
 
         spec = policy.agent.spec
         if spec.masked and MASK_KEY not in self.example_inputs:

@@ -1,6 +1,5 @@
 """`load_policy`, and the `Policy` that it returns."""
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,6 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
-from numpy.typing import NDArray
 from torch import Tensor
 
 from impala.checkpoints.format import Checkpoint, load_checkpoint
@@ -20,7 +18,7 @@ from impala.envs import factory
 from impala.envs.actions import ActionMap
 from impala.envs.masks import find_mask
 from impala.envs.multitask import task_names
-from impala.envs.observations import ObservationPart, check_finite
+from impala.envs.observations import check_finite
 from impala.errors import UsageError
 from impala.nets.heads import EpsilonGreedy
 from impala.policy.env_agent import EnvAgent, EnvStep
@@ -158,7 +156,7 @@ class Policy:
         tensors = {}
         batch_sizes: set[int | None] = set()
         for name, part in self._env_agent.observations.parts.items():
-            array, is_batch = _read_part(name, part, observation)
+            array, is_batch = part.read_one_or_many(observation)
             part.check(part.arrange(array), self._config.env)
             batch_sizes.add(len(array) if is_batch else None)
             tensors[name] = torch.from_numpy(array)
@@ -208,17 +206,6 @@ def _action_space(env: Any) -> gymnasium.Space[Any]:
     else:
         space = env.action_space(env.possible_agents[0])
     return space
-
-
-def _read_part(name: str, part: ObservationPart, observation: Any) -> tuple[NDArray[Any], bool]:
-    """Return one part of an observation with a batch axis in front, and whether it came with one."""
-    array = part.find(observation)
-    shape = part.space.shape or ()
-    is_batch = array.ndim == len(shape) + 1 and array.shape[1:] == shape
-    if not array.size or not (is_batch or array.size == math.prod(shape)):
-        raise ValueError(f"{name} should have the shape {shape}, or be a batch of those, not {array.shape}")
-    array = part.conform(array, array.shape if is_batch else shape)
-    return np.array(array, part.input.dtype, order="C").reshape(-1, *shape), is_batch
 
 
 class MaskRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -39,6 +39,7 @@ _FIXED = {
     "env_wrapper",
     "env_ignore",
     "opponent",
+    "env_max_length",
     "atari",
     "algo",
     "curiosity",

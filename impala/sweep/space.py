@@ -200,11 +200,13 @@ def _split_list(text: str) -> list[str]:
 
 
 def _read_value(key: str, word: str, base: Layer) -> Any:
-    # The schema takes any text for these three, so look up what they name.
+    # The schema takes any name for these, so look up what they name.
     if key == "algo":
         find_algorithm(usual_choice(word))
     elif key == "model.torso":
         choose(key, usual_choice(word), TORSOS)
+    elif key in ("model.encoder", "model.core") and ":" in word:
+        choose(key, word.strip(), {})
     elif key == "env" and identify(word)[0] == "gymnasium" and len(task_names(word)) == 1:
         find_factory(word)
     if not key.startswith("env_args."):

@@ -23,7 +23,7 @@ _MAX_ZSTD_WINDOW = 2**23
 
 def state_segments(config: Config) -> int:
     """Return how many times in an unroll an actor sends its recurrent state."""
-    if config.model.core == "lstm" and config.optim.lstm_segment:
+    if config.model.core != "none" and config.optim.lstm_segment:
         return segment_count(config.fleet.unroll, config.optim.lstm_segment)
     return 1
 

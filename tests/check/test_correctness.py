@@ -22,8 +22,18 @@ def no_speed(monkeypatch):
 def test_each_part_is_reported_and_nothing_is_written(cli, tmp_path, flags):
     code, out, err = cli("check", *flags)
     assert code == 0, err
-    assert [line.split()[0] for line in out.splitlines()] == ["env", "spaces", "net", "wire", "acting", "agreement"]
+    topics = [line.split()[0] for line in out.splitlines()]
+    assert topics == ["env", "spaces", "input", "net", "wire", "acting", "agreement"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_check_and_the_start_of_a_run_say_how_each_part_is_read(cli, caplog):
+    flags = ["--env", toy("Match"), "--env-arg", "form=text", "--fleet.unroll", 4]
+    line = "mission: text of up to 5 bytes, embedded and pooled"
+    assert line in cli("check", *flags)[1]
+    cli("train", *flags, "--serial", "--frames", 1)
+    assert line in caplog.text
+    assert "mission: left out" in cli("check", *flags, "--env-ignore", "mission")[1]
 
 
 def test_a_torso_that_acts_and_learns_differently_is_reported(cli, monkeypatch):

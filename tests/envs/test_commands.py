@@ -12,12 +12,12 @@ from tests.envs.test_vector import Scripted
 TINY = ("train", "--serial", "--frames", 1, "--fleet.unroll", 8, "--fleet.envs", 2, "--fleet.batch", 2)
 
 
-def test_the_flag_that_a_refusal_names_leaves_text_out_for_good(cli):
-    flags = (*TINY, "--env", toy("Match"), "--env-arg", "form=text", "--run", "run")
+def test_the_flag_that_a_refusal_names_leaves_a_part_out_for_good(cli):
+    flags = (*TINY, "--env", toy("Match"), "--env-arg", "form=graph", "--run", "run")
     code, _, err = cli(*flags)
     assert code == 2
-    assert "--env-ignore mission" in err
-    assert cli(*flags, "--env-ignore", "mission")[0] == 0
+    assert "--env-ignore map" in err
+    assert cli(*flags, "--env-ignore", "map")[0] == 0
     assert cli("train", "--serial", "--run", "run", "--frames", 40)[0] == 0
     assert len(json.loads(cli("eval", "run", "--json")[1])["scores"]) == 10
 

@@ -73,8 +73,8 @@ def test_keys_need_not_be_text():
     assert env.given == [{key: 1}]
 
 
-@pytest.mark.parametrize("part", [Text(5), Sequence(Discrete(2)), Graph(Discrete(2), None)], ids=type)
-def test_a_part_that_is_no_array_is_refused_with_the_flag_that_leaves_it_out(part):
+@pytest.mark.parametrize("part", [Sequence(Text(5)), Graph(Discrete(2), None)], ids=type)
+def test_a_part_that_cannot_be_read_is_refused_with_the_flag_that_leaves_it_out(part):
     env = named(lambda: Spaces(Dict(cue=Discrete(2), task=Tuple([Discrete(3), part])), shown={"cue": 1, "task": [2]}))
     with pytest.raises(UsageError, match=r"'task.1', a \w+, .* pass --env-ignore task.1,"):
         spec_of(env)

@@ -5,8 +5,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from impala.envs.factory import check_env, describe, make_actor_envs, make_env, make_envs, spec_for
-from impala.envs.spaces import to_gymnasium
 from impala.errors import UsageError
+from impala.spaces import to_gymnasium
 from impala.spec import MASK, EnvSpec
 from tests.envs.builders import Spaces, config_of, spec_of
 

@@ -7,8 +7,11 @@ from impala.algorithms.impala import Impala
 from impala.config.defaults import merge
 from impala.config.layers import preset_layer
 from tests.builders import cue, toy
+from tests.envs.builders import Spaces, named
 from tests.fake_gpu import fake_learner, watched_update
+from tests.nets.test_readers import EVERYTHING
 
+OWN_MODULES = {"encoder": "examples.my_encoder:Attention", "core": "examples.my_core:GRU"}
 SMALL = {"atari": {"screen_size": 36}, "fleet": {"unroll": 4, "envs": 3, "batch": 3}, "optim": {"passes": 1}}
 LSTM = {"model": {"core": "lstm"}, "optim": {"lstm_segment": 2}}
 
@@ -24,6 +27,8 @@ AGENTS = {
     "box": merge(LSTM, {"env": toy("Target"), "curiosity": "icm"}),
     "multi": {"env": toy("Target"), "env_args": {"kind": "multi"}, "algo": "ppo"},
     "dict": {"env": toy("Sights"), "env_args": {"form": "both"}},
+    "grids, text and sequences": {"env": named(lambda: Spaces(EVERYTHING))},
+    "own modules": {"env": "examples.my_encoder:Beacons", "model": OWN_MODULES},
     "masked tree": merge(LSTM, {"env": cue("Tree"), "curiosity": "icm"}),
     "tasks": {"env": f"{cue('Large')},{cue('Small')}", "algo": "nstep-q"},
 }

@@ -52,7 +52,7 @@ def test_with_other_actions_the_heads_and_the_core_are_new(caplog):
     rig = started_from(source, toy("Target"), env_args={"kind": "multi"}, model=model | {"width": 16})
     assert is_same(rig.agent.torsos, source.agent.torsos)
     assert rig.agent.value.count == 0
-    assert "the heads and the LSTM are new" in caplog.text
+    assert "the heads and the core are new" in caplog.text
 
 
 def test_with_other_tasks_only_the_value_head_is_new():

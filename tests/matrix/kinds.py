@@ -18,6 +18,7 @@ class Kind:
     is_nested: bool = False
     is_game: bool = False
     takes_turns: bool = False
+    is_varied: bool = False  # It shows a grid, a text and a sequence too.
 
     @property
     def tasks(self):
@@ -25,7 +26,7 @@ class Kind:
 
     @property
     def is_recurrent(self):
-        return self.settings.get("model", {}).get("core") == "lstm"
+        return self.settings.get("model", {}).get("core", "none") != "none"
 
     def agent(self, seat):
         if self.takes_turns:
@@ -47,6 +48,8 @@ class Kind:
         return scripted.scripted_reward(at._replace(t=at.t - 1), self.length(at)) if at.t else 0.0
 
     def observation(self, at):
+        if self.is_varied:
+            return scripted.as_varied(at)
         return scripted.as_nested(at) if self.is_nested else scripted.as_vector(at)
 
     def mask(self, at):
@@ -61,6 +64,11 @@ _WRAPPERS = [f"{scripted.__name__}:Doubled", f"{scripted.__name__}:Restored"]
 _OPPONENT = {"opponent": f"{scripted.__name__}:opponent"}
 _LSTM = {"model": {"core": "lstm", "core_size": 8}, "optim": {"lstm_segment": 8}}
 
+_OWN_MODULES = {
+    "model": {"encoder": f"{scripted.__name__}:Encoder", "core": "examples.my_core:GRU"},
+    "optim": {"lstm_segment": 8},
+}
+
 KINDS = {
     "plain": Kind(["Player"]),
     "wrapped": Kind(["Disguised"], settings={"env_wrapper": _WRAPPERS}),
@@ -71,6 +79,8 @@ KINDS = {
     "turn-based": Kind(["Turns"], seats=4, settings=_OPPONENT, is_masked=True, takes_turns=True),
     "masked-lstm": Kind(["Masked"], settings=_LSTM, is_masked=True),
     "nested": Kind(["Nested"], is_nested=True),
+    "varied": Kind(["Varied"], is_varied=True),
+    "own-modules": Kind(["Varied"], settings=_OWN_MODULES, is_varied=True),
     "tasks": Kind(["Player", "Task1", "Task2"], columns=3),
     "more-tasks-than-envs": Kind(["Player", "Task1", "Task2", "Task3", "Task4"], columns=2),
 }
@@ -78,5 +88,5 @@ KINDS = {
 # Kinds that would be misread, with a word that their refusal must hold.
 REFUSED_KINDS = {
     "unstated-mode": (Kind(["Unstated"], seats=4), "autoreset_mode"),
-    "text": (Kind(["Mission"]), "mission"),
+    "graph": (Kind(["Mapped"]), "--env-ignore map"),
 }

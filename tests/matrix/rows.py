@@ -6,7 +6,7 @@ from tests.matrix.scripted import Identity
 
 
 def identity_input(kind):
-    return "who" if kind.is_nested else "observation"
+    return "who" if kind.is_nested or kind.is_varied else "observation"
 
 
 def identity_at(kind, unroll, t, column):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from pettingzoo import AECEnv, ParallelEnv
@@ -67,6 +68,11 @@ def as_vector(at):
 
 def as_nested(at):
     return {"who": as_vector(at), "more": (at.t, {"parity": np.array([at.episode % 2], np.int8)})}
+
+
+def as_varied(at):
+    cells = (np.arange(12, dtype=np.uint8).reshape(3, 4, 1) * at.t) % 5
+    return {"who": as_vector(at), "cells": cells, "mission": "go" * at.t, "steps": tuple(range(1, at.t + 1))}
 
 
 def read_journal(folder):
@@ -155,12 +161,39 @@ class Nested(Player):
         return as_nested(self.at), super().show()[1]
 
 
-class Mission(Player):
-    observation_space = spaces.Dict(who=Player.observation_space, mission=spaces.Text(8))
+class Varied(Player):
+    observation_space = spaces.Dict(
+        who=Player.observation_space,
+        cells=spaces.Box(0, 4, (3, 4, 1), np.uint8),
+        mission=spaces.Text(8),
+        steps=spaces.Sequence(spaces.Discrete(5, start=1)),
+    )
 
     def show(self):
-        observation, info = super().show()
-        return {"who": observation, "mission": "go"}, info
+        return as_varied(self.at), super().show()[1]
+
+
+class Encoder(torch.nn.Module):
+    """A user's encoder for `Varied`."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.codes = torch.nn.Embedding(256, 4)
+        self.linear = torch.nn.Linear(space["who"].shape[0] + 3 * 4, 16)
+
+    def forward(self, observation):
+        steps, mask = observation["steps"]
+        parts = [
+            observation["who"].sin(),
+            self.codes(observation["cells"].long()).mean((1, 2, 3)),
+            self.codes(observation["mission"].long()).mean(1),
+            (self.codes(steps) * mask.unsqueeze(-1)).sum(1),
+        ]
+        return self.linear(torch.cat(parts, 1)).tanh()
+
+
+class Mapped(Player):
+    observation_space = spaces.Dict(who=Player.observation_space, map=spaces.Graph(spaces.Discrete(2), None))
 
 
 class Disguised(Player):

@@ -129,6 +129,11 @@ class OnnxPolicy:
         if self._kind.is_nested:
             t, more = observation["more"]
             given = {"who": observation["who"], "more.0": np.int64(t), "more.1.parity": np.float32(more["parity"])}
+        if self._kind.is_varied:
+            steps = np.zeros((64, 2), np.float32)
+            steps[: at.t] = np.reshape([(1, step) for step in observation["steps"]], (-1, 2))
+            mission = np.frombuffer(observation["mission"].encode().ljust(8, b"\0"), np.uint8)
+            given = observation | {"cells": np.float32(observation["cells"]), "mission": mission, "steps": steps}
         if self._kind.is_masked:
             given["action_mask"] = np.float32(self._kind.mask(at))
         if self._kind.is_recurrent:

@@ -20,9 +20,10 @@ from impala.envs import factory
 from impala.envs.actions import UNBOUNDED, describe_actions
 from impala.envs.atari.emulator import JOYSTICK, RAM
 from impala.envs.atari.ids import parse_atari_id
-from impala.envs.observations import image_axes
-from impala.envs.spaces import Space, describe_action_space, describe_observation_space, to_gymnasium
+from impala.envs.inputs import image_axes
+from impala.envs.spaces import Space, describe_action_space, describe_observation_space
 from impala.errors import UsageError
+from impala.spaces import to_gymnasium
 from impala.spec import ActionPart, Actions, EnvSpec, Input, Path, SpaceSpec, part_name
 
 _RAW_ATARI_SHAPES = (RAM, (210, 160), (210, 160, 3))
@@ -113,6 +114,8 @@ def _check_spaces_fit(
 
 def _as_compared(space: SpaceSpec, inputs: dict[str, Input], path: Path = ()) -> SpaceSpec:
     """Mark the bounds of vectors as inexact, because format 1 neither stored them whole nor held an env to them."""
+    if space.kind in ("Text", "Sequence"):  # Format 1 did not read these.
+        return SpaceSpec(kind="Ignored")
     if space.is_nested:
         children = tuple((key, _as_compared(child, inputs, (*path, key))) for key, child in space.children)
         return space.model_copy(update={"children": children})
