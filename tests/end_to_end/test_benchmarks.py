@@ -103,16 +103,16 @@ def test_the_suites_iqm_leaves_out_the_best_and_the_worst_run_and_has_an_interva
     assert re.search(r"\| IQM \| 30\.0% \(\S+ to \S+\) \|", suite.table({"boxing": boxing}, 2_000_000))
 
 
-def test_the_wide_suite_scores_the_last_tenth_and_trains_no_run_twice(monkeypatch, tmp_path, capsys):
+def test_the_wide_suite_scores_the_last_tenth_and_trains_no_run_twice(monkeypatch, tmp_path, capfd):
     wide = importlib.import_module("wide")
     monkeypatch.setattr(wide, "SUITE", {"pole": wide.Task("CartPole-v1", "4k", aim=500)})
     monkeypatch.setattr("sys.argv", ["wide.py", "--seeds", "1", "--folder", str(tmp_path), "--serial"])
     wide.main()
     (log,) = tmp_path.glob("*/pole-1/episodes.jsonl")
     log.write_text('{"frames": 3000, "score": 1}\n{"frames": 99999, "score": 400}\n{"frames": 99999, "score": 700}\n')
-    capsys.readouterr()
+    capfd.readouterr()
     wide.main()
-    assert capsys.readouterr().out.splitlines()[-1] == "| pole | 4k | 550 | 550 | 500 | yes |"
+    assert capfd.readouterr().out.splitlines()[-1] == "| pole | 4k | 550 | 550 | 500 | yes |"
 
 
 def test_the_suite_trains_any_game(python):
