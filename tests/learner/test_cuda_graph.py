@@ -1,11 +1,16 @@
 """CUDA graphs, with a stand-in for CUDA's: capturing changes no tensor, and a replay repeats what was captured."""
 
 import contextlib
+import gc
+import weakref
 from unittest import mock
 
+import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from impala.algorithms.impala import Impala
+from impala.errors import RunError
 from impala.learner.cuda_graph import GraphedStep
 from impala.learner.timing import StageTimer
 from impala.stats import Progress
@@ -30,6 +35,81 @@ class FakeGraph:
         graphs.append(self)
 
 
+class ReadsBack(CountsSteps):
+    """Moves a parameter as well, and then reads a value, which no capture allows."""
+
+    def loss(self, unroll, transitions):
+        bias = self.agent.value.linear.bias
+        bias.data = bias.data * 0.5
+        loss, metrics = super().loss(unroll, transitions)
+        loss.sum().item()
+        return loss, metrics
+
+
+class Capturing(TorchDispatchMode):
+    """Runs no kernel: what exists stays as it is, a new tensor holds garbage, and reading one is an error."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if operation._schema.is_mutable:
+            return args[0]
+        result = operation(*args, **kwargs or {})
+        if not operation.is_view and isinstance(result, torch.Tensor) and result.is_floating_point():
+            return torch.full_like(result, torch.nan)
+        return result
+
+
+@pytest.fixture(autouse=True)
+def no_cuda(monkeypatch):
+    for name in ("Stream", "current_stream", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    for name in ("stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+
+
+def warmed_up(algo):
+    """Return a learner, and a function whose next call captures its step."""
+    rig = Rig("CartPole-v1", algo=algo, fleet={"unroll": 8})
+    batch = rig.batch(rig.unroll())
+    rig.learner.update(batch, Progress())
+    graphed = GraphedStep(rig.learner._gather_and_step, rig.learner.step.nets, StageTimer())
+    index = rig.learner.minibatches(batch)[0]
+    for _ in range(3):
+        graphed(batch.buffer, index)
+    return rig.learner, lambda: graphed(batch.buffer, index)
+
+
+def test_a_failed_capture_leaves_the_state_as_it_was(monkeypatch):
+    learner, capture = warmed_up(f"{__name__}:ReadsBack")
+    before = {name: tensor.clone() for name, tensor in learner.state().tensors.items()}
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: Capturing())
+    with pytest.raises(RunError, match=r"use --optim\.cuda-graph false"):
+        capture()
+    torch.testing.assert_close(learner.state().tensors, before, atol=0, rtol=0)
+    assert gc.isenabled()
+
+
+def test_an_earlier_graph_is_freed_before_a_capture_and_none_can_be_during_it(monkeypatch):
+    _, capture = warmed_up("impala")
+    seen = []
+
+    @contextlib.contextmanager
+    def graph(*_, **__):
+        seen.append((earlier(), gc.isenabled()))
+        yield
+        seen.append((earlier(), gc.isenabled()))
+
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    cycle = FakeGraph([])
+    cycle.replay = cycle
+    earlier = weakref.ref(cycle)
+    del cycle
+    capture()
+    assert seen == [(None, False)] * 2
+    assert gc.isenabled()
+
+
 def test_a_graph_is_captured_once_for_each_shape_and_replayed_on_new_minibatches(monkeypatch):
     settings = {"algo": f"{__name__}:CountsSteps", "optim": {"minibatch": 20, "segment": 8}}
     plain = Rig("CartPole-v1", **settings)
@@ -46,10 +126,6 @@ def test_a_graph_is_captured_once_for_each_shape_and_replayed_on_new_minibatches
         return results[-1]
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: FakeGraph(graphs))
-    for name in ("Stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.Mock())
-    for name in ("stream", "graph"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
     nets = rig.learner.step.nets
     graphed = GraphedStep(train, nets, StageTimer())
     monkeypatch.setattr(rig.learner, "_train", graphed)
