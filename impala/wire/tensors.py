@@ -93,13 +93,22 @@ class UnrollCodec:
         self._packing.pack(unroll.tensors(), self._encoding_buffer)
         return self._compressor.compress(self._encoding_buffer.numpy().data)
 
-    def decode(self, signature: str, payload: bytes | memoryview, pinned: bool = False) -> Unroll:
+    def decode(self, signature: str, payload: bytes | memoryview) -> Unroll:
         """Raises BadMessage unless the payload is an unroll that is safe to train on."""
-        buffer = self._decompress(signature, payload, pinned)
-        unroll = Unroll.from_tensors(self._packing.views(buffer))
+        unroll, _ = self.decode_packed(signature, payload)
+        return unroll
+
+    def decode_packed(self, signature: str, payload: bytes | memoryview, pinned: bool = False) -> tuple[Unroll, Tensor]:
+        """Decode, and also return the one tensor of bytes that all of the unroll's tensors are views of."""
+        packed = self._decompress(signature, payload, pinned)
+        unroll = self.unpack(packed)
         unroll.logits.clamp_(min=ILLEGAL)
         _check_values(unroll, self._spec)
-        return unroll
+        return unroll, packed
+
+    def unpack(self, packed: Tensor) -> Unroll:
+        """View the bytes that `decode_packed` returned, or a copy of them on any device, as an unroll."""
+        return Unroll.from_tensors(self._packing.views(packed))
 
     def _decompress(self, signature: str, payload: bytes | memoryview, pinned: bool) -> Tensor:
         size = self._packing.size

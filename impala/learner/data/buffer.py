@@ -92,21 +92,25 @@ class UnrollBuffer:
     def release(self, slots: Iterable[int]) -> None:
         self._add_holds(slots, -1)
 
-    def write(self, slots: range, unroll: Unroll, non_blocking: bool = False) -> None:
-        """Copy a delivery from the CPU into the slots that were claimed for it."""
+    def write(self, slots: range, unroll: Unroll, uploaded: Unroll | None = None) -> None:
+        """Copy a delivery that is on the CPU into the slots that were claimed for it.
+
+        If the same delivery has been `uploaded` to the buffer's device, it is copied from there.
+        """
         columns = slice(slots.start, slots.stop)
+        source = uploaded or unroll
 
-        def copy(target: Tensor, source: Tensor) -> None:
-            target[: len(source), columns].copy_(source, non_blocking=non_blocking)
+        def copy(target: Tensor, rows: Tensor) -> None:
+            target[: len(rows), columns].copy_(rows)
 
-        for key, value in unroll.observation.items():
+        for key, value in source.observation.items():
             copy(self._observations[key], value)
         for name in ROW_FIELDS:
-            copy(self._rows[name], getattr(unroll, name))
-        copy(self._actions, unroll.previous_action[None])
-        copy(self._states, unroll.state[None])
-        if unroll.later_states is not None:
-            copy(self._states[1:], unroll.later_states)
+            copy(self._rows[name], getattr(source, name))
+        copy(self._actions, source.previous_action[None])
+        copy(self._states, source.state[None])
+        if source.later_states is not None:
+            copy(self._states[1:], source.later_states)
 
         if self._stacked:
             row = np.arange(self.steps + 1)[:, None]

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from impala.learner.data.batcher import Entry, summarize
 from impala.learner.data.buffer import UnrollBuffer
@@ -42,19 +43,26 @@ class Loader:
     def load(self, slots: range, signature: str, payload: bytes | memoryview) -> list[Entry]:
         """Fill the slots, and describe what is in them. Raises BadMessage if the delivery must not be trained on."""
         with self.timer.timing("decode"):
-            unroll = self._codec.decode(signature, payload, pinned=self._stream is not None)
+            unroll, packed = self._codec.decode_packed(signature, payload, pinned=self._stream is not None)
             entries = summarize(unroll, slots, self.spec)
         with self.timer.timing("copy"):
-            self._copy(slots, unroll)
+            self._copy(slots, unroll, packed)
         return entries
 
-    def _copy(self, slots: range, unroll: Unroll) -> None:
-        if self._stream is None:
+    def _copy(self, slots: range, unroll: Unroll, packed: Tensor) -> None:
+        if self.buffer.device.type == "cpu":
             self.buffer.write(slots, unroll)
-            return
-        with torch.cuda.stream(self._stream):
-            self.buffer.write(slots, unroll, non_blocking=True)
-        self._stream.record_event().synchronize()
+        elif self._stream is None:
+            self._upload(slots, unroll, packed)
+        else:
+            with torch.cuda.stream(self._stream):
+                self._upload(slots, unroll, packed)
+            self._stream.record_event().synchronize()
+
+    def _upload(self, slots: range, unroll: Unroll, packed: Tensor) -> None:
+        """Send the delivery in one piece, because a blocking copy waits for all the work that the GPU has queued."""
+        uploaded = packed.to(self.buffer.device, non_blocking=self._stream is not None)
+        self.buffer.write(slots, unroll, self._codec.unpack(uploaded))
 
 
 class _Encoded(NamedTuple):
