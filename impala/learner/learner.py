@@ -162,6 +162,10 @@ def make_learner(
     """
     all_reduce = all_reduce or AllReduce()
     torch.set_num_threads(1)  # With more threads, the first weights would round differently on different machines.
+    if device.type == "cuda" and config.model.precision == "fp32":
+        # TF32 rounds to 10 bits. It is the default for convolutions, and a user's module may turn it on for matrices.
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
     with seeded(config.seed):
         algorithm_type = find_algorithm(config.algo)
         settings = algorithm_type.Settings.model_validate(config.loss)

@@ -41,11 +41,6 @@ each_agent = pytest.mark.parametrize("settings", AGENTS.values(), ids=AGENTS)
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="the CPU cannot stand in for this")
 
 
-@pytest.fixture(autouse=True)
-def without_tensor_floats(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 def rig_on(device, *layers):
     return Rig(device=device, **merge({"env": "Pong"}, SMALL, *layers))
 

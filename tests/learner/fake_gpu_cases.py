@@ -68,3 +68,13 @@ def test_a_mistake_in_a_loss_is_caught(monkeypatch, device, mistake, words):
 def test_an_update_takes_no_more_operations_than_the_manual_says(settings, most):
     with fake_learner(settings, "meta") as (learner, batch):
         assert len(watched_update(learner, batch)) <= most
+
+
+@pytest.mark.parametrize(("precision", "is_allowed"), [("auto", True), ("fp32", False)])
+def test_fp32_rules_out_tf32(precision, is_allowed):
+    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    for backend in backends:
+        backend.allow_tf32 = True
+    with fake_learner({"env": toy("Counter"), "model": {"precision": precision}}, "cuda"):
+        assert [backend.allow_tf32 for backend in backends] == [is_allowed] * 2
+        assert (torch.backends.cudnn.conv.fp32_precision == "tf32") == is_allowed
