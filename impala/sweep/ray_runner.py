@@ -24,18 +24,21 @@ _ERROR_LENGTH = 500
 
 def cluster_capacity(device: str) -> int:
     """Say how many trials the cluster can run at once. It is at least one, so that an autoscaler sees a demand."""
-    resources = ray.cluster_resources()
-    capacity = resources.get("CPU", 0)
-    if needs_gpu(device):
-        capacity = min(capacity, resources.get("GPU", 0))
-    return max(1, int(capacity))
+    return max(1, _count_places(device))
 
 
 def check_cluster(device: str) -> None:
     """Refuse a sweep whose trials would wait for ever."""
-    if needs_gpu(device) and not ray.cluster_resources().get("GPU"):
+    if needs_gpu(device) and not _count_places(device):
         remedy = "leave out --ray to share this machine's GPU, or use --device cpu"
-        raise UsageError(f"with --device {device} each trial needs a GPU, and the Ray cluster has none; {remedy}")
+        raise UsageError(f"with --device {device} a trial needs a GPU and a CPU, and no Ray node has both; {remedy}")
+
+
+def _count_places(device: str) -> int:
+    """Count the trials that fit on the living nodes. A trial's CPU and its GPU must be on the same node."""
+    needs = ("CPU", "GPU") if needs_gpu(device) else ("CPU",)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return sum(int(min(resources.get(need, 0) for need in needs)) for resources in nodes)
 
 
 class RayRunner:
