@@ -17,7 +17,7 @@ jobs:
       matrix:
         include:
           - {versions: lowest, python: "3.11"}
-          - {versions: newest, python: "3.x"}
+          - {versions: newest, python: "3.14"}  # The newest that Ray has wheels for, which "3.x" may not be.
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
