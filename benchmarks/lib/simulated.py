@@ -23,7 +23,7 @@ from impala.learner.data.buffer import Batch
 from impala.learner.interface import LearnerState, Weights
 from impala.learner.learner import LocalLearner, make_learner
 from impala.learner.metric_sums import MetricSums, StepMetrics
-from impala.stats import FleetStatus, Progress, Status
+from impala.stats import FleetStatus, Progress, Row, Status
 from impala.system import machine
 from impala.system.processes import TOKEN_VARIABLE, StopSignals
 from impala.wire.address import Address
@@ -31,6 +31,7 @@ from impala.wire.keys import new_token
 from impala.wire.messages import MAX_ACTORS
 from lib.common import BENCHMARKS, first_after_each_update, frame_rate, python, read_lines
 from lib.processes import kill_tree
+from lib.tape import DELIVERIES, taped_actor
 
 _RECORDED_DELIVERIES = 4
 _DESCRIPTORS = 2 * MAX_ACTORS + 256  # Each host has two connections.
@@ -124,51 +125,57 @@ def frames_in(batch: Batch, learner: LocalLearner) -> int:
     return batch.buffer.steps * len(batch.slots) * learner.agent.spec.frame_skip
 
 
-def play_unroll(parts: ActorParts) -> None:
-    for _ in parts.actor.play():
-        pass
-
-
 @contextlib.contextmanager
-def recorded_unrolls(request: Request) -> Iterator[Path]:
-    """Yield a file of unrolls, as they would travel."""
+def recorded_unrolls(request: Request, tape: Path | None = None) -> Iterator[Path]:
+    """Yield a file of unrolls, as they would travel. They are played on new envs, unless there is a tape."""
     plan = resolve(request.settings, "cpu")
+    if tape is None:
+        unrolls = _record(plan, make_actor(plan.config, plan.spec, seed=1), _RECORDED_DELIVERIES)
+    else:
+        unrolls = _record(plan, taped_actor(plan, tape), DELIVERIES)
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "unrolls")
-        recording.write_bytes(_record(plan))
+        recording.write_bytes(unrolls)
         yield recording
 
 
 def measure(
     request: Request, recording: Path, swarm: Swarm, seconds: float, warm_up: float, pace: float | None = None
 ) -> Measured:
-    """Train for `warm_up` and then `seconds`. With a `pace`, a `SleepingLearner` stands in for the update."""
+    """Train for `warm_up` and then `seconds`, or longer if that is too few updates to give a rate.
+
+    With a `pace`, a `SleepingLearner` stands in for the update.
+    """
+    rows = []
+
+    def needs_more(row: Row) -> bool:
+        rows.append(row)
+        return row["seconds"] < warm_up + seconds or len(_steady(rows, warm_up)) < 2
+
     # The rate is tiny, because the same few unrolls would soon be overfitted.
     settings = merge(request.settings, {"frames": "1000B", "optim": {"lr": 1e-7}})
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as watcher:
         folder = request.run or Path(scratch)
         usage = watcher.submit(_watch_usage, warm_up, seconds)
-        request = Request(
-            settings, folder, request.device, time.monotonic(), callback=lambda row: row["seconds"] < warm_up + seconds
-        )
+        request = Request(settings, folder, request.device, time.monotonic(), callback=needs_more)
         turns = _train(request, recording, swarm, pace)
-        lines = first_after_each_update(read_lines(folder / "metrics.jsonl"))
+        lines = _steady(read_lines(folder / "metrics.jsonl"), warm_up)
         status = Status.model_validate_json((folder / "status.json").read_bytes())
-
-    steady = [line for line in lines if line["seconds"] >= warm_up]
-    if len(steady) < 2:
-        raise RuntimeError("too few updates to measure; raise --seconds, or --warm-up if the torso is compiled")
-    return Measured(steady, status, usage.result(), turns)
+    return Measured(lines, status, usage.result(), turns)
 
 
-def _record(plan: Plan) -> bytes:
+def _steady(lines: list[dict], warm_up: float) -> list[dict]:
+    return [line for line in first_after_each_update(lines) if line["seconds"] >= warm_up]
+
+
+def _record(plan: Plan, parts: ActorParts, deliveries: int) -> bytes:
     """Play with the weights that a learner starts with, because it checks its first batch against those."""
     weights = make_learner(plan.config, plan.spec, plan.device).weights()
-    with contextlib.closing(make_actor(plan.config, plan.spec, seed=1)) as parts:
+    with contextlib.closing(parts):
         parts.load_weights(parts.weights_codec.encode(weights.tensors))
         payloads = []
-        for _ in range(_RECORDED_DELIVERIES):
-            play_unroll(parts)
+        for _ in range(deliveries):
+            list(parts.actor.play())
             payloads.append(parts.encode_unroll())
     return msgpack.packb([parts.codec.signature, payloads])
 

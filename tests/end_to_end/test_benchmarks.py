@@ -7,11 +7,14 @@ import re
 import gpu
 import pytest
 import suite
-from gpu_parts import Job, read_test_report
+from gpu_jobs import Job, read_test_report
+from lib.tape import record_tape, taped_actor
 
+from impala.build.resolve import resolve
 from impala.config.layers import validate
 from impala.config.schema import Config
 from impala.envs.atari.ids import parse_atari_id
+from tests.builders import played
 from tests.end_to_end.harness import FEW, ROOT
 
 pytestmark = pytest.mark.extended
@@ -27,9 +30,8 @@ def first_cells(command):
     return [line.split()[1] for line in command.log.splitlines() if line.startswith("| ")][1:]
 
 
-def run_gpu_kit(monkeypatch, folder, parts, *flags):
-    monkeypatch.setattr(gpu, "PARTS", parts)
-    monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--out", str(folder), *flags])
+def run_gpu_kit(monkeypatch, folder, *arguments):
+    monkeypatch.setattr("sys.argv", ["gpu.py", "--device", "cpu", "--out", str(folder), *arguments])
     return gpu.main(), json.loads((folder / "results.json").read_text())
 
 
@@ -39,26 +41,29 @@ def test_what_a_script_imports_is_there(name):
 
 
 def test_the_scale_benchmark_counts_the_turns_of_simulated_actors(python):
-    flags = ["--fleets", "2x3", "--pace", "10k", "--seconds", 9, "--warm-up", 0]
+    flags = ["--fleets", "2x3", "--pace", "10k", "--seconds", 3, "--warm-up", 0]
     assert first_cells(python(BENCHMARKS / "scale.py", *flags, *SMALL, **FAST_CLOCK)) == ["6"]
 
 
 def test_the_lag_benchmark_delays_the_weights(tmp_path):
     lag = importlib.import_module("lag")
-    request = Job("", " ".join([*SMALL, "--frames", "500"]), "cpu", quick=True, limit=0).request()
+    request = Job("", " ".join([*SMALL, "--frames", "500"]), "cpu", limit=0).request()
     scores = [lag.train(request._replace(run=tmp_path / str(batches)), batches) for batches in (0, 8)]
     assert scores[0] != scores[1]
     assert lag.train(request._replace(run=tmp_path / "8"), 8) == scores[1]
 
 
-def test_the_gpu_kit_rehearses_its_own_kinds_of_part(monkeypatch, tmp_path):
-    parts = [part for part in gpu.PARTS if part.rehearsed and part.job != "tests"]
-    assert {part.job for part in parts} == {part.job for part in gpu.PARTS} - {"tests"}
-    code, results = run_gpu_kit(monkeypatch, tmp_path, parts, "--quick")
+def test_the_gpu_kit_rehearses_its_own_kinds_of_trial(monkeypatch, tmp_path):
+    parts = [part for part in gpu.PARTS if part != "tests"]
+    trials = gpu.trials_of(parts, quick=True)
+    assert {trial.job for trial in trials} == {trial.job for trial in gpu.trials_of(gpu.PARTS)} - {"tests"}
+    # In this process, because each job would import torch again. The test of a crash starts real ones.
+    monkeypatch.setattr(gpu, "run_job", lambda job, log: Job(**job).run())
+    code, results = run_gpu_kit(monkeypatch, tmp_path, *parts, "--quick")
     assert {name: result for name, result in results.items() if result["status"] != "ok"} == {}
     assert code == 0
 
-    by_job = {part.job: results[part.name] for part in parts}
+    by_job = {trial.job: results[trial.name] for trial in trials}
     assert by_job["profile"]["top_kernels"]
     assert by_job["pong"]["frames"] >= 2000
     assert by_job["speed"]["stages"].keys() == {"wait", "decode", "copy", "gather", "step", "publish"}
@@ -72,15 +77,45 @@ def test_the_gpu_kit_reads_a_report_of_tests(tmp_path):
     assert [result[key] for key in ("passed", "skipped", "failed", "status")] == [["a"], ["b"], ["c"], "failed"]
 
 
-def test_every_part_of_the_gpu_kit_has_valid_flags():
-    for part in gpu.PARTS:
-        if part.job != "tests":
-            validate(Config, Job(part.job, part.flags, "cpu", False, part.limit).request().settings)
+@pytest.mark.parametrize("part", gpu.PARTS)
+def test_a_part_of_the_gpu_kit_has_valid_flags_and_ends_within_nine_minutes(part):
+    trials = gpu.trials_of([part])
+    assert sum(trial.limit for trial in trials) <= 9 * 60 - 20
+    for trial in trials:
+        if trial.job != "tests":
+            validate(Config, Job(trial.job, trial.flags, "cpu", trial.limit).request().settings)
 
 
-def test_a_part_that_hangs_or_crashes_loses_no_other(monkeypatch, tmp_path):
-    parts = [gpu.Part("hangs", "pong", limit=0.2), gpu.Part("crashes", "no_such_job", limit=100)]
-    code, results = run_gpu_kit(monkeypatch, tmp_path, parts)
+def test_parts_run_apart_share_their_results_and_a_command_records_once(monkeypatch, tmp_path):
+    jobs = []
+    monkeypatch.setattr(gpu, "run_job", lambda job, log: jobs.append(job["job"]) or {"status": "ok"})
+    assert run_gpu_kit(monkeypatch, tmp_path, "pong")[0] == 0
+    assert jobs == ["describe", "pong", "pong"]
+
+    _, results = run_gpu_kit(monkeypatch, tmp_path, "profile", "learner")
+    assert jobs[3:] == ["describe", "record", "profile", "profile", *["speed"] * 8]
+    assert {"pong", "profile: gpu", "learner: gpu"} <= results.keys()
+    with pytest.raises(SystemExit, match="2"):
+        run_gpu_kit(monkeypatch, tmp_path, "no-such-part")
+
+
+def test_a_tape_is_replayed_by_another_network_on_fewer_envs_with_no_emulator(monkeypatch, tmp_path):
+    def request(flags):
+        return Job("", f"--atari.screen-size 36 --fleet.unroll 8 {flags}", "cpu", limit=0).request()
+
+    tape = tmp_path / "tape"
+    assert record_tape(resolve(request("--fleet.envs 2").settings, "cpu"), tape) == 2 * 8 * 2
+    plan = resolve(request("--fleet.envs 1 --model.core lstm").settings, "cpu")
+    monkeypatch.setattr("impala.envs.atari.vector.Emulator", None)
+    frames = played(taped_actor(plan, tape).actor).observation["observation"]
+    assert frames.shape == (8 + 4, 1, 36, 36)
+    assert not frames[3].equal(frames[-1])
+
+
+def test_a_trial_that_hangs_or_crashes_loses_no_other(monkeypatch, tmp_path):
+    trials = [gpu.Trial("hangs", "pong", limit=0.2), gpu.Trial("crashes", "no_such_job", limit=100)]
+    monkeypatch.setattr(gpu, "trials_of", lambda *_: trials)
+    code, results = run_gpu_kit(monkeypatch, tmp_path)
     assert code == 1
     assert [result["status"] for result in results.values()] == ["timed out", "failed"]
     assert "no_such_job" in results["crashes"]["last_words"]

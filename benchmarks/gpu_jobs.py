@@ -1,7 +1,6 @@
 """The jobs of gpu.py, which runs each in a process of its own. Each returns its measurements and a summary."""
 
 import argparse
-import contextlib
 import json
 import math
 import os
@@ -20,13 +19,16 @@ from lib.common import ROOT, make_parser, python, read_lines
 
 from impala.system.startup import importing
 
+STARTED = time.monotonic()
+
 with importing():
+    import msgpack
     import numpy as np
     import psutil
     import torch
-    from lib.simulated import Swarm, measure, play_unroll, recorded_unrolls
+    from lib.simulated import Swarm, measure, recorded_unrolls
+    from lib.tape import record_tape
 
-    from impala.actor.factory import make_actor
     from impala.build.factories import make_loader
     from impala.build.resolve import resolve
     from impala.cli.run_options import add_run_options, read_request
@@ -42,14 +44,21 @@ with importing():
 
 TOP_KERNELS = 20
 PROFILED_UPDATES = 3
+MEASURED_SECONDS = 6
+IDLE_PACE = 100_000  # The frames a second of the sleep that stands in for an update, when only set-up is rehearsed.
 
 
 class Job(NamedTuple):
     job: str
     flags: str
     device: str
-    quick: bool
     limit: float  # Seconds.
+    tape: str = ""  # The file that `record` writes, and the later jobs read.
+    quick: bool = False
+    set_up_only: bool = False
+
+    def run(self) -> dict:
+        return {"status": "ok"} | JOBS[self.job](self)
 
     def request(self) -> Request:
         parser = argparse.ArgumentParser()
@@ -78,8 +87,15 @@ def describe(job: Job) -> dict:
     return facts | {"summary": f"{name}, {facts['cores']} cores, torch {torch.__version__}"}
 
 
+def record(job: Job) -> dict:
+    steps = record_tape(resolve(job.request().settings, "cpu"), Path(job.tape))
+    return {"summary": f"{steps:,} steps"}
+
+
 def tests(job: Job) -> dict:
-    """Run the CUDA tests that the flags choose. A rehearsal runs only a few of them, on the CPU."""
+    """Run the CUDA tests that the flags choose. A quick rehearsal runs only a few of them."""
+    if job.set_up_only:
+        return {"status": "skipped", "summary": "tests have no set-up apart"}
     chosen = f"({job.flags}) and (defaults or moves)" if job.quick else job.flags
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
@@ -109,16 +125,21 @@ def read_test_report(report: Path, exit_code: int) -> dict:
 
 def speed(job: Job) -> dict:
     request = job.request()
-    warm_up = 2.0
+    warm_up = 0.0 if job.quick else 4.0
     if "--model.compile" in job.flags:
         if not shutil.which(os.environ.get("CXX", "g++")):
             return {"status": "skipped", "summary": "there is no C++ compiler"}
         warm_up = 10.0  # It compiles in the lone update, and then finds that in torch's cache.
-    update = _lone_update(request)
-    update()  # Otherwise starting CUDA and loading its kernels could take all the time that is measured.
-    del update  # Its buffer would take memory from the learner that is measured.
-    with recorded_unrolls(request) as recording:
-        result = measure(request, recording, Swarm(actors=32), seconds=10 if job.quick else 5, warm_up=warm_up)
+    with recorded_unrolls(request, Path(job.tape)) as recording:
+        update = _lone_update(request, recording)
+        set_up = _age()
+        if job.set_up_only:
+            del update
+            measure(request, recording, Swarm(actors=32), MEASURED_SECONDS, warm_up, IDLE_PACE)
+            return _only(set_up)
+        update()  # Otherwise starting CUDA and loading its kernels could take all the time that is measured.
+        del update  # Its buffer would take memory from the learner that is measured.
+        result = measure(request, recording, Swarm(actors=32), 1 if job.quick else MEASURED_SECONDS, warm_up)
 
     stages = {}
     for key in result.lines[-1]:
@@ -129,13 +150,18 @@ def speed(job: Job) -> dict:
         "frames_per_second": result.rate,
         "lag": result.mean("lag"),
         "stages": stages,
+        "set_up": set_up,
         "summary": f"{result.rate:,.0f} frames/s; {shares}",
     }
 
 
 def profile(job: Job) -> dict:
     """Find where a lone update's time goes on the device. `speed` has the time of the stages around it."""
-    update = _lone_update(job.request())
+    request = job.request()
+    with recorded_unrolls(request, Path(job.tape)) as recording:
+        update = _lone_update(request, recording)
+    if job.set_up_only:
+        return _only(_age())
     update()
     with torch.profiler.profile() as profiler:
         for _ in range(PROFILED_UPDATES):
@@ -158,11 +184,15 @@ def profile(job: Job) -> dict:
 
 def pong(job: Job) -> dict:
     request = job.request()
-    goal = {"frames": 2000} if job.quick else {"stop_at_score": 18, "max_time": job.limit - 12}
+    goal = {"stop_at_score": 18, "max_time": job.limit - 30}  # The rest is for imports and the last evaluations.
+    if job.quick or job.set_up_only:
+        goal = {"frames": 2000}
     with tempfile.TemporaryDirectory() as folder:
         request = request._replace(settings=merge(request.settings, goal), run=Path(folder))
         summary = train_with_actors(request, "auto", serial=False)
         lines = read_lines(Path(folder, "metrics.jsonl"))
+    if job.set_up_only:
+        return _only(_age())
 
     won = summary["status"] == "solved"
     verdict = "won" if won else "not won"
@@ -177,7 +207,16 @@ def pong(job: Job) -> dict:
     }
 
 
-def _lone_update(request: Request) -> Callable[[], None]:
+def _age() -> float:
+    """Return the seconds since this process began its imports."""
+    return round(time.monotonic() - STARTED, 1)
+
+
+def _only(set_up: float) -> dict:
+    return {"set_up": set_up, "summary": f"set up in {set_up} s"}
+
+
+def _lone_update(request: Request, recording: Path) -> Callable[[], None]:
     """Return a function that trains on one batch, with no feed and no run around it."""
     plan = resolve(request.settings, request.device)
     config = plan.config
@@ -186,12 +225,10 @@ def _lone_update(request: Request) -> Callable[[], None]:
     loader = make_loader(config, learner.agent, plan.device, timer)
     torch.set_num_threads(plan.threads)
 
-    with contextlib.closing(make_actor(config, plan.spec, seed=1)) as parts:
-        play_unroll(parts)
-        payload = parts.encode_unroll()
+    signature, payloads = msgpack.unpackb(recording.read_bytes())
     claims = [loader.buffer.claim() for _ in range(math.ceil(config.fleet.batch / config.fleet.envs))]
     for slots in claims:
-        loader.load(slots, parts.codec.signature, payload)
+        loader.load(slots, signature, payloads[-1])
     batch = Batch(loader.buffer, np.concatenate(claims)[: config.fleet.batch])
 
     def update() -> None:
@@ -212,7 +249,7 @@ def _kernels(profiler: torch.profiler.profile, on_gpu: bool) -> list[dict]:
     return sorted(kernels, key=lambda kernel: kernel["ms"], reverse=True)
 
 
-JOBS = {"describe": describe, "tests": tests, "speed": speed, "profile": profile, "pong": pong}
+JOBS = {"describe": describe, "record": record, "tests": tests, "speed": speed, "profile": profile, "pong": pong}
 
 
 def main() -> None:
@@ -220,9 +257,7 @@ def main() -> None:
     parser.add_argument("--job", type=json.loads, required=True, help="the fields of a Job, as JSON")
     parser.add_argument("--answer", type=Path, required=True, help="the file for the result")
     options = parser.parse_args()
-    job = Job(**options.job)
-    result = {"status": "ok"} | JOBS[job.job](job)
-    options.answer.write_text(json.dumps(result))
+    options.answer.write_text(json.dumps(Job(**options.job).run()))
 
 
 if __name__ == "__main__":
