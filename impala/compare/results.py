@@ -10,7 +10,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from impala.checkpoints.folder import SWEEP_RECORD, SWEEP_TRIALS, RunFolder
 from impala.config.defaults import Layer
 from impala.config.layers import read_layer
-from impala.config.schema import opponent_kind
+from impala.config.schema import scored_against
 from impala.errors import UsageError
 from impala.metrics.plot import compared_settings
 
@@ -90,7 +90,7 @@ def _read_result(folder: RunFolder) -> Result | str:
     env = str(settings.pop("env"))
     opponent = str(settings.setdefault("opponent", "none"))
     if opponent != "none":  # A game's score means something only against the opponent that it was measured against.
-        env += f" against {opponent if opponent_kind(opponent) in ('run', 'function') else 'random'}"
+        env += f" against {scored_against(opponent)}"
     return Result(folder.path, env, layer.get("seed"), summary.frames, summary.score, settings)
 
 

@@ -296,6 +296,11 @@ def opponent_kind(opponent: str) -> str:
     return "function" if re.fullmatch(r"[\w.]+:\w+", opponent) else "run"
 
 
+def scored_against(opponent: str) -> str:
+    """Return the fixed opponent that a run with this `opponent` measures its score against."""
+    return "random" if opponent in ("pool", "self") else opponent
+
+
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from impala.compare.estimates import iqm
+from impala.config.schema import scored_against
 from impala.sweep.space import Dimension, Settings, identity
 from impala.sweep.state import Trial
 from impala.system.text import one_line
@@ -27,7 +28,7 @@ def find_env_keys(space: list[Dimension], draws_from_ranges: bool) -> list[str]:
     own. There are two exceptions, in which the user has plainly asked to compare those values: a range that a search
     draws from, and a sweep that varies nothing else.
     """
-    names = [dimension.key for dimension in space if dimension.key == "env"]
+    names = [dimension.key for dimension in space if dimension.key == "env" or _changes_reference(dimension)]
     variants = []
     for dimension in space:
         is_variant = dimension.key in _ENV_VARIANTS or dimension.key.startswith("env_args.")
@@ -36,6 +37,11 @@ def find_env_keys(space: list[Dimension], draws_from_ranges: bool) -> list[str]:
     if len(names) + len(variants) == len(space):
         return names
     return names + variants
+
+
+def _changes_reference(dimension: Dimension) -> bool:
+    references = {scored_against(str(value).lower()) for value in dimension.values}
+    return dimension.key == "opponent" and len(references) > 1
 
 
 def env_of(settings: Settings, env_keys: list[str]) -> Settings:

@@ -39,6 +39,11 @@ def test_an_env_with_large_scores_does_not_decide_for_the_others():
     assert overall_winner(rankings)[0].settings == {"env": "Large", "optim.lr": 1}
 
 
+def test_opponents_are_compared_only_if_their_scores_are_against_the_same_reference():
+    assert find_env_keys([Dimension("opponent", ["pool", "self", "random"], False)], False) == []
+    assert find_env_keys([Dimension("opponent", ["pool", "runs/strong"], False)], False) == ["opponent"]
+
+
 @pytest.mark.parametrize(
     ("lists", "ranges", "draws_from_ranges", "expected"),
     [
