@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -15,8 +16,8 @@ import pytest
 from impala.wire import messages
 from impala.wire.address import Address
 from impala.wire.client import Link
+from tests import forks
 from tests.builders import lines, toy
-from tests.end_to_end import forks
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "a-token-for-the-tests"
@@ -24,6 +25,7 @@ SHORT = ["--fleet.unroll", "32", "--optim.passes", "2"]  # Tests wait for update
 FEW = ["--fleet.envs", "2", "--fleet.batch", "2", "--fleet.unroll", "16", "--optim.passes", "1"]
 # A run that mostly sleeps, which leaves the cores to the processes that are starting.
 LIGHT = ["--env", toy("Faulty"), "--env-arg", "delay=0.005", *FEW]
+FORKED = ("train", "learner", "actor", "sweep", "eval")
 PATIENCE = 120  # Seconds, for what must only happen at some time. A Ray cluster on a busy machine can need a minute.
 
 
@@ -40,8 +42,12 @@ def until(condition, seconds=PATIENCE):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port whose neighbour is free too, for a second learner. No outgoing connection takes one so low."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000, 2), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
+    return pytest.fail("there is no free port")
 
 
 def living(processes):
@@ -65,15 +71,15 @@ def need(is_there, program):
 
 
 class Command(psutil.Process):
-    """A Python process that writes to a log. A learner is forked, unless it must start `afresh`."""
+    """A Python process that writes to a log. A command that needs torch is forked, unless it must start `afresh`."""
 
     def __init__(self, arguments, log, cwd, env, afresh):
         self.args = [str(argument) for argument in arguments]
         self.log_path = log
         env = os.environ | {"PYTHONPATH": str(ROOT), "IMPALA_TOKEN": TOKEN} | env
-        is_learner = self.args[:2] == ["-m", "impala"] and self.args[2] in ("train", "learner", "sweep")
+        can_fork = self.args[:2] == ["-m", "impala"] and self.args[2] in FORKED
         with log.open("wb") as file:
-            if is_learner and not afresh:
+            if can_fork and not afresh:
                 started = forks.start(self.args[2:], log, cwd, env)
                 self.poll = lambda: started.exitcode
             else:
@@ -98,10 +104,14 @@ class Command(psutil.Process):
 
     def actors(self):
         """List the actor processes that it has started, directly or not."""
+        return self.running("impala.actor.worker")
+
+    def running(self, module):
+        """List the processes that it has started, directly or not, that run this module."""
         found = []
         for child in self.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if "impala.actor.worker" in child.cmdline():
+                if module in " ".join(child.cmdline()).split():
                     found.append(child)
         return found
 

@@ -39,7 +39,7 @@ ip link set near up
 
 
 def second_rank(command):
-    (found,) = [child for child in command.children() if WORKER in child.cmdline()]
+    (found,) = command.running(WORKER)
     return found
 
 

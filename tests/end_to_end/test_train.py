@@ -105,7 +105,7 @@ def test_an_installed_wheel_trains_pong_outside_the_checkout(python, tmp_path):
 
 def test_killed_actors_come_back_under_their_names_with_new_random_streams_and_charts_of_their_own(train, run):
     sizes = ["--fleet.envs", 1, "--fleet.batch", 2, "--fleet.unroll", 600, "--optim.passes", 1]
-    command = train("--env", toy("Dice"), "--actors", 2, *sizes, "--tensorboard")
+    command = train("--env", toy("Dice"), "--actors", 2, *sizes, "--tensorboard", afresh=True)
     until(lambda: len({line["actor"] for line in run.episodes}) == 2)
     for actor in command.actors():
         busy_threads = [thread for thread in actor.threads() if thread.user_time > 0.2]
@@ -140,7 +140,7 @@ def test_killed_actors_come_back_under_their_names_with_new_random_streams_and_c
 )
 def test_a_signal_stops_everything_in_good_order(train, run, moment, number):
     long_updates = ["--optim.passes", 100, "--optim.minibatch", 32]
-    command = train(*LIGHT, "--actors", 1, *long_updates, afresh=moment == "importing")
+    command = train(*LIGHT, "--actors", 1, *long_updates, afresh=moment != "mid-update")
     if moment == "importing":
         until(lambda: any("torch" in mapping.path for mapping in command.memory_maps()))
     elif moment == "starting actors":

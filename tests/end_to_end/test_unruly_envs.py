@@ -33,7 +33,7 @@ def test_an_unruly_env_trains_where_it_was_told_to_and_stdout_holds_only_the_res
 
 @pytest.mark.extended
 def test_every_env_of_an_actor_is_closed_however_slowly_and_a_signal_still_stops_the_run(train, run, unruly, tmp_path):
-    command = train(*unruly, "--env-arg", "closing=0.5", "--actors", 1, "--fleet.envs", 10)
+    command = train(*unruly, "--env-arg", "closing=0.5", "--actors", 1, "--fleet.envs", 10, afresh=True)
     run.rises()
     command.terminate()
     assert command.wait() == 143

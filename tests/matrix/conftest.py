@@ -1,25 +1,16 @@
 """Runs each kind of env through each way of training once, and shares what came of it among the tests."""
 
-import sys
 from functools import cache
 
 import pytest
 
-from tests.matrix import runs, scripted, zygote
+from tests.matrix import runs, scripted
 from tests.matrix.kinds import KINDS
 from tests.matrix.scripted import JOURNAL_VARIABLE
 
 
 @pytest.fixture(scope="session")
-def forks(tmp_path_factory):
-    if sys.platform != "linux":
-        pytest.skip("the zygote needs Linux's pidfd_open, and its Unix sockets of packets")
-    with zygote.running(tmp_path_factory.mktemp("forks")):
-        yield
-
-
-@pytest.fixture(scope="session")
-def starts(forks, tmp_path_factory):
+def starts(tmp_path_factory):
     """A function from the names of a kind and a path to a `Start`, which trains only at its first call."""
 
     @cache

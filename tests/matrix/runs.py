@@ -1,23 +1,23 @@
 """The ways of training: one column of the matrix each."""
 
-import contextlib
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import tomli_w
 
 from impala.checkpoints.format import Checkpoint, load_checkpoint
 from impala.config.defaults import merge
+from tests import forks
 from tests.builders import lines
-from tests.matrix import spy, zygote
+from tests.matrix import spy
 from tests.matrix.kinds import UNROLL, Kind
 from tests.matrix.scripted import JOURNAL_VARIABLE, read_journal
 
+ROOT = Path(__file__).parents[2]
 PATIENCE = 90  # Seconds for a run that takes about one.
 DELIVERIES = 4  # A start trains on the frames of this many full ones, which takes a few updates.
 
@@ -61,6 +61,8 @@ def settings_for(kind):
 
 def train(kind, path, folder, earlier=None):
     """Run `impala train` in a process of its own, and return its exit code and what it wrote."""
+    if not forks.FORKS_CHILDREN:
+        pytest.skip("the spy reaches a command's children only where they are forks, which needs Linux")
     journal = folder / "journal"
     journal.mkdir()
     frames = DELIVERIES * UNROLL * kind.columns
@@ -74,15 +76,14 @@ def train(kind, path, folder, earlier=None):
         (folder / "settings.toml").write_text(tomli_w.dumps(settings_for(kind)))
         flags += ["--config", str(folder / "settings.toml")]
 
-    command = [sys.executable, "-m", "impala", "train", "--frames", str(frames), *flags]
+    command = ["train", "--frames", str(frames), *flags]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("IMPALA_")}
-    variables |= {JOURNAL_VARIABLE: str(journal), "CUDA_VISIBLE_DEVICES": ""}
-    with (folder / "log").open("wb") as log:
-        process = zygote.Forked(command, env=variables, stdout=log.fileno(), stderr=log.fileno())
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(PATIENCE)
+    variables |= {JOURNAL_VARIABLE: str(journal), "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    process = forks.start(command, folder / "log", Path.cwd(), variables, prepare=spy.install)
+    process.join(PATIENCE)
     process.kill()
-    return process.wait(), (folder / "log").read_text()
+    process.join()
+    return process.exitcode, (folder / "log").read_text()
 
 
 def read_start(kind, folder, earlier):

@@ -25,7 +25,7 @@ def whole_batch(batch):
 
 
 def install():
-    """Patch the learner, for good. Only the process that runs are forked from calls this."""
+    """Patch the learner, for good. Only a run's own process calls this."""
     real_update = LocalLearner.update
     real_loss = Impala.loss
     minibatches = []

@@ -8,7 +8,7 @@ from tests.matrix.kinds import Kind
 pytestmark = pytest.mark.xdist_group("matrix")
 
 
-def test_the_pool_reaches_the_actors_of_every_learner(forks, tmp_path, monkeypatch):
+def test_the_pool_reaches_the_actors_of_every_learner(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "DELIVERIES", 24)
     kind = Kind(["Turns"], seats=4)
     code, log = runs.train(kind, "two-learners", tmp_path)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.xdist_group("matrix")  # One worker runs them all, so t
 
 @pytest.mark.parametrize("path", ["serial", "fleet", "two-learners"])
 @pytest.mark.parametrize("name", REFUSED_KINDS)
-def test_it_is_refused_with_the_cause_and_nothing_is_trained(forks, tmp_path, name, path):
+def test_it_is_refused_with_the_cause_and_nothing_is_trained(tmp_path, name, path):
     kind, cause = REFUSED_KINDS[name]
     code, log = runs.train(kind, path, tmp_path)
     assert code == 2, log
