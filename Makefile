@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED_FROM := pyproject.toml constraints.txt hatch_build.py $(wildcard impala/native/*.[ch])
 # Tests with real processes spend much of their time waiting, so four run at once.
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
+# Each worker would spend seconds importing the other files.
+EXTENDED_FILES = $(shell grep -rlw --include='test_*.py' extended tests | sort)
 
 .PHONY: train test test-extended lint pytest
 
@@ -18,7 +20,7 @@ pytest: .venv/installed-dev
 
 # Docker, Ray, the trackers, rehearsals of the benchmarks, and the slowest learning and fault tests.
 test-extended: .venv/installed-dev
-	$(PYTEST) -m extended $(FLAGS)
+	$(PYTEST) -m extended -o testpaths="$(EXTENDED_FILES)" $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

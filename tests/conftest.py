@@ -18,6 +18,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()  # Asked before any test hides the GPU, because CUDA reads its variables once.
+LONGEST_FIRST = ("native/", "learner/test_fake_gpu.py", "end_to_end/", "learning/", "metrics/", "policy/")
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest tests first, so that no core is idle at the end while one of them runs."""
+
+    def place(item):
+        for index, path in enumerate(LONGEST_FIRST):
+            if item.nodeid.startswith(f"tests/{path}"):
+                return index
+        return len(LONGEST_FIRST)
+
+    items.sort(key=place)
 
 
 def pytest_sessionstart(session):
