@@ -18,7 +18,7 @@ def starpilot(num_envs, seed):
 
 
 def defend_the_center(num_envs, seed):
-    return _envpool("DefendTheCenter-v1", num_envs, seed)
+    return _envpool("DefendTheCenter-v1", num_envs, seed, use_combined_action=True)  # One choice among the buttons.
 
 
 def _minatar(game):
@@ -28,7 +28,7 @@ def _minatar(game):
     return BaseEnv(game, use_minimal_action_set=True)
 
 
-def _envpool(task, num_envs, seed):
+def _envpool(task, num_envs, seed, **options):
     import envpool
 
-    return envpool.make_gymnasium(task, num_envs=num_envs, seed=seed % 2**30, num_threads=1)
+    return envpool.make_gymnasium(task, num_envs=num_envs, seed=seed % 2**30, num_threads=1, **options)
