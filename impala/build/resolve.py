@@ -100,7 +100,7 @@ def resolve(
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, spec)
 
-    defaults = _defaults(spec, algorithm, implied)
+    defaults = _defaults(_family(spec, _asks_for_core(asked)), spec, algorithm, implied)
     settings = merge(defaults, asked)
     with mistakes.collect():
         _settle_torso(settings, spec)
@@ -148,7 +148,12 @@ def _env_spec(config: Config, stored: EnvSpec | None, like: EnvSpec | None) -> E
     return envs.check_env(config, stored)
 
 
-def _family(spec: EnvSpec | None) -> str:
+def _asks_for_core(asked: Layer) -> bool:
+    model = asked.get("model")
+    return isinstance(model, dict) and usual_choice(model.get("core", "none")) != "none"
+
+
+def _family(spec: EnvSpec | None, has_core: bool) -> str:
     """Return the table of defaults.toml for this env. Without a spec, any will do to check the other settings."""
     if spec is None:
         return "atari"
@@ -158,12 +163,15 @@ def _family(spec: EnvSpec | None) -> str:
         return "control"
     if spec.one_seat:
         return "game"
-    return "grid" if spec.has_grids else "vector"
+    if spec.has_grids:
+        return "grid"
+    # The recipe for memory has much entropy, which would make continuous actions noisy.
+    return "memory" if has_core and not spec.actions.continuous else "vector"
 
 
-def _defaults(spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: Layer) -> Layer:
+def _defaults(family: str, spec: EnvSpec | None, algorithm: type[Algorithm] | None, implied: Layer) -> Layer:
     """Return the defaults for this env and algorithm. `implied` holds what the env's name sets."""
-    defaults = family_defaults(_family(spec), algorithm.defaults if algorithm else {})
+    defaults = family_defaults(family, algorithm.defaults if algorithm else {})
     if spec is not None and spec.has_grids and not spec.has_images:  # In the families control and game too.
         defaults = merge(defaults, {"model": {"torso": "grid"}})
     if spec is not None and spec.tasks > 1:

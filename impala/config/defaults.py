@@ -30,8 +30,8 @@ def algorithm_defaults(*blocks: str) -> dict[str, Layer]:
 
 
 def family_defaults(family: str, algorithm: dict[str, Layer]) -> Layer:
-    """Return a family's defaults, with an algorithm's on top. Control, game and grid start from vector's."""
-    names = ["vector", family] if family in ("control", "game", "grid") else [family]
+    """Return a family's defaults, with an algorithm's on top. Those without images start from vector's."""
+    names = [family] if family in ("atari", "pixels", "vector") else ["vector", family]
     defaults: Layer = {}
     for name in names:
         defaults = merge(defaults, DEFAULTS["family"].get(name, {}), algorithm.get(name, {}))

@@ -126,9 +126,12 @@ class Agent(nn.Module):
 
     def hidden_matrices(self) -> set[Tensor]:
         """Return the weights of the hidden layers, which are the ones that suit Muon. Embeddings do not."""
+        parts: list[nn.Module] = [*self.encoders()]
+        if self.core is not None and not self.spec.has_images:  # The recipes for images step the core by Adam.
+            parts.append(self.core)
         matrices: set[Tensor] = set()
-        for encoder in self.encoders():
-            for module in encoder.modules():
+        for part in parts:
+            for module in part.modules():
                 if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
                     matrices |= {parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1}
         return matrices

@@ -50,5 +50,5 @@ def test_every_table_of_the_defaults_is_by_family_and_holds_only_real_settings()
     assert tables.keys() - {"family", "q"} <= ALGORITHMS.keys()
     for table in tables.values():
         for family, layer in table.items():
-            assert family in ("atari", "pixels", "vector", "control", "game", "grid")
+            assert family in ("atari", "pixels", "vector", "control", "game", "grid", "memory")
             assert flatten(layer).keys() <= flatten(DEFAULTS["all"]).keys()

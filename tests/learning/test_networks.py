@@ -58,11 +58,13 @@ def score_after(updates, env, **settings):
     return fmean(score for episodes in rig.episodes(rig.unroll()) for score, _ in episodes)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("form", "updates"), [("text", 25), ("sequence", 25), ("grid", 50)])
 def test_the_default_network_learns_from_it(form, updates):
     assert score_after(updates, f"{__name__}:Riddle", env_args={"form": form}, loss={"discount": 0}) > 0.8 * 8
 
 
+@pytest.mark.extended
 def test_the_example_encoder_finds_the_one_entity_that_matters():
     model = {"encoder": "examples.my_encoder:Attention", "separate_value": False}
     assert score_after(50, "examples.my_encoder:Beacons", model=model, env_max_length=5) > 0.9
@@ -71,6 +73,14 @@ def test_the_example_encoder_finds_the_one_entity_that_matters():
 def test_the_example_core_remembers():
     model = {"core": "examples.my_core:GRU"}
     assert score_after(60, "impala/Recall-v0", env_args={"blanks": 1}, model=model) > 0.9
+
+
+@pytest.mark.parametrize("core", ["LSTM", "examples.my_core:GRU"])
+def test_any_core_brings_the_recipe_for_memory_in_which_muon_steps_it(core):
+    rig = Rig("impala/Recall-v0", model={"core": core})
+    assert rig.config.loss["lam"] < resolved({"env": "impala/Recall-v0"}).loss["lam"]
+    assert rig.config.optim.name == "muon"
+    assert sum(".core." in name for name in rig.learner.step.roles.muon) == 2
 
 
 def test_the_example_with_an_auxiliary_loss_keeps_the_atari_recipe():

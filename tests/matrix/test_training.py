@@ -20,8 +20,11 @@ pytestmark = pytest.mark.xdist_group("matrix")  # One worker runs them all, so t
 
 CPU = torch.device("cpu")
 
+# These kinds differ from others only in their networks, and two learners have a fleet too.
+LEFT_OUT = {("varied", "fleet"), ("own-modules", "fleet")}
 
-@pytest.fixture(params=[(kind, path) for kind in KINDS for path in FLAGS], ids="-".join)
+
+@pytest.fixture(params=[(kind, path) for kind in KINDS for path in FLAGS if (kind, path) not in LEFT_OUT], ids="-".join)
 def start(request, starts):
     return starts(*request.param)
 
