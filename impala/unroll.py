@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from impala import native
 from impala.episode_info import added_infos
 from impala.spec import MASK, STACK, TASK, EnvSpec
 
@@ -187,6 +188,9 @@ def push_frame(stack: NDArray[Any], frame: NDArray[Any], first: NDArray[Any], ou
 
     A pixel's four bytes are one little-endian integer, so a shift ages every frame and drops the oldest.
     """
+    if native.IS_BUILT:
+        native.kernels.push_frame(stack, np.ascontiguousarray(frame), np.ascontiguousarray(first), out)
+        return
     pixels = np.left_shift(stack.view(np.uint32), 8, out=out.view(np.uint32))
     pixels[first] = 0
     pixels[..., 0] |= frame

@@ -1,10 +1,13 @@
 """V-trace, λ-returns and reward clipping, as pure functions of time-major tensors."""
 
+import math
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from impala import native
 
 RewardClip = Literal["sign", "unit", "soft", "none"]
 
@@ -50,17 +53,23 @@ def vtrace(
 
 
 def _discounted_sum(term: Tensor, decay: Tensor) -> Tensor:
-    """Solve x[t] = term[t] + decay[t] × x[t+1], with x[T] = 0.
+    """Solve x[t] = term[t] + decay[t] × x[t+1], with x[T] = 0."""
+    if native.IS_BUILT and term.is_cpu and term.dtype == decay.dtype == torch.float32:
+        sums = term.clone(memory_format=torch.contiguous_format)
+        native.kernels.discount(sums.numpy(), decay.contiguous().numpy(), math.prod(term.shape[1:]))
+        return sums
+    return _sum_as_table(term, decay)
 
-    It is summed as a table of every pair of steps. That takes a dozen operations, where a loop takes one for each step.
-    """
+
+def _sum_as_table(term: Tensor, decay: Tensor) -> Tensor:
+    """Sum over every pair of steps. That takes a dozen operations, where a loop takes one for each step."""
     steps = len(term)
     if steps > _LONGEST_TABLE:
         half = steps // 2
-        later = _discounted_sum(term[half:], decay[half:])
+        later = _sum_as_table(term[half:], decay[half:])
         earlier_terms = term[:half].clone()
         earlier_terms[-1] += decay[half - 1] * later[0]
-        return torch.cat([_discounted_sum(earlier_terms, decay[:half]), later])
+        return torch.cat([_sum_as_table(earlier_terms, decay[:half]), later])
 
     batch_axes = (1,) * (term.ndim - 1)
     row = torch.arange(steps, device=term.device)

@@ -10,8 +10,8 @@ class Recording: ...
 def instruction_sets() -> tuple[str, ...]:
     """Return those that this CPU can run, fastest first."""
 
-def plan(side: int, layers: list[tuple[int, int, int]], instruction_set: str, /) -> tuple[Network, int, int]:
-    """Take each layer's kernel, stride and channels. Return the network, its outputs, and the size of its memory."""
+def plan(side: int, convolutions: list[tuple[int, int, int]], outputs: int, instructions: str, /) -> tuple[Network, int]:
+    """Take each convolution's kernel, stride and channels. Return the network, and the size of an env's memory."""
 
 def forward(
     network: Network,
@@ -20,18 +20,16 @@ def forward(
     scale: Array,
     limit: float,
     images: Array,
-    features: Array,
+    outputs: Array,
     width: int,
     first_column: int,
     end_column: int,
     /,
 ) -> Recording:
-    """Fill some columns of `features` [T, width, F] from `images` [T, width, side, side, 4]. It releases the GIL."""
+    """Fill some columns of `outputs` [T, width, F] from `images` [T, width, side, side, 4]. It releases the GIL."""
 
-def backward(
-    recording: Recording, parameters: Array, features: Array, of_features: Array, of_parameters: Array, /
-) -> None:
-    """Add the gradient of a recording's columns to `of_parameters`. It releases the GIL."""
+def backward(recording: Recording, parameters: Array, of_outputs: Array, of_parameters: Array, /) -> None:
+    """Fill `of_parameters` with the gradient of a recording's columns. It releases the GIL."""
 
 def step(
     network: Network,
@@ -46,10 +44,22 @@ def step(
     is_fresh: bool,
     /,
 ) -> None:
-    """Fill `outputs` [B, F] with the last layer's pre-activations, and bring each env's image and memory up to date."""
+    """Bring each env's image, memory and `outputs` [B, F] up to date. Those are the dense layer's pre-activations."""
 
-def to_grey(screen: Array, palette: Array, previous: Array, grey: Array, /) -> bool:
-    """Bring `previous` and `grey` up to date with a screen. Return False if the int16 palette lacks a colour."""
+def transpose(source: Array, rows: int, target: Array, /) -> None:
+    """Copy a matrix whose sides are multiples of 16, several times as fast as torch does."""
 
-def shrink(first: Array, second: Array, pooled: Array, frame: Array, side: int, /) -> None:
-    """Bring `pooled` and `frame` up to date with two grey screens. Both must start as zeros."""
+def to_grey(screen: Array, palette: Array, previous: Array, grey: Array, stale: Array, /) -> bool:
+    """Bring `previous` and `grey` up to date with a screen. Return False if the int16 palette lacks a colour.
+
+    `stale` has a uint16 for each line, in which this marks the spans that changed.
+    """
+
+def shrink(first: Array, second: Array, stale: Array, frame: Array, side: int, /) -> None:
+    """Bring `frame` up to date with the stale spans of two grey screens, and clear `stale`."""
+
+def push_frame(stack: Array, frame: Array, first: Array, out: Array, /) -> None:
+    """See `impala.unroll.push_frame`."""
+
+def discount(terms: Array, decay: Array, width: int, /) -> None:
+    """Turn `terms` [T, width] into the solution of x[t] = terms[t] + decay[t] × x[t+1], with x[T] = 0."""

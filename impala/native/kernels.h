@@ -4,248 +4,245 @@
  *   TARGET   the attribute that lets the compiler use it
  */
 
-typedef float NAME(Vector) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define Vector NAME(Vector)
+#define Lanes NAME(Lanes)
 #define INLINE TARGET static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 
-/* Add a cell's changes to the outputs that it reaches, and mark those. */
-INLINE void NAME(apply)(const Network *network, Memory memory, uint8_t *marks, Cell cell, const Change *changes) {
-    const Layer *layer = &network->layers[cell.layer];
-    const float *weights = network->parameters + layer->weights_at;
+#include "vectors.h"
+
+/* Add a group's changes to the outputs of a convolution that it reaches, and mark those. */
+INLINE void NAME(convolve)(const Network *network, Memory memory, Marks marks, Group group, const float *deltas) {
+    const Layer *layer = &network->layers[group.layer];
     const size_t columns = (size_t)layer->columns;
+    const float *weights = network->parameters + weights_of(network, group);
     _Alignas(64) float total[MAX_COLUMNS];
-
-    for (size_t column = 0; column < columns; column += BLOCK) {
-        Vector sums[BLOCK / LANES] = {0};
-        for (int n = 0; n < cell.count; n++) {
-            const Vector *row = (const Vector *)(weights + changes[n].row * columns + column);
-#pragma GCC unroll 16
-            for (int v = 0; v < BLOCK / LANES; v++) {
-                sums[v] += changes[n].delta * row[v];
-            }
-        }
-#pragma GCC unroll 16
-        for (int v = 0; v < BLOCK / LANES; v++) {
-            ((Vector *)(total + column))[v] = sums[v];
-        }
-    }
+    FOR_BLOCKS(sum_rows, columns, weights, group.changed, deltas, total, false)
 
     const int vectors_across = layer->reach * layer->channels / LANES;
     for (int down = 0; down < layer->reach; down++) {
-        const size_t place = place_of(layer, cell.y + down, cell.x);
-        Vector *sums = (Vector *)(memory.sums + layer->grid_at + place * (size_t)layer->channels);
+        Vector *sums = (Vector *)(memory.sums + unit_at(layer, group.y + down, group.x));
         for (int v = 0; v < vectors_across; v++) {
             sums[v] += ((const Vector *)total)[down * vectors_across + v];
         }
-        for (int across = 0; across < layer->reach; across++) {
-            marks[layer->marks_at + place + (size_t)across] = 1;
-        }
+        marks[group.layer][group.y + down] |= low_bits(layer->reach) << group.x;
     }
 }
 
-INLINE void NAME(record)(const Network *network, Memory memory, uint8_t *marks, Cell cell, Tape *tape) {
-    if (cell.count == 0) {
+/* Put a group on the tape, where its deltas are already, and apply it unless it is the dense layer's. */
+INLINE void NAME(record)(const Network *network, Memory memory, Marks marks, Group group, Tape *tape) {
+    if (!group.changed) {
         return;
     }
-    NAME(apply)(network, memory, marks, cell, tape->changes + tape->change_count);
-    tape->change_count += cell.count;
-    tape->cells[tape->cell_count++] = cell;
+    group.first_delta = (uint32_t)tape->delta_count;
+    if (group.layer < network->depth) {
+        NAME(convolve)(network, memory, marks, group, tape->deltas + group.first_delta);
+    } else {
+        uint32_t *latest = &tape->latest[group.y * network->layers[group.layer].cells + group.x];
+        group.earlier = *latest;
+        *latest = (uint32_t)tape->group_count + 1;
+    }
+    tape->delta_count += (size_t)__builtin_popcountll(group.changed);
+    tape->groups[tape->group_count++] = group;
 }
 
-INLINE float NAME(normalize)(const Network *network, const uint8_t *image, size_t at) {
-    const float value = ((float)image[at] - network->mean[at]) * network->scale[at];
-    const float capped = value < network->limit ? value : network->limit;
-    return capped > -network->limit ? capped : -network->limit;
+INLINE Vector NAME(normalize)(const Network *network, const uint8_t *image, size_t at) {
+    const Vector limit = (Vector){0} + network->limit;
+    const Vector centred = NAME(from_bytes)(image + at) - *(const Vector *)(network->mean + at);
+    const Vector value = centred * *(const Vector *)(network->scale + at);
+    const Vector capped = NAME(choose)(value > limit, limit, value);
+    return NAME(choose)(capped < -limit, -limit, capped);
 }
 
-/* List the bytes of one of the first layer's cells that differ between two images, comparing eight at a time. */
-INLINE int NAME(changed_bytes)(
-    const Network *network, const uint8_t *previous, const uint8_t *image, size_t corner, Change *changes
+/* Return a bit for each of the first layer's cells that differs, in the line of cells that starts at these pixels. */
+INLINE uint64_t NAME(differing_cells)(const Network *network, const uint8_t *previous, const uint8_t *image) {
+    const int pixels = network->layers[0].cells * FIRST_STRIDE;
+    uint64_t cells = 0;
+    for (int next = 0; next < pixels; next += LANES) {
+        const int x = next + LANES <= pixels ? next : pixels - LANES;
+        Lanes differing = {0}; /* A pixel's four bytes fill one lane. */
+        UNROLLED for (int down = 0; down < FIRST_STRIDE; down++) {
+            const size_t at = (size_t)(down * network->image_side + x) * STACK;
+            __builtin_prefetch((const void *)((uintptr_t)image + at + BYTES_AHEAD));
+            differing |= *(const Lanes *)(previous + at) ^ *(const Lanes *)(image + at);
+        }
+        const uint64_t bits = NAME(nonzero_bits)(differing);
+        UNROLLED for (int cell = 0; cell < LANES / FIRST_STRIDE; cell++) {
+            const uint64_t differs = (bits >> (cell * FIRST_STRIDE) & low_bits(FIRST_STRIDE)) != 0;
+            cells |= differs << (x / FIRST_STRIDE + cell);
+        }
+    }
+    return cells;
+}
+
+/* Mark the inputs that have changed in one of the first layer's cells, and list their deltas. */
+INLINE void NAME(find_changed_bytes)(
+    const Network *network, const uint8_t *previous, const uint8_t *image, Group *group, float *deltas
 ) {
     const size_t line = (size_t)network->image_side * STACK;
-    int count = 0;
-    for (int word = 0; word < FIRST_STRIDE * CELL_LINE / 8; word++) {
-        const size_t start = corner + (size_t)(word * 8 / CELL_LINE) * line + (size_t)(word * 8 % CELL_LINE);
-        uint64_t differing = previous ? load_word(previous + start) ^ load_word(image + start) : UINT64_MAX;
-        while (differing) {
-            const int byte = __builtin_ctzll(differing) / 8;
-            differing &= ~((uint64_t)0xff << (8 * byte));
-            const size_t at = start + (size_t)byte;
-            const float before = previous ? NAME(normalize)(network, previous, at) : 0;
-            changes[count].delta = NAME(normalize)(network, image, at) - before;
-            changes[count].row = (uint16_t)(word * 8 + byte);
-            count++;
-        }
+    const size_t corner = group->y * line * FIRST_STRIDE + group->x * (size_t)PIECE;
+    UNROLLED for (size_t row = 0; row < GROUP; row += LANES) {
+        const size_t at = corner + row / PIECE * line + row % PIECE;
+        const Vector before = previous ? NAME(normalize)(network, previous, at) : (Vector){0};
+        const Vector now = NAME(normalize)(network, image, at);
+        const uint64_t changed = NAME(nonzero_bits)(now != before);
+        deltas = NAME(append)(deltas, now - before, changed);
+        group->changed |= changed << row;
     }
-    return count;
 }
 
-/* Apply the ReLU at the marked places within one cell of a later layer, and list the activations that changed. */
-INLINE int NAME(changed_activations)(
-    const Network *network, Memory memory, const uint8_t *marks, Cell cell, Change *changes
+/* Apply the ReLU at the marked places of a later layer's group, mark the inputs that change, and list their deltas. */
+INLINE void NAME(find_changed_activations)(
+    const Network *network, Memory memory, Marks marks, Group *group, float *deltas
 ) {
-    const Layer *layer = &network->layers[cell.layer];
+    const Layer *layer = &network->layers[group->layer];
     const Layer *below = layer - 1;
-    int count = 0;
-    for (int down = 0; down < layer->stride; down++) {
-        for (int across = 0; across < layer->stride; across++) {
-            const size_t place = input_place(layer, cell, down, across);
-            if (!marks[below->marks_at + place]) {
-                continue;
-            }
-            const size_t unit = below->grid_at + place * (size_t)below->channels;
-            const float *restrict sums = memory.sums + unit;
-            float *restrict outputs = memory.outputs + unit;
-            const int first_row = (down * layer->stride + across) * below->channels;
-            for (int channel = 0; channel < below->channels; channel++) {
-                /* There is no branch here, because whether a unit is active cannot be predicted. NaN counts as active,
-                 * so that diverged weights show in the features. */
-                const bool is_active = !(sums[channel] <= 0);
-                const float output = kept_if(sums[channel], is_active);
-                const float before = outputs[channel];
-                outputs[channel] = output;
-                changes[count] = (Change){output - before, (uint16_t)(first_row + channel), is_active};
-                count += is_active | (before != 0);
-            }
-        }
+    const int top = below->reach - 1 + group->y * layer->stride;
+    const int left = below->reach - 1 + group->x * layer->stride;
+    const size_t corner = unit_at(below, top, left);
+    const int rows = layer->rows - group->first_piece * PIECE;
+    for (int row = 0; row < rows && row < GROUP; row += LANES) {
+        const Piece piece = layer->pieces[group->first_piece + row / PIECE];
+        const uint64_t is_marked = marks[group->layer - 1][top + piece.down] >> (left + piece.across) & 1;
+        const size_t unit = corner + (size_t)(piece.unit + row % PIECE);
+        const Vector sums = *(const Vector *)(memory.sums + unit);
+        const Vector before = *(const Vector *)(memory.outputs + unit);
+        const Lanes is_active = ~(sums <= 0); /* NaN counts as active, so that diverged weights show in the outputs. */
+        const Vector now = (Vector)((Lanes)sums & is_active);
+        *(Vector *)(memory.outputs + unit) = now;
+
+        const uint64_t changed = NAME(nonzero_bits)((Lanes)now | (Lanes)before) & -is_marked;
+        deltas = NAME(append)(deltas, now - before, changed);
+        group->changed |= changed << row;
+        group->active |= NAME(nonzero_bits)(is_active) << row;
     }
-    return count;
 }
 
 TARGET static void NAME(advance)(
-    const Network *network, Memory memory, uint8_t *marks, const uint8_t *previous, const uint8_t *image, Tape *tape
+    const Network *network, Memory memory, const uint8_t *previous, const uint8_t *image, uint32_t index, Tape *tape
 ) {
     if (!previous) {
         start_from_nothing(network, memory);
     }
-    memset(marks, previous == NULL, network->place_count);
-    tape->cells[tape->cell_count++] = (Cell){0};
+    Marks marks;
+    memset(marks, previous ? 0 : 0xff, sizeof marks);
 
-    const size_t band = (size_t)network->image_side * STACK * FIRST_STRIDE;
-    for (int y = 0; y < network->layers[0].cells; y++) {
-        if (previous && memcmp(previous + (size_t)y * band, image + (size_t)y * band, band) == 0) {
-            continue;
-        }
-        for (int x = 0; x < network->layers[0].cells; x++) {
-            const size_t corner = (size_t)y * band + (size_t)x * CELL_LINE;
-            if (previous && !cell_differs(network, previous + corner, image + corner)) {
-                continue;
-            }
-            const int count = NAME(changed_bytes)(network, previous, image, corner, tape->changes + tape->change_count);
-            NAME(record)(network, memory, marks, (Cell){0, (uint8_t)y, (uint8_t)x, (uint16_t)count}, tape);
+    const int side = network->layers[0].cells;
+    for (int y = 0; y < side; y++) {
+        const size_t band = (size_t)(y * network->image_side) * FIRST_STRIDE * STACK;
+        uint64_t cells = previous ? NAME(differing_cells)(network, previous + band, image + band) : low_bits(side);
+        for (; cells; cells &= cells - 1) {
+            Group group = {.image = index, .y = (uint8_t)y, .x = (uint8_t)lowest_bit(cells)};
+            NAME(find_changed_bytes)(network, previous, image, &group, tape->deltas + tape->delta_count);
+            NAME(record)(network, memory, marks, group, tape);
         }
     }
 
-    for (int index = 1; index < network->depth; index++) {
-        for (int y = 0; y < network->layers[index].cells; y++) {
-            for (int x = 0; x < network->layers[index].cells; x++) {
-                Cell cell = {(uint8_t)index, (uint8_t)y, (uint8_t)x, 0};
-                Change *changes = tape->changes + tape->change_count;
-                cell.count = (uint16_t)NAME(changed_activations)(network, memory, marks, cell, changes);
-                NAME(record)(network, memory, marks, cell, tape);
+    for (uint8_t depth = 1; depth <= network->depth; depth++) {
+        const Layer *layer = &network->layers[depth];
+        for (uint8_t y = 0; y < layer->cells; y++) {
+            for (uint64_t places = marked_inputs(layer, marks[depth - 1], y); places;) {
+                const uint8_t x = (uint8_t)((unsigned)lowest_bit(places) / (unsigned)layer->stride);
+                places &= ~low_bits((x + 1) * layer->stride);
+                for (uint8_t piece = 0; piece < layer->rows / PIECE; piece += GROUP / PIECE) {
+                    Group group = {.image = index, .layer = depth, .y = y, .x = x, .first_piece = piece};
+                    NAME(find_changed_activations)(network, memory, marks, &group, tape->deltas + tape->delta_count);
+                    NAME(record)(network, memory, marks, group, tape);
+                }
             }
         }
     }
 }
 
-/* A change stays in the pre-activations of every later image, so its weights' gradient is the change times the running
- * sum of the gradients of the outputs that it reached. */
-INLINE void NAME(add_weight_gradients)(
-    const Layer *layer, Gradients gradients, Cell cell, const Change *changes, const float *of_reached
+TARGET static void NAME(apply_dense)(const Network *network, const Tape *tape, float *outputs) {
+    const size_t columns = network->output_count;
+    for (int cell = 0; cell < dense_cells(network); cell++) {
+        for (const Group *group = latest_group(tape, cell); group; group = earlier_group(tape, group)) {
+            const float *weights = network->parameters + weights_of(network, *group);
+            const float *deltas = tape->deltas + group->first_delta;
+            FOR_BLOCKS(sum_rows, columns, weights, group->changed, deltas, outputs + group->image * columns, true)
+        }
+    }
+}
+
+/* A change stays in the pre-activations of every later image. So its weights' gradient is its delta times the running
+ * sum of the gradients of the outputs that it reached, and its own gradient is its weights times that sum. */
+INLINE void NAME(retreat_dense)(const Network *network, const Tape *tape, Gradients gradients) {
+    const size_t columns = network->output_count;
+    for (int cell = 0; cell < dense_cells(network); cell++) {
+        /* These are two loops because the fastest cache holds a cell's weights or their gradients, but not both. */
+        for (const Group *group = latest_group(tape, cell); group; group = earlier_group(tape, group)) {
+            float *of_weights = gradients.of_parameters + weights_of(network, *group);
+            const float *of_reached = gradients.of_outputs + group->image * columns;
+            FOR_BLOCKS(add_to_rows, columns, of_weights, group->changed, tape->deltas + group->first_delta, of_reached)
+        }
+        for (const Group *group = latest_group(tape, cell); group; group = earlier_group(tape, group)) {
+            const float *weights = network->parameters + weights_of(network, *group);
+            const float *of_reached = gradients.of_outputs + group->image * columns;
+            FOR_BLOCKS(dot_rows, columns, weights, group->changed, of_reached, gradients.of_deltas + group->first_delta)
+        }
+    }
+}
+
+/* Do the same for one group of a convolution. The first layer's deltas need no gradient. */
+INLINE void NAME(retreat_convolution)(
+    const Network *network, Gradients gradients, Group group, const float *deltas, float *of_deltas
 ) {
-    float *of_weights = gradients.of_parameters + layer->weights_at;
-    const size_t columns = (size_t)layer->columns;
-    for (size_t column = 0; column < columns; column += BLOCK) {
-        Vector reached[BLOCK / LANES];
-#pragma GCC unroll 16
-        for (int v = 0; v < BLOCK / LANES; v++) {
-            reached[v] = ((const Vector *)(of_reached + column))[v];
-        }
-        for (int n = 0; n < cell.count; n++) {
-            Vector *row = (Vector *)(of_weights + changes[n].row * columns + column);
-            const float delta = changes[n].delta;
-#pragma GCC unroll 16
-            for (int v = 0; v < BLOCK / LANES; v++) {
-                row[v] += delta * reached[v];
-            }
+    const Layer *layer = &network->layers[group.layer];
+    const int vectors_across = layer->reach * layer->channels / LANES;
+    _Alignas(64) float of_reached[MAX_COLUMNS];
+    for (int down = 0; down < layer->reach; down++) {
+        const Vector *of_sums = (const Vector *)(gradients.of_sums + unit_at(layer, group.y + down, group.x));
+        for (int v = 0; v < vectors_across; v++) {
+            ((Vector *)of_reached)[down * vectors_across + v] = of_sums[v];
         }
     }
-}
 
-INLINE float NAME(dot)(const float *left, const float *right, int columns) {
-    Vector even = {0};
-    Vector odd = {0};
-    for (int v = 0; v < columns / LANES; v += 2) {
-        even += ((const Vector *)left)[v] * ((const Vector *)right)[v];
-        odd += ((const Vector *)left)[v + 1] * ((const Vector *)right)[v + 1];
+    const size_t columns = (size_t)layer->columns;
+    const size_t weights_at = weights_of(network, group);
+    FOR_BLOCKS(add_to_rows, columns, gradients.of_parameters + weights_at, group.changed, deltas, of_reached)
+    if (group.layer > 0) {
+        FOR_BLOCKS(dot_rows, columns, network->parameters + weights_at, group.changed, of_reached, of_deltas)
     }
-    const union {
-        Vector whole;
-        Quad quads[LANES / 4];
-    } sum = {even + odd};
-    Quad quad = sum.quads[0];
-#pragma GCC unroll 4
-    for (int n = 1; n < LANES / 4; n++) {
-        quad += sum.quads[n];
-    }
-    return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
 /* An activation holds from one of its changes until the next. So over that time, its gradient is the gradient of the
  * one change less that of the next. */
-INLINE void NAME(add_input_gradients)(
-    const Network *network, Gradients gradients, Cell cell, const Change *changes, const float *of_reached
-) {
-    const Layer *layer = &network->layers[cell.layer];
+INLINE void NAME(pass_down)(const Network *network, Gradients gradients, Group group, const float *of_deltas) {
+    const Layer *layer = &network->layers[group.layer];
     const Layer *below = layer - 1;
-    const float *weights = network->parameters + layer->weights_at;
-    const int rows_across = layer->stride * below->channels;
-    int down = 0;
-    for (int n = 0; n < cell.count; n++) {
-        const Change change = changes[n];
-        while (change.row >= (down + 1) * rows_across) { /* The rows of a cell's changes only rise. */
-            down++;
-        }
-        const size_t first = below->grid_at + input_place(layer, cell, down, 0) * (size_t)below->channels;
-        const size_t unit = first + (size_t)(change.row - down * rows_across);
-        const float of_change = NAME(dot)(weights + change.row * (size_t)layer->columns, of_reached, layer->columns);
-        gradients.of_sums[unit] += kept_if(of_change - gradients.of_changes[unit], change.is_active);
+    const int margin = below->reach - 1;
+    const size_t corner = unit_at(below, margin + group.y * layer->stride, margin + group.x * layer->stride);
+    for (uint64_t changed = group.changed; changed; changed &= changed - 1) {
+        const size_t row = lowest_bit(changed);
+        const size_t unit = corner + (size_t)layer->pieces[group.first_piece + row / PIECE].unit + row % PIECE;
+        const float of_change = *of_deltas++;
+        gradients.of_sums[unit] += kept_if(of_change - gradients.of_changes[unit], group.active >> row & 1);
         gradients.of_changes[unit] = of_change;
     }
 }
 
-TARGET static void NAME(retreat)(
-    const Network *network, Gradients gradients, const float *features, const float *of_features, Tape *tape
-) {
-    const Layer *last = &network->layers[network->depth - 1];
-    const size_t line = (size_t)(last->side * last->channels);
-    for (int y = 0; y < last->side; y++) {
-        float *restrict of_sums = gradients.of_sums + first_unit_of_line(last, y);
-        for (size_t n = 0, at = (size_t)y * line; n < line; n++, at++) {
-            of_sums[n] += kept_if(of_features[at], features[at] != 0);
+TARGET static void NAME(retreat)(const Network *network, const Tape *tape, Gradients gradients) {
+    NAME(retreat_dense)(network, tape, gradients);
+    for (size_t index = tape->group_count; index-- > 0;) {
+        const Group group = tape->groups[index];
+        if (group.layer == network->depth) {
+            NAME(pass_down)(network, gradients, group, gradients.of_deltas + group.first_delta);
+            continue;
         }
-    }
-
-    _Alignas(64) float of_reached[MAX_COLUMNS];
-    for (Cell cell = tape->cells[--tape->cell_count]; cell.count; cell = tape->cells[--tape->cell_count]) {
-        const Layer *layer = &network->layers[cell.layer];
-        const int vectors_across = layer->reach * layer->channels / LANES;
-        for (int down = 0; down < layer->reach; down++) {
-            const size_t unit = layer->grid_at + place_of(layer, cell.y + down, cell.x) * (size_t)layer->channels;
-            for (int v = 0; v < vectors_across; v++) {
-                ((Vector *)of_reached)[down * vectors_across + v] = ((const Vector *)(gradients.of_sums + unit))[v];
-            }
-        }
-        tape->change_count -= cell.count;
-        const Change *changes = tape->changes + tape->change_count;
-        NAME(add_weight_gradients)(layer, gradients, cell, changes, of_reached);
-        if (cell.layer > 0) {
-            NAME(add_input_gradients)(network, gradients, cell, changes, of_reached);
+        float of_deltas[GROUP];
+        NAME(retreat_convolution)(network, gradients, group, tape->deltas + group.first_delta, of_deltas);
+        if (group.layer > 0) {
+            NAME(pass_down)(network, gradients, group, of_deltas);
         }
     }
 }
 
+#undef FOR_BLOCKS
+#undef MOST_VECTORS
+#undef UNROLLED
 #undef INLINE
+#undef Lanes
 #undef Vector
 #undef NAME
 #undef LANES

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "encoder.h"
+#include "returns.h"
 #include "screen.h"
 
 #define NETWORK "impala.native.Network"
@@ -83,15 +84,16 @@ static void free_plan(PyObject *capsule) {
 static PyObject *plan(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int side;
     PyObject *layers;
+    int outputs;
     const char *instruction_set;
-    if (!PyArg_ParseTuple(arguments, "iO!s", &side, &PyList_Type, &layers, &instruction_set)) {
+    if (!PyArg_ParseTuple(arguments, "iO!is", &side, &PyList_Type, &layers, &outputs, &instruction_set)) {
         return NULL;
     }
     const Py_ssize_t depth = PyList_Size(layers);
-    if (!require(depth <= MAX_LAYERS, "there are too many layers")) {
+    if (!require(depth <= MAX_CONVOLUTIONS, "there are too many layers")) {
         return NULL;
     }
-    int shapes[MAX_LAYERS][3] = {{0}};
+    int shapes[MAX_CONVOLUTIONS][3] = {{0}};
     for (Py_ssize_t n = 0; n < depth; n++) {
         if (!PyArg_ParseTuple(PyList_GetItem(layers, n), "iii", &shapes[n][0], &shapes[n][1], &shapes[n][2])) {
             return NULL;
@@ -99,8 +101,9 @@ static PyObject *plan(PyObject *Py_UNUSED(module), PyObject *arguments) {
     }
 
     Plan made = {.kernels = find_kernels(instruction_set)};
+    const bool fits = plan_network(&made.network, side, (int)depth, (const int(*)[3])shapes, outputs);
     if (!require(made.kernels != NULL, "this CPU lacks that instruction set") ||
-        !require(plan_network(&made.network, side, (int)depth, (const int(*)[3])shapes), "the layers do not fit")) {
+        !require(fits, "the layers do not fit")) {
         return NULL;
     }
     Plan *kept = malloc(sizeof made);
@@ -113,12 +116,11 @@ static PyObject *plan(PyObject *Py_UNUSED(module), PyObject *arguments) {
         free(kept);
         return NULL;
     }
-    const Py_ssize_t features = (Py_ssize_t)made.network.feature_count;
-    return Py_BuildValue("Nnn", capsule, features, (Py_ssize_t)(2 * made.network.unit_count));
+    return Py_BuildValue("Nn", capsule, (Py_ssize_t)(2 * made.network.unit_count));
 }
 
 /* The buffers that `forward` and `step` both start with. */
-enum { PARAMETERS, MEAN, SCALE, IMAGES, FEATURES, SHARED_BUFFERS };
+enum { PARAMETERS, MEAN, SCALE, IMAGES, OUTPUTS, SHARED_BUFFERS };
 
 /* Copy a plan and point it at its weights. Return the number of images, or -1 with an exception set. */
 static Py_ssize_t bind(Plan *bound, PyObject *capsule, const Py_buffer *buffers, float limit) {
@@ -138,34 +140,57 @@ static Py_ssize_t bind(Plan *bound, PyObject *capsule, const Py_buffer *buffers,
                       has_floats(&buffers[MEAN], network->image_bytes) &&
                       has_floats(&buffers[SCALE], network->image_bytes) &&
                       (size_t)buffers[IMAGES].len == count * network->image_bytes &&
-                      has_floats(&buffers[FEATURES], count * network->feature_count);
+                      has_floats(&buffers[OUTPUTS], count * network->output_count);
     return require(fits, "a buffer has the wrong size") ? (Py_ssize_t)count : -1;
 }
 
-/* The columns are chained, each after the one before, because the screens of one game have most of their bytes alike. */
-static bool record(Recording *recording, const uint8_t *images, float *features) {
+static void add_numbers(float *restrict target, const float *restrict addend, size_t count) {
+    for (size_t n = 0; n < count; n++) {
+        target[n] += addend[n];
+    }
+}
+
+/* A recording's columns are chained, each after the one before, because the screens of one game are much alike. */
+static size_t chain_length(const Recording *recording) {
+    return (size_t)(recording->steps * (recording->end_column - recording->first_column));
+}
+
+/* Return the index, in the [T, B] batch, of one link of that chain. */
+static size_t chained_image(const Recording *recording, size_t link) {
+    const size_t steps = (size_t)recording->steps;
+    return link % steps * (size_t)recording->width + (size_t)recording->first_column + link / steps;
+}
+
+static bool record(Recording *recording, const uint8_t *images, float *outputs) {
     const Network *network = &recording->plan.network;
+    const size_t columns = network->output_count;
     float *numbers = aligned_zeros(2 * network->unit_count);
-    uint8_t *marks = malloc(network->place_count);
-    bool has_memory = numbers && marks;
+    if (!numbers) {
+        return false;
+    }
+    const Memory memory = {numbers, numbers + network->unit_count};
     const uint8_t *previous = NULL;
-    for (Py_ssize_t column = recording->first_column; has_memory && column < recording->end_column; column++) {
-        const Memory memory = {numbers, numbers + network->unit_count};
-        for (Py_ssize_t t = 0; t < recording->steps; t++) {
-            has_memory = reserve_image(&recording->tape, network);
-            if (!has_memory) {
-                break;
-            }
-            const size_t index = (size_t)(t * recording->width + column);
-            const uint8_t *image = images + index * network->image_bytes;
-            recording->plan.kernels->advance(network, memory, marks, previous, image, &recording->tape);
-            read_features(network, memory, true, features + index * network->feature_count);
-            previous = image;
+    for (size_t link = 0; link < chain_length(recording); link++) {
+        if (!reserve_image(&recording->tape, network)) {
+            free(numbers);
+            return false;
         }
+        const size_t index = chained_image(recording, link);
+        const uint8_t *image = images + index * network->image_bytes;
+        recording->plan.kernels->advance(network, memory, previous, image, (uint32_t)index, &recording->tape);
+        memset(outputs + index * columns, 0, columns * sizeof(float));
+        previous = image;
     }
     free(numbers);
-    free(marks);
-    return has_memory;
+
+    recording->plan.kernels->apply_dense(network, &recording->tape, outputs);
+    const float *before = network->parameters + network->layers[network->depth].bias_at;
+    for (size_t link = 0; link < chain_length(recording); link++) {
+        float *row = outputs + chained_image(recording, link) * columns;
+        add_numbers(row, before, columns);
+        before = row;
+    }
+    return true;
 }
 
 static void free_recording(PyObject *capsule) {
@@ -194,7 +219,7 @@ static PyObject *forward_buffers(PyObject *capsule, const Py_buffer *buffers, fl
     }
 
     PyThreadState *thread = PyEval_SaveThread();
-    const bool has_memory = record(recording, buffers[IMAGES].buf, buffers[FEATURES].buf);
+    const bool has_memory = record(recording, buffers[IMAGES].buf, buffers[OUTPUTS].buf);
     PyEval_RestoreThread(thread);
     if (!has_memory) {
         Py_DECREF(result);
@@ -209,7 +234,7 @@ static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *arguments) {
     float limit;
     Recording shape = {0};
     if (!PyArg_ParseTuple(arguments, "Oy*y*y*fy*w*nnn", &capsule, &b[PARAMETERS], &b[MEAN], &b[SCALE], &limit,
-                          &b[IMAGES], &b[FEATURES], &shape.width, &shape.first_column, &shape.end_column)) {
+                          &b[IMAGES], &b[OUTPUTS], &shape.width, &shape.first_column, &shape.end_column)) {
         return NULL;
     }
     PyObject *result = forward_buffers(capsule, b, limit, shape);
@@ -217,30 +242,40 @@ static PyObject *forward(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
-static bool replay(const Recording *recording, const Network *network, const float *features,
-                   const float *of_features, float *of_parameters) {
-    float *numbers = aligned_zeros(2 * network->unit_count);
-    if (!numbers) {
-        return false;
-    }
-    const Gradients gradients = {numbers, numbers + network->unit_count, of_parameters};
-    Tape tape = recording->tape; /* Only this copy's counts go down, so the recording can be used again. */
-    for (Py_ssize_t column = recording->end_column - 1; column >= recording->first_column; column--) {
-        for (Py_ssize_t t = recording->steps - 1; t >= 0; t--) {
-            const size_t at = (size_t)(t * recording->width + column) * network->feature_count;
-            recording->plan.kernels->retreat(network, gradients, features + at, of_features + at, &tape);
+static bool replay(const Recording *recording, const Network *network, const float *of_outputs, float *of_parameters) {
+    const size_t columns = network->output_count;
+    const size_t output_count = (size_t)(recording->steps * recording->width) * columns;
+    float *numbers = aligned_zeros(2 * network->unit_count + output_count);
+    float *of_deltas = malloc((recording->tape.delta_count + 1) * sizeof(float));
+    const bool has_memory = numbers && of_deltas;
+    if (has_memory) {
+        const Gradients gradients = {
+            .of_sums = numbers,
+            .of_changes = numbers + network->unit_count,
+            .of_outputs = numbers + 2 * network->unit_count,
+            .of_deltas = of_deltas,
+            .of_parameters = memset(of_parameters, 0, network->parameter_count * sizeof(float)),
+        };
+        /* The running sum of the outputs' gradients ends as the gradient of the dense layer's bias. */
+        float *running_sum = of_parameters + network->layers[network->depth].bias_at;
+        for (size_t link = chain_length(recording); link-- > 0;) {
+            const size_t at = chained_image(recording, link) * columns;
+            add_numbers(running_sum, of_outputs + at, columns);
+            memcpy(gradients.of_outputs + at, running_sum, columns * sizeof(float));
         }
+        recording->plan.kernels->retreat(network, &recording->tape, gradients);
+        add_bias_gradients(network, gradients);
     }
-    add_bias_gradients(network, gradients);
     free(numbers);
-    return true;
+    free(of_deltas);
+    return has_memory;
 }
 
 static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    enum { WEIGHTS, OUTPUTS, OF_OUTPUTS, OF_WEIGHTS, BUFFERS };
+    enum { WEIGHTS, OF_OUTPUTS, OF_WEIGHTS, BUFFERS };
     PyObject *capsule;
     Py_buffer b[BUFFERS];
-    if (!PyArg_ParseTuple(arguments, "Oy*y*y*w*", &capsule, &b[WEIGHTS], &b[OUTPUTS], &b[OF_OUTPUTS], &b[OF_WEIGHTS])) {
+    if (!PyArg_ParseTuple(arguments, "Oy*y*w*", &capsule, &b[WEIGHTS], &b[OF_OUTPUTS], &b[OF_WEIGHTS])) {
         return NULL;
     }
     PyObject *result = NULL;
@@ -248,12 +283,12 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (recording) {
         Network network = recording->plan.network;
         network.parameters = b[WEIGHTS].buf;
-        const size_t features = (size_t)(recording->steps * recording->width) * network.feature_count;
-        const bool fits = has_floats(&b[WEIGHTS], network.parameter_count) && has_floats(&b[OUTPUTS], features) &&
-                          has_floats(&b[OF_WEIGHTS], network.parameter_count) && has_floats(&b[OF_OUTPUTS], features);
+        const size_t outputs = (size_t)(recording->steps * recording->width) * network.output_count;
+        const bool fits = has_floats(&b[WEIGHTS], network.parameter_count) &&
+                          has_floats(&b[OF_WEIGHTS], network.parameter_count) && has_floats(&b[OF_OUTPUTS], outputs);
         if (require(fits, "a buffer has the wrong size")) {
             PyThreadState *thread = PyEval_SaveThread();
-            const bool has_memory = replay(recording, &network, b[OUTPUTS].buf, b[OF_OUTPUTS].buf, b[OF_WEIGHTS].buf);
+            const bool has_memory = replay(recording, &network, b[OF_OUTPUTS].buf, b[OF_WEIGHTS].buf);
             PyEval_RestoreThread(thread);
             result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
         }
@@ -264,13 +299,16 @@ static PyObject *backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 /* When starting afresh, each env after the first starts from its neighbour, which is cheaper than from nothing. */
 static bool step_envs(const Plan *bound, size_t envs, bool is_fresh, const uint8_t *images, uint8_t *previous_images,
-                      float *memories, float *features) {
+                      float *memories, float *outputs) {
     const Network *network = &bound->network;
     const size_t memory_size = 2 * network->unit_count;
+    const size_t columns = network->output_count;
     Tape tape = {0};
-    uint8_t *marks = malloc(network->place_count);
-    const bool has_memory = marks && reserve_image(&tape, network);
-    for (size_t env = 0; has_memory && env < envs; env++) {
+    for (size_t env = 0; env < envs; env++) {
+        if (!reserve_image(&tape, network)) {
+            free_tape(&tape);
+            return false;
+        }
         const uint8_t *image = images + env * network->image_bytes;
         const uint8_t *previous = previous_images + env * network->image_bytes;
         float *numbers = memories + env * memory_size;
@@ -281,15 +319,21 @@ static bool step_envs(const Plan *bound, size_t envs, bool is_fresh, const uint8
             memcpy(numbers, numbers - memory_size, memory_size * sizeof(float));
         }
         const Memory memory = {numbers, numbers + network->unit_count};
-        tape.change_count = 0;
-        tape.cell_count = 0;
-        bound->kernels->advance(network, memory, marks, previous, image, &tape);
-        read_features(network, memory, false, features + env * network->feature_count);
+        bound->kernels->advance(network, memory, previous, image, (uint32_t)env, &tape);
         memcpy(previous_images + env * network->image_bytes, image, network->image_bytes);
     }
+
+    if (is_fresh) {
+        memset(outputs, 0, envs * columns * sizeof(float));
+    }
+    bound->kernels->apply_dense(network, &tape, outputs);
     free_tape(&tape);
-    free(marks);
-    return has_memory;
+    const float *before = network->parameters + network->layers[network->depth].bias_at;
+    for (size_t env = 0; is_fresh && env < envs; env++) {
+        add_numbers(outputs + env * columns, before, columns);
+        before = outputs + env * columns;
+    }
+    return true;
 }
 
 static PyObject *step(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -299,7 +343,7 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *arguments) {
     float limit;
     int is_fresh;
     if (!PyArg_ParseTuple(arguments, "Oy*y*y*fy*w*w*w*p", &capsule, &b[PARAMETERS], &b[MEAN], &b[SCALE], &limit,
-                          &b[IMAGES], &b[FEATURES], &b[PREVIOUS], &b[MEMORIES], &is_fresh)) {
+                          &b[IMAGES], &b[OUTPUTS], &b[PREVIOUS], &b[MEMORIES], &is_fresh)) {
         return NULL;
     }
     PyObject *result = NULL;
@@ -310,7 +354,7 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *arguments) {
         const bool fits = b[PREVIOUS].len == b[IMAGES].len && has_floats(&b[MEMORIES], memory_size);
         if (require(fits, "a buffer has the wrong size")) {
             const bool has_memory = step_envs(&bound, (size_t)envs, is_fresh, b[IMAGES].buf, b[PREVIOUS].buf,
-                                              b[MEMORIES].buf, b[FEATURES].buf);
+                                              b[MEMORIES].buf, b[OUTPUTS].buf);
             result = has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
         }
     }
@@ -318,38 +362,90 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
-static PyObject *to_grey(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    enum { SCREEN, PALETTE, PREVIOUS, GREY, BUFFERS };
+static PyObject *transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { SOURCE, TARGET, BUFFERS };
     Py_buffer b[BUFFERS];
-    if (!PyArg_ParseTuple(arguments, "y*y*w*w*", &b[SCREEN], &b[PALETTE], &b[PREVIOUS], &b[GREY])) {
+    Py_ssize_t rows;
+    if (!PyArg_ParseTuple(arguments, "y*nw*", &b[SOURCE], &rows, &b[TARGET])) {
         return NULL;
     }
-    const Py_ssize_t height = b[SCREEN].len / SCREEN_WIDTH;
-    const bool fits = height <= MAX_SCREEN_HEIGHT && b[SCREEN].len == height * SCREEN_WIDTH &&
-                      b[PREVIOUS].len == b[SCREEN].len && b[GREY].len == b[SCREEN].len &&
-                      b[PALETTE].len == 256 * sizeof(int16_t);
+    const size_t columns = rows > 0 ? (size_t)(b[SOURCE].len / rows) / sizeof(float) : 0;
+    const bool fits = rows > 0 && rows % PIECE == 0 && columns % PIECE == 0 &&
+                      has_floats(&b[SOURCE], (size_t)rows * columns) && b[TARGET].len == b[SOURCE].len;
+    if (require(fits, "a buffer has the wrong size")) {
+        transpose_matrix(b[SOURCE].buf, (size_t)rows, columns, b[TARGET].buf);
+    }
+    release(b, BUFFERS);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static bool is_screen(const Py_buffer *screen, const Py_buffer *stale) {
+    const Py_ssize_t height = screen->len / SCREEN_WIDTH;
+    return 0 < height && height <= MAX_SCREEN_HEIGHT && screen->len == height * SCREEN_WIDTH &&
+           stale->len == height * (Py_ssize_t)sizeof(Spans);
+}
+
+static PyObject *to_grey(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { SCREEN, PALETTE, PREVIOUS, GREY, STALE, BUFFERS };
+    Py_buffer b[BUFFERS];
+    if (!PyArg_ParseTuple(arguments, "y*y*w*w*w*", &b[SCREEN], &b[PALETTE], &b[PREVIOUS], &b[GREY], &b[STALE])) {
+        return NULL;
+    }
+    const bool fits = is_screen(&b[SCREEN], &b[STALE]) && b[PREVIOUS].len == b[SCREEN].len &&
+                      b[GREY].len == b[SCREEN].len && b[PALETTE].len == 256 * sizeof(int16_t);
     PyObject *result = NULL;
     if (require(fits, "a buffer has the wrong size")) {
-        const bool is_done = screen_to_grey(b[SCREEN].buf, (int)height, b[PALETTE].buf, b[PREVIOUS].buf, b[GREY].buf);
-        result = PyBool_FromLong(is_done);
+        const int height = (int)(b[SCREEN].len / SCREEN_WIDTH);
+        result = PyBool_FromLong(
+            screen_to_grey(b[SCREEN].buf, height, b[PALETTE].buf, b[PREVIOUS].buf, b[GREY].buf, b[STALE].buf));
     }
     release(b, BUFFERS);
     return result;
 }
 
 static PyObject *shrink(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    enum { FIRST, SECOND, POOLED, FRAME, BUFFERS };
+    enum { FIRST, SECOND, STALE, FRAME, BUFFERS };
     Py_buffer b[BUFFERS];
     int side;
-    if (!PyArg_ParseTuple(arguments, "y*y*w*w*i", &b[FIRST], &b[SECOND], &b[POOLED], &b[FRAME], &side)) {
+    if (!PyArg_ParseTuple(arguments, "y*y*w*w*i", &b[FIRST], &b[SECOND], &b[STALE], &b[FRAME], &side)) {
         return NULL;
     }
-    const Py_ssize_t height = b[POOLED].len / SCREEN_WIDTH;
-    const bool fits = 0 < side && side <= SCREEN_WIDTH && 0 < height && height <= MAX_SCREEN_HEIGHT &&
-                      b[POOLED].len == height * SCREEN_WIDTH && b[FIRST].len == b[POOLED].len &&
-                      b[SECOND].len == b[POOLED].len && b[FRAME].len == side * side;
+    const bool fits = 0 < side && side <= SCREEN_WIDTH && is_screen(&b[FIRST], &b[STALE]) &&
+                      b[SECOND].len == b[FIRST].len && b[FRAME].len == side * side;
     if (require(fits, "a buffer has the wrong size")) {
-        shrink_screen(b[FIRST].buf, b[SECOND].buf, (int)height, b[POOLED].buf, b[FRAME].buf, side);
+        const int height = (int)(b[FIRST].len / SCREEN_WIDTH);
+        shrink_screen(b[FIRST].buf, b[SECOND].buf, height, b[STALE].buf, b[FRAME].buf, side);
+    }
+    release(b, BUFFERS);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *push_frame(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { STACKS, FRAMES, FIRST, OUT, BUFFERS };
+    Py_buffer b[BUFFERS];
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*", &b[STACKS], &b[FRAMES], &b[FIRST], &b[OUT])) {
+        return NULL;
+    }
+    const bool fits = b[FIRST].len > 0 && b[FRAMES].len % b[FIRST].len == 0 &&
+                      b[STACKS].len == b[FRAMES].len * STACK && b[OUT].len == b[STACKS].len;
+    if (require(fits, "a buffer has the wrong size")) {
+        const size_t envs = (size_t)b[FIRST].len;
+        push_frames(b[STACKS].buf, b[FRAMES].buf, b[FIRST].buf, envs, (size_t)b[FRAMES].len / envs, b[OUT].buf);
+    }
+    release(b, BUFFERS);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *discount(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { SUMS, DECAY, BUFFERS };
+    Py_buffer b[BUFFERS];
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(arguments, "w*y*n", &b[SUMS], &b[DECAY], &width)) {
+        return NULL;
+    }
+    const bool fits = width >= 0 && b[DECAY].len == b[SUMS].len;
+    if (require(fits, "a buffer has the wrong size")) {
+        sum_backward(b[SUMS].buf, b[DECAY].buf, (size_t)b[SUMS].len / sizeof(float), (size_t)width);
     }
     release(b, BUFFERS);
     return fits ? Py_NewRef(Py_None) : NULL;
@@ -361,8 +457,11 @@ static PyMethodDef functions[] = {
     {"forward", forward, METH_VARARGS, NULL},
     {"backward", backward, METH_VARARGS, NULL},
     {"step", step, METH_VARARGS, NULL},
+    {"transpose", transpose, METH_VARARGS, NULL},
     {"to_grey", to_grey, METH_VARARGS, NULL},
     {"shrink", shrink, METH_VARARGS, NULL},
+    {"push_frame", push_frame, METH_VARARGS, NULL},
+    {"discount", discount, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -115,8 +115,9 @@ class Normalizer(Reader):
         rows = RealRows(real, self._all_reduce)
         if x.is_floating_point():
             x = self._clamp_outliers(x, rows)
+        x = x.to(torch.float32, copy=True)
         mean = rows.mean(x)
-        variance = rows.mean((x - mean).square_())
+        variance = rows.mean(x.sub_(mean).square_())
 
         self.count += rows.count
         share = self.count.clamp(min=1).reciprocal() * rows.count

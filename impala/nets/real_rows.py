@@ -9,15 +9,14 @@ from impala.nets.all_reduce import AllReduce
 class RealRows:
     """The rows for which `real` [N] is true, over all learners.
 
-    Idle rows are zeroed and not removed, because shapes must not depend on the data on a GPU. If no row is idle, a mean
-    is the plain one to the last bit.
+    Idle rows are zeroed and not removed, because shapes must not depend on the data on a GPU.
     """
 
     def __init__(self, real: Tensor, all_reduce: AllReduce) -> None:
         self._real = real
         self._all_reduce = all_reduce
         self.count = all_reduce.sum(real.sum())
-        self._share = self.count.clamp(min=1) / (len(real) * all_reduce.learners)
+        self._divisor = self.count.clamp(min=1)
 
     def mask(self, x: Tensor) -> Tensor:
         """Return `real` in a shape that broadcasts against `x` [N, ...]."""
@@ -25,5 +24,5 @@ class RealRows:
 
     def mean(self, x: Tensor) -> Tensor:  # [N, ...] to [...]
         """Return the mean of the real rows in float32, or zeros if there are none."""
-        mean_of_all = (x * self.mask(x)).mean(0, dtype=torch.float32)
-        return self._all_reduce.mean(mean_of_all) / self._share
+        total = self._real.float() @ x.flatten(1).float()
+        return self._all_reduce.sum(total).view(x.shape[1:]) / self._divisor

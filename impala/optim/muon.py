@@ -74,7 +74,7 @@ class MuonGroup:
         torch._foreach_copy_(self._work_views, gradients_of(self._parameters))
         self._momentum.lerp_(self._work, 1 - self._MOMENTUM)
         direction, rate = self._direction_and_rate(self._work, lr * self._step_sizes)
-        torch.mul(orthogonalize(direction, self._dtype), rate, out=self._work)
+        self._work.copy_(orthogonalize(direction, self._dtype)).mul_(rate)
         torch._foreach_sub_(self._parameters, self._work_views)
 
     def _direction_and_rate(self, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,8 +121,8 @@ class MuonRMSGroup(MuonGroup):
 
     def _direction_and_rate(self, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         share = self._count.add_(1).clamp_(max=self._MEMORY).reciprocal()
-        self._column_square.lerp_(gradient.square().sum(1, keepdim=True) / self._rows, share)
-        momentum_square = self._momentum.square().sum((1, 2), keepdim=True)
+        self._column_square.lerp_(_norm(gradient, 1).square_() / self._rows, share)
+        momentum_square = _norm(self._momentum, (1, 2)).square_()
         self._momentum_square.lerp_(momentum_square, share)
 
         floored = self._column_square.addcmul(self._column_square.sum(2, keepdim=True), self._floors)
@@ -133,12 +133,11 @@ class MuonRMSGroup(MuonGroup):
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [N, rows, columns]
-    """Bring all but the faintest singular values near 1, by Newton–Schulz steps."""
+    """Bring all but the faintest singular values near 1, by Newton–Schulz steps. It overwrites `matrices`."""
     _, rows, columns = matrices.shape
     if rows > columns:
         return orthogonalize(matrices.mT, dtype).mT
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x: Tensor = (matrices / (norms + 1e-12)).to(dtype)
+    x = matrices.mul_((_norm(matrices, (1, 2)) + 1e-12).reciprocal_()).to(dtype)
     if x.is_cpu and columns >= 2 * rows:
         for steps in _WIDE_STAGES[dtype]:
             x = _steps_on_wide(x, steps)
@@ -154,7 +153,7 @@ def _steps_on_wide(x: Tensor, steps: int) -> Tensor:
 
     That takes more calls, which a GPU would feel.
     """
-    gram = x @ x.mT
+    gram = _gram(x)
     factor = _polynomial(gram)
     product = factor
     for _ in range(steps - 1):
@@ -162,6 +161,18 @@ def _steps_on_wide(x: Tensor, steps: int) -> Tensor:
         factor = _polynomial(gram)
         product = factor @ product
     return product @ x
+
+
+def _gram(x: Tensor) -> Tensor:
+    """Return x xᵀ. For a large matrix in bfloat16, a CPU's batched product would first copy the transpose."""
+    if len(x) > 1:
+        return x @ x.mT
+    return (x[0] @ x[0].T)[None]
+
+
+def _norm(x: Tensor, axes: int | tuple[int, int]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(x, dim=axes, keepdim=True)
+    return norm
 
 
 def _polynomial(gram: Tensor) -> Tensor:

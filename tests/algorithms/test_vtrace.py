@@ -82,3 +82,11 @@ def test_values_without_a_bootstrap_row_are_refused():
 )
 def test_reward_modes(mode, expected):
     assert clip_reward(torch.tensor([-10, 0, 0.5, 20]), mode).tolist() == pytest.approx(expected)
+
+
+def test_float32_which_the_extension_sums_gives_the_same_as_float64():
+    torch.manual_seed(0)
+    log_ratio, reward, discount, value = torch.rand(4, 3, 8).mT  # They are not contiguous.
+    inputs = (log_ratio[1:], reward[1:], discount[1:], value)
+    expected = impala.vtrace(*(tensor.double() for tensor in inputs))
+    torch.testing.assert_close(impala.vtrace(*inputs), expected, check_dtype=False, atol=1e-5, rtol=0)

@@ -20,6 +20,7 @@ from impala.nets.delta_conv import OverTime, StepByStep
 from impala.nets.normalizers import Normalizer
 from impala.nets.torsos import make_torso
 from impala.spec import Input
+from impala.unroll import push_frame
 from tests.end_to_end.harness import need
 
 ROOT = Path(__file__).parents[2]
@@ -132,28 +133,43 @@ def test_weights_that_are_not_finite_show_in_the_features():
 
 @settings(max_examples=30)
 @given(height=st.sampled_from([210, 214, 230, 250]), side=st.integers(36, 160), seed=st.integers(0, 1000))
-def test_shrinking_changed_lines_gives_the_mean_over_each_area(height, side, seed):
+def test_shrinking_what_changed_gives_the_mean_over_each_area(height, side, seed):
     random = np.random.default_rng(seed)
     screens = random.integers(256, size=(2, height, 160), dtype=np.uint8)
-    pooled = np.zeros((height, 160), np.uint8)
+    previous, greys = np.zeros((2, *screens.shape), np.uint8)
+    palette = np.arange(256, dtype=np.int16)
+    stale = np.zeros(height, np.uint16)
     frame = np.zeros((side, side), np.uint8)
-    for line in (0, height - 1, random.integers(height)):
-        screens[0, line] = 255
-        native.kernels.shrink(*screens, pooled, frame, side)
+    for line, x in ((0, 0), (0, 0), (height - 1, 159), *random.integers((height, 160), size=(8, 2))):
+        screens[x % 2, line, x : x + line % 40 + 1] ^= 255
+        for which in (0, 1):
+            assert native.kernels.to_grey(screens[which], palette, previous[which], greys[which], stale)
+        native.kernels.shrink(*greys, stale, frame, side)
         exact = _area_weights(height, side) @ screens.max(0) @ _area_weights(160, side).T
         assert np.abs(frame - exact).max() < 0.501
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_new_frame_goes_to_the_front_of_its_stack_and_a_first_one_stands_alone(monkeypatch, is_built):
+    monkeypatch.setattr(native, "IS_BUILT", is_built)
+    stacks = np.random.default_rng(0).integers(256, size=(2, 5, 7, 4), dtype=np.uint8)
+    frames = np.arange(70, dtype=np.uint8).reshape(2, 5, 7)
+    expected = np.concatenate([frames[..., None], stacks[..., :3]], -1)
+    expected[1, ..., 1:] = 0
+    push_frame(stacks, frames, np.array([False, True]), out=stacks)
+    np.testing.assert_array_equal(stacks, expected)
 
 
 def test_layers_and_buffers_that_do_not_fit_are_refused():
     fastest = INSTRUCTION_SETS[0]
     for layers in ([], [(8, 2, 16)], [(8, 4, 24)], [(8, 4, 16), (40, 2, 32)], [(8, 4, 16), (4, 0, 32)]):
         with pytest.raises(ValueError, match="do not fit"):
-            native.kernels.plan(84, layers, fastest)
-    network, outputs, _ = native.kernels.plan(84, [(8, 4, 16)], fastest)
+            native.kernels.plan(84, layers, 64, fastest)
+    network, _ = native.kernels.plan(84, [(8, 4, 16)], 64, fastest)
     pixels = np.zeros((84, 84, 4), np.float32)
     too_few = np.zeros(5, np.float32)
     with pytest.raises(ValueError, match="wrong size"):
-        native.kernels.forward(network, too_few, pixels, pixels, 5.0, b"", np.zeros(outputs, np.float32), 1, 0, 1)
+        native.kernels.forward(network, too_few, pixels, pixels, 5.0, b"", np.zeros(64, np.float32), 1, 0, 1)
 
 
 # It loads the library that its first argument names in the place of the installed one, and then runs pytest.

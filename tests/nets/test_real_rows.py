@@ -1,11 +1,14 @@
-import pytest
 import torch
 
 from impala.nets.all_reduce import AllReduce
 from impala.nets.real_rows import RealRows
 
+X = torch.tensor([[[1, 2]], [[200, 200]], [[4, 8]]], dtype=torch.uint8)
 
-@pytest.mark.parametrize("rows", [41, 47, 55, 272, 2064])  # For the first three, n × (1 ÷ n) is not 1 in float32.
-def test_with_no_idle_row_the_mean_is_the_plain_one_to_the_last_bit(rows):
-    x = torch.randn(rows, 5, generator=torch.Generator().manual_seed(0))
-    assert RealRows(torch.ones(rows, dtype=torch.bool), AllReduce()).mean(x).equal(x.mean(0))
+
+def test_idle_rows_count_for_nothing_in_the_mean():
+    assert RealRows(torch.tensor([True, False, True]), AllReduce()).mean(X).tolist() == [[2.5, 5]]
+
+
+def test_with_no_real_row_the_mean_is_zero():
+    assert RealRows(torch.zeros(3, dtype=torch.bool), AllReduce()).mean(X).tolist() == [[0, 0]]

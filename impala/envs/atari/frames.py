@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from impala import native
 
 _UNKNOWN = -1  # In a palette.
+_ALL_SPANS = 0xFFFF
 
 
 class Frames(Protocol):
@@ -46,7 +47,7 @@ class NumPyFrames:
 
 
 class NativeFrames:
-    """Converts and shrinks only the lines of the screen that have changed."""
+    """Converts and shrinks only the parts of the screen that have changed."""
 
     def __init__(self, ale: ALEInterface, side: int) -> None:
         self._ale = ale
@@ -55,7 +56,7 @@ class NativeFrames:
         self._screen = np.zeros(size, np.uint8)  # The emulator gives a colour's index for each pixel.
         self._screens = list(np.zeros((2, *size), np.uint8))
         self._greys = list(np.zeros((2, *size), np.uint8))
-        self._pooled = np.zeros(size, np.uint8)
+        self._stale = np.zeros(size[0], np.uint16)  # For each line, a bit for each span that the frame lags behind.
         self._frame = np.zeros((side, side), np.uint8)
         # The emulator does not give out its palette, so each colour's grey is looked up when it first appears.
         self._palette = np.full(256, _UNKNOWN, np.int16)
@@ -64,17 +65,19 @@ class NativeFrames:
 
     def capture(self, which: int) -> None:
         self._ale.getScreen(self._screen)
-        if not native.kernels.to_grey(self._screen, self._palette, self._screens[which], self._greys[which]):
+        previous = self._screens[which]
+        if not native.kernels.to_grey(self._screen, self._palette, previous, self._greys[which], self._stale):
             self._learn_colours(which)
 
     def frame(self) -> NDArray[np.uint8]:
-        native.kernels.shrink(self._greys[0], self._greys[1], self._pooled, self._frame, self._side)
+        native.kernels.shrink(self._greys[0], self._greys[1], self._stale, self._frame, self._side)
         return self._frame
 
     def _learn_colours(self, which: int) -> None:
         self._ale.getScreen(self._screens[which])
         self._ale.getScreenGrayscale(self._greys[which])
         self._palette[self._screens[which]] = self._greys[which]
+        self._stale.fill(_ALL_SPANS)
 
 
 def _area_weights(old_size: int, new_size: int) -> NDArray[np.float32]:
