@@ -33,7 +33,6 @@ from impala.system.plugins import choose, require
 log = logging.getLogger(__name__)
 
 _ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "env_max_length", "atari", "log_info", "opponent")
-_FEWEST_ENVS = 2  # With fewer, an actor spends more time on its forward pass than on its envs.
 _BATCHES_IN_FLIGHT = 2  # What a fleet of known size plays at once, unless the user has set `fleet.target_lag`.
 _SHORTEST_HORIZON = 20  # In steps. No time limit lowers the default discount beyond this.
 
@@ -248,7 +247,9 @@ def _choose_envs_per_actor(config: Config, spec: EnvSpec, actors: int, was_asked
     if not was_asked:
         # Each of many actors gets fewer envs, because every unroll that is being played adds to the lag.
         in_flight = (fleet.target_lag or _BATCHES_IN_FLIGHT) * fleet.batch
-        share = max(_FEWEST_ENVS, math.floor(in_flight / actors))
+        # An emulator's step costs several times what the forward pass does. A lone cheap env would mostly wait for it.
+        fewest = 1 if spec.is_atari else 2
+        share = max(fewest, math.floor(in_flight / actors))
         wanted = min(fleet.envs, fleet.batch, share)
 
     count = _fit_to_groups(wanted, spec)

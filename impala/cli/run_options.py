@@ -145,7 +145,10 @@ def _for_algorithm(preset: Layer, algo: object) -> Layer:
 
 def print_result(summary: Summary) -> None:
     """Print the line that says how a run ended, and why."""
-    score = "no score yet" if summary["score"] is None else f"score {summary['score']:.4g}"
+    number = summary["score"]
+    if summary["status"] == "solved" and summary.get("own_score") is not None:
+        number = summary["own_score"]  # It is what passed. The training score may have dipped since.
+    score = "no score yet" if number is None else f"score {number:.4g}"
     spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
     parts = [f"{summary['status']}: {score} after {spent}"]
     if summary.get("reason"):

@@ -54,13 +54,6 @@ class Group:
         with self._noticing_loss():
             self._tensor_group.allreduce([x]).wait()
 
-    def count(self, condition: bool) -> int:
-        """Return the number of ranks for which the condition holds."""
-        total = torch.tensor([int(condition)])
-        with self._noticing_loss():
-            self._control_group.allreduce([total]).wait()
-        return int(total)
-
     def broadcast(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return copies of rank 0's tensors. The other ranks pass any tensors of the same names and shapes."""
         copies = {name: tensors[name].to("cpu", copy=True).contiguous() for name in sorted(tensors)}
@@ -126,21 +119,12 @@ class GroupAllReduce(AllReduce):
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self.learners = group.size
-
-    def begin_update(self, has_data: bool) -> None:
-        """Find out how many ranks have data. Every rank calls this before each update."""
-        self.has_data = has_data
-        self.learners = self._group.count(has_data)
 
     def sum(self, x: Tensor) -> Tensor:
         if not self.has_data:
             x.zero_()
         self._group.sum(x)
         return x
-
-    def mean(self, x: Tensor) -> Tensor:
-        return self.sum(x) / self.learners
 
 
 def is_loopback(host: str) -> bool:

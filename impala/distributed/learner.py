@@ -58,7 +58,7 @@ def update_on_share(
     a placeholder of the usual shape, whose gradients and statistics the all-reduce replaces with zeros.
     """
     has_data = len(share.slots) > 0
-    all_reduce.begin_update(has_data)
+    all_reduce.has_data = has_data
     if not has_data:
         share = share._replace(slots=np.zeros(share_size, int))
     return local.update(share, progress)

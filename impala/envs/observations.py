@@ -52,6 +52,8 @@ class ObservationPart:
         self._start: NDArray[np.int64] | None = None
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             self._start = np.ravel(space.start).astype(np.int64)
+        is_converted = bool(self._axes) or self._is_oldest_first or self._start is not None
+        self._is_arranged = self.shape == self.input.shape and not is_converted
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> NDArray[Any]:
         """Find this part in an observation, or in a batch of the shape `batch`, and convert it for the agent."""
@@ -59,7 +61,7 @@ class ObservationPart:
         shape = batch + self.shape
         if value.shape != shape or value.dtype != self.space.dtype:
             value = self.conform(value, shape)
-        return self.arrange(value, len(batch))
+        return value if self._is_arranged else self.arrange(value, len(batch))
 
     def read_one_or_many(self, observation: Any) -> tuple[NDArray[Any], bool]:
         """Return this part with a batch axis in front, not yet arranged, and whether it came as a batch."""

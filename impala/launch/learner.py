@@ -123,11 +123,13 @@ def _train_with_fleet(
         ranks.start(token)
         command = local_actors(server.address, local_counts[0])
 
-    stack.enter_context(kept_running(command, token, feed))
-    stack.callback(feed.close, run_is_over=False)
+    fleet = stack.enter_context(contextlib.ExitStack())
+    fleet.enter_context(kept_running(command, token, feed))
+    fleet.callback(feed.close, run_is_over=False)
     stack.callback(ranks.dismiss, run_is_over=False)  # This runs first, because Ray's driver takes its ranks with it.
     learner, whole_feed = ranks.join(session, feed, address, local_counts, signals)
-    return session.train(learner, whole_feed, signals)
+    # Actors on this machine make room for the last evaluations, which would otherwise be the run's peak of memory.
+    return session.train(learner, whole_feed, signals, after_training=None if cluster else fleet.close)
 
 
 def serve(

@@ -185,7 +185,13 @@ class Session:
         codec = weights_codec(self.config, self.learner.agent)
         return LearnerWithPool(learner, self._pool, self.config, codec, self.config.seed + self.progress.frames)
 
-    def train(self, learner: Learner, feed: MonitoredFeed, signals: StopSignals) -> Summary:
+    def train(
+        self,
+        learner: Learner,
+        feed: MonitoredFeed,
+        signals: StopSignals,
+        after_training: Callable[[], None] | None = None,
+    ) -> Summary:
         """Run the learner loop to its end. However that comes, the run is saved and its summary is written."""
         self._announce()
         learner = self.with_pool(learner)
@@ -212,7 +218,7 @@ class Session:
             setup = describe_setup(self.folder, self.plan.device)
             try:
                 learn_with_rollback(learner, CheckedFeed(feed, self.learner.agent, self.config), run)
-                ending = run.conclude()
+                ending = run.conclude(after_training)
             except BaseException as error:
                 signals.be_patient()
                 ending = _ending_by(error)

@@ -8,15 +8,10 @@ from torch import Tensor
 class AllReduce:
     """The all-reduce of a learner that trains alone. Data parallelism supplies a subclass."""
 
-    learners = 1  # How many learners have data for the current update.
-    has_data = True  # Whether this learner is one of them. If it is not, it adds nothing to the sums.
+    has_data = True  # Whether this learner has data for the current update. If not, it adds nothing to the sums.
 
     def sum(self, x: Tensor) -> Tensor:
         """Replace `x` with its sum over the learners that have data, and return it."""
-        return x
-
-    def mean(self, x: Tensor) -> Tensor:
-        """Return the mean of `x` over the learners that have data. It may overwrite `x`."""
         return x
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -131,7 +131,7 @@ class Run:
         self._logger = self._rewind()
         return checkpoint.state
 
-    def conclude(self) -> Ending:
+    def conclude(self, before_evaluating: Callable[[], None] | None = None) -> Ending:
         """Once the loop has ended, make the last evaluations, and return how the run has ended."""
         ending = self._ending or INTERRUPTED
         if ending.outcome == "stopped" and not self._progress.frames:
@@ -141,6 +141,8 @@ class Run:
         self._report()
         self._is_training = False
         self._save()  # The evaluations take a while, and nothing that was trained should depend on them.
+        if before_evaluating:
+            before_evaluating()
         with self._folder.writing():
             self._take(self._evaluations.finish(self._progress, self._show_life))
         return reached_goal(self._config, self._progress) or ending

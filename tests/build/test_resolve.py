@@ -30,18 +30,23 @@ def test_envs_without_images_get_an_mlp(env):
     assert resolved({"env": env}).model.torso == "mlp"
 
 
+def test_an_actor_keeps_two_cheap_envs_to_share_its_forward_pass():
+    assert resolved({"env": "CartPole-v1"}, actors=1000).fleet.envs == 2
+
+
 @pytest.mark.parametrize(
     ("asked", "actors", "envs"),
     [
         ({}, 1, 8),
         ({}, 2, 8),
         ({}, 4, 4),
-        ({}, 9, 2),
-        ({}, 1000, 2),
+        ({}, 8, 2),
+        ({}, 16, 1),
+        ({}, 1000, 1),
         ({"fleet": {"envs": 8}}, 1000, 8),
         ({"fleet": {"target_lag": 6}}, 8, 6),
         ({"model": {"core": "lstm"}}, 2, 8),
-        ({"model": {"core": "lstm"}}, 1000, 2),
+        ({"model": {"core": "lstm"}}, 1000, 1),
     ],
 )
 def test_more_actors_get_fewer_envs_and_the_same_unrolls(asked, actors, envs):

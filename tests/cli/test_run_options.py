@@ -4,6 +4,7 @@ import gymnasium
 import pytest
 
 from impala.build.resolve import resolve
+from impala.cli.run_options import print_result
 from impala.config.layers import read_layer, to_toml
 from tests.builders import toy
 
@@ -69,3 +70,8 @@ def test_the_last_line_and_the_status_say_that_time_ran_out(cli):
     for text in (out, cli("status", "run")[1]):
         assert text.startswith("stopped: ")
         assert "--max-time" in text
+
+
+def test_a_solved_run_reports_the_score_that_passed_and_not_the_latest_training_score(capsys):
+    print_result({"status": "solved", "score": 16.75, "own_score": 18.2, "frames": 5, "seconds": 9, "run": "pong"})
+    assert capsys.readouterr().out.startswith("solved: score 18.2 ")

@@ -93,7 +93,9 @@ def test_ranks_of_one_machine_meet_and_connect_on_loopback_only_and_the_store_ho
     def connect(rank, addresses):
         group = Group(rank, 2)
         group.connect(addresses.store, addresses.host, torch.device("cpu"), patience=30)
-        return group, group.count(True)
+        count = torch.ones(())
+        group.sum(count)
+        return group, count.item()
 
     with ThreadPoolExecutor() as threads:
         connected = list(threads.map(connect, [0, 1], [ours, theirs]))

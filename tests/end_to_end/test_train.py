@@ -20,6 +20,7 @@ import pytest
 
 import impala
 from impala.checkpoints.format import read_checkpoint
+from impala.evaluation.schedule import EvaluationSchedule, Verdict
 from impala.learner.learner import LocalLearner
 from tests.builders import charts, toy
 from tests.end_to_end.harness import LIGHT, ROOT, living, until
@@ -292,9 +293,14 @@ def test_with_real_actors_a_diverged_run_goes_back_and_its_callback_can_stop_it(
     def keep_going(row):
         return not has_diverged or (row["score"] or 0) < 50
 
+    own_children = psutil.Process().children
+    children = []
+    monkeypatch.setattr(EvaluationSchedule, "finish", lambda *_: children.extend(own_children()) or Verdict())
     monkeypatch.setattr(LocalLearner, "update", diverging_update)
+    children_before = own_children()
     summary = impala.train(impala.Config(env="CartPole-v1"), run.path, actors=1, callback=keep_going)
 
     assert summary["status"] == "stopped"
+    assert set(children) <= set(children_before), "the actors should have made room for the last evaluations"
     assert caplog.text.count("going back to 0 frames") == 1
     assert "refused" not in caplog.text
