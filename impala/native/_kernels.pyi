@@ -10,7 +10,9 @@ class Recording: ...
 def instruction_sets() -> tuple[str, ...]:
     """Return those that this CPU can run, fastest first."""
 
-def plan(side: int, convolutions: list[tuple[int, int, int]], outputs: int, instructions: str, /) -> tuple[Network, int]:
+def plan(
+    side: int, convolutions: list[tuple[int, int, int]], outputs: int, instructions: str, /
+) -> tuple[Network, int]:
     """Take each convolution's kernel, stride and channels. Return the network, and the size of an env's memory."""
 
 def forward(

@@ -1,6 +1,5 @@
 """Means over the rows that an env really showed, so that idle rows count in no running statistic."""
 
-import torch
 from torch import Tensor
 
 from impala.nets.all_reduce import AllReduce

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Tanh(nn.Module):
-    """Torch's own tanh takes four times as long as 2σ(2x) − 1 on AMD's CPUs. An actor's few rows do not feel that."""
+    """Torch's own tanh takes four times as long as a sigmoid on AMD's CPUs. An actor's few rows do not feel that."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (x.requires_grad and x.is_cpu and x.dtype == torch.float32) or torch.compiler.is_compiling():
