@@ -3,7 +3,7 @@
     python benchmarks/actor.py --games Pong BeamRider --envs 8 1
 
 The two take short turns in one process. The actor also encodes each unroll, and takes up weights twice in it, as it
-would in a fleet. The vector env takes random actions on one thread, and its waiting main thread is not counted.
+would in a fleet. The vector env takes random actions in 8 envs on one worker thread, and gives stacks of four frames.
 """
 
 import statistics
@@ -25,7 +25,7 @@ STEPS_A_TURN = 1024
 
 def time_actor(parts: ActorParts, weights: bytes, unroll: int) -> float:
     """Return the steps for each CPU second."""
-    began = time.thread_time()
+    began = time.process_time()
     steps = 0
     while steps < STEPS_A_TURN:
         for row, played in enumerate(parts.actor.play()):
@@ -33,16 +33,16 @@ def time_actor(parts: ActorParts, weights: bytes, unroll: int) -> float:
                 parts.load_weights(weights)
             steps += played
         parts.encode_unroll()
-    return steps / (time.thread_time() - began)
+    return steps / (time.process_time() - began)
 
 
 def time_vector_env(games: AtariVectorEnv) -> float:
-    actions = np.random.default_rng().integers(games.single_action_space.n, size=STEPS_A_TURN)
-    rows = actions[: STEPS_A_TURN // games.num_envs * games.num_envs].reshape(-1, games.num_envs)
-    began = time.process_time() - time.thread_time()
-    for row in rows:
+    shape = (STEPS_A_TURN // games.num_envs, games.num_envs)
+    actions = np.random.default_rng().integers(games.single_action_space.n, size=shape)
+    began = time.process_time()
+    for row in actions:
         games.step(row)
-    return rows.size / (time.process_time() - time.thread_time() - began)
+    return actions.size / (time.process_time() - began)
 
 
 def compare(game: str, envs: int, turns: int) -> None:

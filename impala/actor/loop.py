@@ -105,7 +105,8 @@ class Actor:
         action, logits, state = self._agent.act(row, self._generator)
         row.action.copy_(action)
         row.logits.copy_(logits)
-        self._state.copy_(state)
+        if self._agent.state_size:
+            self._state.copy_(state)
 
     def _carry_over(self) -> None:
         """Open with the last unroll's last row, and with all that it takes to evaluate that row again."""

@@ -22,6 +22,5 @@ class RealRows:
         return self._real.view(-1, *[1] * (x.ndim - 1))
 
     def mean(self, x: Tensor) -> Tensor:  # [N, ...] to [...]
-        """Return the mean of the real rows in float32, or zeros if there are none."""
-        total = self._real.float() @ x.flatten(1).float()
-        return self._all_reduce.sum(total).view(x.shape[1:]) / self._divisor
+        """Return the mean of the real rows, or zeros if there are none."""
+        return self._all_reduce.sum((x * self.mask(x)).sum(0)) / self._divisor

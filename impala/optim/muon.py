@@ -74,7 +74,7 @@ class MuonGroup:
         torch._foreach_copy_(self._work_views, gradients_of(self._parameters))
         self._momentum.lerp_(self._work, 1 - self._MOMENTUM)
         direction, rate = self._direction_and_rate(self._work, lr * self._step_sizes)
-        self._work.copy_(orthogonalize(direction, self._dtype)).mul_(rate)
+        torch.mul(orthogonalize(direction, self._dtype), rate, out=self._work)
         torch._foreach_sub_(self._parameters, self._work_views)
 
     def _direction_and_rate(self, gradient: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +137,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [N, rows, 
     _, rows, columns = matrices.shape
     if rows > columns:
         return orthogonalize(matrices.mT, dtype).mT
-    x = matrices.mul_((_norm(matrices, (1, 2)) + 1e-12).reciprocal_()).to(dtype)
+    x = matrices.div_(_norm(matrices, (1, 2)) + 1e-12).to(dtype)
     if x.is_cpu and columns >= 2 * rows:
         for steps in _WIDE_STAGES[dtype]:
             x = _steps_on_wide(x, steps)
