@@ -71,7 +71,7 @@ def test_idle_columns_change_nothing_that_is_learned(algo):
     plain = Rig("CartPole-v1", **settings)
     padded = Rig("CartPole-v1", **settings)
     unroll = plain.unroll()
-    idle = Unroll.zeros(plain.spec, 16, 5, 0)
+    idle = Unroll.zeros(plain.spec, 16, 5, 0, infos=unroll.info.shape[-1])
     idle = replace(idle, first=~idle.first, real=~idle.real)
     joined = {}
     for name, value in unroll.tensors().items():
@@ -117,13 +117,13 @@ def test_only_the_value_heads_weights_may_be_enormous(misleading_plan):
     state = learner.state()
     learner.agent.value.linear.weight.data.fill_(1e5)
     check_sound(state.tensors, state.roles.bounded)
-    check_sound(*learner.weights())
+    check_sound(learner.weights().tensors, learner.weights().bounded)
 
     learner.agent.torsos.get_parameter("0.value.linear.weight").data.fill_(1e5)
     with pytest.raises(Diverged, match="has grown to 1e\\+05"):
         check_sound(state.tensors, state.roles.bounded)
     with pytest.raises(Diverged, match="has grown to 1e\\+05"):
-        check_sound(*learner.weights())
+        check_sound(learner.weights().tensors, learner.weights().bounded)
 
 
 def test_a_tensor_of_any_role_that_is_not_finite_is_a_divergence():

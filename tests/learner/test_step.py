@@ -45,6 +45,6 @@ def test_explained_variance_is_the_share_of_the_targets_variance_that_the_value_
     rig = rig_with_policy(0.5, loss={"discount": 0})
     forward = rig.agent.forward
     value = torch.tensor([[5.0], [5.0], [7.0], [7.0], [0.0]])
-    monkeypatch.setattr(rig.agent, "forward", lambda unroll: forward(unroll)._replace(value=value))
+    monkeypatch.setattr(rig.agent, "forward", lambda *inputs: forward(*inputs)._replace(value=value))
     metrics = rig.first_step(unroll_of(rig, 0.5, [0.0, 1.0, 2.0, 3.0]))
     assert metrics["explained_variance"] == pytest.approx(1 - 0.25 / 1.25, rel=1e-4)
