@@ -17,8 +17,9 @@ def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["c.toml"]
 
 
-@pytest.mark.parametrize("env", ["Pong", "CartPole-v1", "impala/Waypoints-v0"])
+@pytest.mark.parametrize("env", ["Pong", "Pendulum-v1", "impala/Waypoints-v0"])
 def test_one_setting_changes_one_thing(env):
+    """The exception is a core in the family vector, which brings the recipe for memory."""
     before = flatten(resolved({"env": env}).model_dump())
     after = flatten(resolved({"env": env, "model": {"core": "lstm"}, "fleet": {"batch": 32}}).model_dump())
     changed = {key for key in before if before[key] != after[key]}

@@ -21,7 +21,7 @@ def cartpole_run(tmp_path_factory):
     ("form", "described"),
     [
         ("rgb", "uint8 image 96×96×3"),
-        ("grid", "float32 vector 100"),
+        ("grid", "grid 5×5×4, embedded and convolved"),
         ("float", "float32 image 48×64×1"),
         ("both", "image: uint8 image 42×42×3, state: float32 vector 5"),
     ],
