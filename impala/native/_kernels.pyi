@@ -51,6 +51,22 @@ def step(
 def transpose(source: Array, rows: int, target: Array, /) -> None:
     """Copy a matrix whose sides are multiples of 16, several times as fast as torch does."""
 
+def tanh_layer(instruction_set: str, x: Array, weights: Array, bias: Array, y: Array, /) -> None:
+    """Fill `y` with tanh(x weightsᵀ + bias). The units must be a multiple of 64."""
+
+def tanh_layer_backward(
+    instruction_set: str,
+    x: Array,
+    weights: Array,
+    y: Array,
+    of_y: Array,
+    of_sums: Array,
+    of_parameters: Array,
+    of_x: Array,
+    /,
+) -> None:
+    """Fill the last three. `of_parameters` is for the transposed weights and then the bias. `of_x` may be empty."""
+
 def to_grey(screen: Array, palette: Array, previous: Array, grey: Array, stale: Array, /) -> bool:
     """Bring `previous` and `grey` up to date with a screen. Return False if the int16 palette lacks a colour.
 

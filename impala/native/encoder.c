@@ -16,6 +16,15 @@ typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 /* For each line of each convolution's grid, a bit for each place whose pre-activations this image has changed. */
 typedef uint64_t Marks[MAX_CONVOLUTIONS][MAX_GRID];
 
+/* A matrix that may be the transpose of a contiguous one. */
+typedef struct {
+    const float *first;
+    size_t rows;
+    size_t columns;
+    size_t row_step;
+    size_t column_step;
+} Strided;
+
 static inline uint64_t low_bits(int count) {
     return ((uint64_t)1 << count) - 1;
 }
@@ -111,12 +120,15 @@ static void start_from_nothing(const Network *network, Memory memory) {
 #define TARGET
 #include "kernels.h"
 
+#define KERNELS(name, set) \
+    {name, advance_##set, apply_dense_##set, retreat_##set, tanh_forward_##set, tanh_backward_##set}
+
 int supported_kernels(const Kernels *found[MAX_KERNELS]) {
     int count = 0;
 #if defined(__x86_64__)
-    static const Kernels avx512 = {"avx512", advance_avx512, apply_dense_avx512, retreat_avx512};
-    static const Kernels avx2 = {"avx2", advance_avx2, apply_dense_avx2, retreat_avx2};
-    static const Kernels baseline = {"sse2", advance_baseline, apply_dense_baseline, retreat_baseline};
+    static const Kernels avx512 = KERNELS("avx512", avx512);
+    static const Kernels avx2 = KERNELS("avx2", avx2);
+    static const Kernels baseline = KERNELS("sse2", baseline);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi")) {
         if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
             found[count++] = &avx512;
@@ -124,9 +136,9 @@ int supported_kernels(const Kernels *found[MAX_KERNELS]) {
         found[count++] = &avx2;
     }
 #elif defined(__aarch64__)
-    static const Kernels baseline = {"neon", advance_baseline, apply_dense_baseline, retreat_baseline};
+    static const Kernels baseline = KERNELS("neon", baseline);
 #else
-    static const Kernels baseline = {"generic", advance_baseline, apply_dense_baseline, retreat_baseline};
+    static const Kernels baseline = KERNELS("generic", baseline);
 #endif
     found[count++] = &baseline;
     return count;
@@ -271,6 +283,14 @@ static inline void transpose_quads(const float *source, size_t source_stride, fl
 
 /* It goes in tiles, so that each cache line is read or written whole. */
 void transpose_matrix(const float *source, size_t rows, size_t columns, float *target) {
+    if (rows % PIECE || columns % PIECE) {
+        for (size_t x = 0; x < columns; x++) {
+            for (size_t y = 0; y < rows; y++) {
+                target[x * rows + y] = source[y * columns + x];
+            }
+        }
+        return;
+    }
     for (size_t top = 0; top < rows; top += PIECE) {
         for (size_t x = 0; x < columns; x += 4) {
             for (size_t y = top; y < top + PIECE; y += 4) {

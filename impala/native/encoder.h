@@ -107,6 +107,22 @@ typedef struct {
     float *of_parameters;
 } Gradients;
 
+/* A linear layer with a tanh, and its input. Its units are a multiple of BLOCK. */
+typedef struct {
+    const float *x;       /* [rows, inputs] */
+    const float *weights; /* [units, inputs] */
+    size_t rows;
+    size_t inputs;
+    size_t units;
+} TanhLayer;
+
+typedef struct {
+    float *of_sums;
+    float *of_transposed_weights;
+    float *of_bias;
+    float *of_x; /* It must be NULL unless the inputs are a multiple of BLOCK. */
+} TanhGradients;
+
 /* The functions that are compiled once for each instruction set. */
 typedef struct {
     const char *name;
@@ -117,6 +133,8 @@ typedef struct {
     void (*apply_dense)(const Network *, const Tape *, float *outputs);
     /* Go back over the whole tape, and add its share to the gradients of the weights. */
     void (*retreat)(const Network *, const Tape *, Gradients);
+    void (*tanh_forward)(TanhLayer, const float *transposed_weights, const float *bias, float *y);
+    void (*tanh_backward)(TanhLayer, const float *y, const float *of_y, TanhGradients);
 } Kernels;
 
 /* Return false if the kernels cannot compute these layers. Each convolution has a kernel, a stride and channels. */
@@ -129,7 +147,7 @@ void free_tape(Tape *tape);
 /* Add the convolutions' bias gradients, after `retreat`. */
 void add_bias_gradients(const Network *network, Gradients gradients);
 
-/* Both sides of the matrix are multiples of PIECE. */
+/* It is fast if both sides of the matrix are multiples of PIECE. */
 void transpose_matrix(const float *source, size_t rows, size_t columns, float *target);
 
 /* Fill `found` with the kernels that this CPU can run, fastest first, and return their number. */

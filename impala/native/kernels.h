@@ -11,6 +11,8 @@
 
 #include "vectors.h"
 
+#include "tanh_layer.h"
+
 /* Add a group's changes to the outputs of a convolution that it reaches, and mark those. */
 INLINE void NAME(convolve)(const Network *network, Memory memory, Marks marks, Group group, const float *deltas) {
     const Layer *layer = &network->layers[group.layer];
@@ -47,11 +49,8 @@ INLINE void NAME(record)(const Network *network, Memory memory, Marks marks, Gro
 }
 
 INLINE Vector NAME(normalize)(const Network *network, const uint8_t *image, size_t at) {
-    const Vector limit = (Vector){0} + network->limit;
     const Vector centred = NAME(from_bytes)(image + at) - *(const Vector *)(network->mean + at);
-    const Vector value = centred * *(const Vector *)(network->scale + at);
-    const Vector capped = NAME(choose)(value > limit, limit, value);
-    return NAME(choose)(capped < -limit, -limit, capped);
+    return NAME(clamp)(centred * *(const Vector *)(network->scale + at), network->limit);
 }
 
 /* Return a bit for each of the first layer's cells that differs, in the line of cells that starts at these pixels. */

@@ -379,6 +379,74 @@ static PyObject *transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
+/* Work out a layer's sizes from its buffers. Return its kernels, or NULL with an exception set. */
+static const Kernels *bind_layer(TanhLayer *layer, const char *instruction_set, const Py_buffer *x,
+                                 const Py_buffer *weights, const Py_buffer *y, size_t units) {
+    const Kernels *kernels = find_kernels(instruction_set);
+    if (!require(kernels != NULL, "this CPU lacks that instruction set") ||
+        !require(units > 0 && units % BLOCK == 0, "the layers do not fit")) {
+        return NULL;
+    }
+    const size_t row_bytes = units * sizeof(float);
+    *layer = (TanhLayer){x->buf, weights->buf, (size_t)y->len / row_bytes, (size_t)weights->len / row_bytes, units};
+    const bool fits = has_floats(x, layer->rows * layer->inputs) && has_floats(weights, units * layer->inputs) &&
+                      has_floats(y, layer->rows * units);
+    return require(fits, "a buffer has the wrong size") ? kernels : NULL;
+}
+
+static PyObject *tanh_layer(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { X, WEIGHTS, BIAS, Y, BUFFERS };
+    const char *instruction_set;
+    Py_buffer b[BUFFERS];
+    if (!PyArg_ParseTuple(arguments, "sy*y*y*w*", &instruction_set, &b[X], &b[WEIGHTS], &b[BIAS], &b[Y])) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    TanhLayer layer;
+    const size_t units = (size_t)b[BIAS].len / sizeof(float);
+    const Kernels *kernels = bind_layer(&layer, instruction_set, &b[X], &b[WEIGHTS], &b[Y], units);
+    if (kernels) {
+        float *transposed = aligned_zeros(units * layer.inputs + 1);
+        if (transposed) {
+            transpose_matrix(layer.weights, units, layer.inputs, transposed);
+            kernels->tanh_forward(layer, transposed, b[BIAS].buf, b[Y].buf);
+        }
+        result = transposed ? Py_NewRef(Py_None) : PyErr_NoMemory();
+        free(transposed);
+    }
+    release(b, BUFFERS);
+    return result;
+}
+
+static PyObject *tanh_layer_backward(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    enum { X, WEIGHTS, Y, OF_Y, OF_SUMS, OF_PARAMETERS, OF_X, BUFFERS };
+    const char *instruction_set;
+    Py_buffer b[BUFFERS];
+    if (!PyArg_ParseTuple(arguments, "sy*y*y*y*w*w*w*", &instruction_set, &b[X], &b[WEIGHTS], &b[Y], &b[OF_Y],
+                          &b[OF_SUMS], &b[OF_PARAMETERS], &b[OF_X])) {
+        return NULL;
+    }
+    PyObject *result = NULL;
+    TanhLayer layer;
+    const Py_ssize_t bias_bytes = b[OF_PARAMETERS].len - b[WEIGHTS].len;
+    const size_t units = bias_bytes > 0 ? (size_t)bias_bytes / sizeof(float) : 0;
+    const Kernels *kernels = bind_layer(&layer, instruction_set, &b[X], &b[WEIGHTS], &b[Y], units);
+    if (kernels) {
+        const bool wants_x = b[OF_X].len > 0;
+        const bool fits = b[OF_Y].len == b[Y].len && b[OF_SUMS].len == b[Y].len &&
+                          (!wants_x || (b[OF_X].len == b[X].len && layer.inputs % BLOCK == 0));
+        if (require(fits, "a buffer has the wrong size")) {
+            float *of_parameters = b[OF_PARAMETERS].buf;
+            float *of_bias = of_parameters + layer.inputs * units;
+            const TanhGradients gradients = {b[OF_SUMS].buf, of_parameters, of_bias, wants_x ? b[OF_X].buf : NULL};
+            kernels->tanh_backward(layer, b[Y].buf, b[OF_Y].buf, gradients);
+            result = Py_NewRef(Py_None);
+        }
+    }
+    release(b, BUFFERS);
+    return result;
+}
+
 static bool is_screen(const Py_buffer *screen, const Py_buffer *stale) {
     const Py_ssize_t height = screen->len / SCREEN_WIDTH;
     return 0 < height && height <= MAX_SCREEN_HEIGHT && screen->len == height * SCREEN_WIDTH &&
@@ -458,6 +526,8 @@ static PyMethodDef functions[] = {
     {"backward", backward, METH_VARARGS, NULL},
     {"step", step, METH_VARARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
+    {"tanh_layer", tanh_layer, METH_VARARGS, NULL},
+    {"tanh_layer_backward", tanh_layer_backward, METH_VARARGS, NULL},
     {"to_grey", to_grey, METH_VARARGS, NULL},
     {"shrink", shrink, METH_VARARGS, NULL},
     {"push_frame", push_frame, METH_VARARGS, NULL},

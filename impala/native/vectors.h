@@ -7,6 +7,13 @@ INLINE Vector NAME(choose)(Lanes condition, Vector if_true, Vector if_false) {
     return (Vector)((condition & (Lanes)if_true) | (~condition & (Lanes)if_false));
 }
 
+/* NaN stays NaN. */
+INLINE Vector NAME(clamp)(Vector vector, float limit) {
+    const Vector highest = (Vector){0} + limit;
+    const Vector capped = NAME(choose)(vector > highest, highest, vector);
+    return NAME(choose)(capped < -highest, -highest, capped);
+}
+
 /* Return a bit for each lane that is not zero. */
 INLINE uint64_t NAME(nonzero_bits)(Lanes lanes) {
 #if LANES == 16

@@ -117,12 +117,13 @@ class TorsoEncoder(Encoder):
         may_skip = x.is_cpu and not torch.compiler.is_compiling()
         if may_skip and len(x) == 1 and index in self._step_by_step:
             return self._step_by_step[index](x)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            if may_skip and index in self._over_time:
-                features = self._over_time[index](x)
-            else:
-                features = self._run_torso(self._torsos[index], self._readers[index], x.flatten(0, 1), self._dtype)
-        return features.flatten(1).float()
+        if may_skip and index in self._over_time:
+            return self._over_time[index](x)
+        arguments = (self._torsos[index], self._readers[index], x.flatten(0, 1), self._dtype)
+        if self._dtype == torch.float32:
+            return self._run_torso(*arguments).flatten(1).float()
+        with torch.autocast(x.device.type, self._dtype):
+            return self._run_torso(*arguments).flatten(1).float()
 
     def _delta_convs(self, kind: type[DeltaConv]) -> dict[int, DeltaConv]:
         """Return one for each input that can use it, by the input's index."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from impala.config.schema import ModelConfig
 from impala.errors import UsageError
-from impala.nets.tanh import Tanh
+from impala.nets.mlp import MLP
 from impala.system.plugins import choose
 
 Shape = tuple[int, ...]
@@ -86,7 +86,7 @@ def mlp(shape: Shape, config: ModelConfig) -> nn.Module:
     # The first layer keeps its random bias, because a constant observation is normalised to zero and would otherwise
     # leave every feature zero.
     nn.init.orthogonal_(first.weight, math.sqrt(2))
-    return nn.Sequential(nn.Flatten(), first, Tanh(), second, Tanh())
+    return MLP(first, second)
 
 
 TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {

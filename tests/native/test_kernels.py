@@ -17,6 +17,7 @@ from impala.config.schema import ModelConfig
 from impala.envs.atari.frames import _area_weights
 from impala.nets.all_reduce import AllReduce
 from impala.nets.delta_conv import OverTime, StepByStep
+from impala.nets.mlp import MLP
 from impala.nets.normalizers import Normalizer
 from impala.nets.torsos import make_torso
 from impala.spec import Input
@@ -122,6 +123,30 @@ def test_an_actors_side_gives_torchs_outputs(instruction_set, case):
     step_by_step = StepByStep(normalizer, torso, instruction_set)
     features = torch.cat([step_by_step(row[None]) for row in images])
     torch.testing.assert_close(features, plainly(normalizer, torso, images), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@settings(max_examples=12)
+@given(
+    rows=st.integers(1, 70),
+    inputs=st.sampled_from([1, 4, 17, 64]),
+    width=st.sampled_from([64, 128]),
+    size=st.sampled_from([0.01, 1, 100]),
+)
+def test_the_mlp_gives_torchs_outputs_and_gradients(instruction_set, rows, inputs, width, size):
+    torch.manual_seed(rows)
+    mlp = MLP(torch.nn.Linear(inputs, width), torch.nn.Linear(width, width), instruction_set)
+    x = (size * torch.randn(rows, inputs)).requires_grad_()
+    of_features = torch.randn(rows, width)
+    features = mlp(x)
+    assert features.grad_fn.name() == "_LayersBackward"
+    expected = torch.nn.Sequential(*mlp)(x)
+    torch.testing.assert_close(features, expected, atol=2e-5, rtol=0)
+    gradients = [torch.autograd.grad(y, [x, *mlp.parameters()], of_features) for y in (features, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4 * max(1, size), rtol=1e-4)
+    with torch.no_grad():
+        assert mlp(x).equal(features)
+        assert mlp(x * torch.nan).isnan().all()
 
 
 @torch.no_grad()

@@ -1,0 +1,80 @@
+"""The default network for vectors. It is so small that a CPU runs it faster as a few calls of the C extension."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from impala import native
+
+_BLOCK = 64  # The kernels need a multiple of this many units.
+_LARGEST_LAYER = 2**15  # In weights. Beyond this, torch's own products are as fast.
+
+
+class MLP(nn.Sequential):
+    """Two linear layers of one width, each with a tanh."""
+
+    def __init__(self, first: nn.Linear, second: nn.Linear, instruction_set: str | None = None) -> None:
+        super().__init__(nn.Flatten(), first, nn.Tanh(), second, nn.Tanh())
+        self._layers = (first, second)
+        self._instruction_set = instruction_set
+        is_small = max(first.weight.numel(), second.weight.numel()) <= _LARGEST_LAYER
+        if not (native.IS_BUILT and is_small and second.in_features % _BLOCK == 0):
+            self._instruction_set = None
+        elif instruction_set is None:
+            self._instruction_set = native.kernels.instruction_sets()[0]
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_plain = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if self._instruction_set is None or not is_plain or torch.compiler.is_compiling():
+            features: Tensor = super().forward(input)
+            return features
+        first, second = self._layers
+        tensors = (input.flatten(1).contiguous(), first.weight, first.bias, second.weight, second.bias)
+        if torch.is_grad_enabled():
+            features = _Layers.apply(self._instruction_set, *tensors)
+            return features
+        return _run_layers(self._instruction_set, *tensors)[1]
+
+
+def _run_layers(instruction_set: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the outputs of both layers. Autograd must be off."""
+    first_weights, first_bias, second_weights, second_bias = (tensor.numpy() for tensor in parameters)
+    hidden = torch.empty(len(x), len(first_bias))
+    y = torch.empty_like(hidden)
+    hidden_array = hidden.numpy()
+    native.kernels.tanh_layer(instruction_set, x.numpy(), first_weights, first_bias, hidden_array)
+    native.kernels.tanh_layer(instruction_set, hidden_array, second_weights, second_bias, y.numpy())
+    return hidden, y
+
+
+class _Layers(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, instruction_set: str, x: Tensor, *parameters: Tensor) -> Tensor:
+        hidden, y = _run_layers(instruction_set, x, *parameters)
+        first_weights, _, second_weights, _ = parameters
+        context.instruction_set = instruction_set
+        context.save_for_backward(x, hidden, y, first_weights, second_weights)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, hidden, y, first_weights, second_weights = context.saved_tensors
+        of_sums = torch.empty_like(y)
+
+        def through_layer(
+            inputs: Tensor, weights: Tensor, outputs: Tensor, of_outputs: Tensor, of_inputs: Tensor
+        ) -> Tensor:
+            """Return the gradient of the transposed weights, with that of the bias as one more row."""
+            of_parameters = torch.empty(inputs.shape[1] + 1, len(weights))
+            tensors = (inputs, weights, outputs, of_outputs, of_sums, of_parameters, of_inputs)
+            native.kernels.tanh_layer_backward(context.instruction_set, *(tensor.numpy() for tensor in tensors))
+            return of_parameters
+
+        of_hidden = torch.empty_like(hidden)
+        of_second = through_layer(hidden, second_weights, y, of_y.contiguous(), of_hidden)
+        of_first = through_layer(x, first_weights, hidden, of_hidden, torch.empty(0))
+        of_x = of_sums @ first_weights if context.needs_input_grad[1] else None
+        return None, of_x, of_first[:-1].T, of_first[-1], of_second[:-1].T, of_second[-1]
