@@ -1,6 +1,6 @@
 """The default network for vectors. It is so small that a CPU runs it faster as a few calls of the C extension."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,16 +26,19 @@ class MLP(nn.Sequential):
             self._instruction_set = native.kernels.instruction_sets()[0]
 
     def forward(self, input: Tensor) -> Tensor:
-        is_plain = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if self._instruction_set is None or not is_plain or torch.compiler.is_compiling():
-            features: Tensor = super().forward(input)
-            return features
+        if self._instruction_set is None or not _is_plain(input):
+            return cast(Tensor, super().forward(input))  # type: ignore[no-untyped-call]
         first, second = self._layers
         tensors = (input.flatten(1).contiguous(), first.weight, first.bias, second.weight, second.bias)
         if torch.is_grad_enabled():
-            features = _Layers.apply(self._instruction_set, *tensors)
-            return features
+            return cast(Tensor, _Layers.apply(self._instruction_set, *tensors))
         return _run_layers(self._instruction_set, *tensors)[1]
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Say whether these are real numbers in a CPU's memory, to be computed with in float32, and not a trace of them."""
+    is_traced = torch.compiler.is_compiling() or type(x) is not Tensor
+    return not is_traced and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def _run_layers(instruction_set: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
