@@ -18,6 +18,7 @@ from tests.end_to_end.harness import need
         ("ms_pacman", 44, 1, True),
         ("air_raid", 84, 3, True),  # Its screen is taller, and has another palette.
         ("space_invaders", 84, 4, False),
+        ("journey_escape", 37, 2, False),
     ],
 )
 def test_frames_are_within_one_grey_level_and_rewards_are_equal(monkeypatch, rom, side, skip, is_native):

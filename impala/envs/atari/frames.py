@@ -3,7 +3,7 @@
 Two screens are pooled because sprites flicker. The result is within one grey level of ale-py's vector env.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from ale_py import ALEInterface
@@ -34,15 +34,15 @@ class NumPyFrames:
         self._ale = ale
         height, width = ale.getScreenDims()
         self._greys = np.zeros((2, height, width), np.uint8)
-        self._row_weights = _area_weights(height, side)
-        self._column_weights = _area_weights(width, side)
+        self._shrink_height = _Shrinker(height, side)
+        self._shrink_width = _Shrinker(width, side)
 
     def capture(self, which: int) -> None:
         self._ale.getScreenGrayscale(self._greys[which])
 
     def frame(self) -> NDArray[np.uint8]:
-        shrunk = self._row_weights @ self._greys.max(0) @ self._column_weights.T
-        frame: NDArray[np.uint8] = shrunk.round().astype(np.uint8)
+        shrunk = self._shrink_width(self._shrink_height(self._greys.max(0)).T).T
+        frame: NDArray[np.uint8] = shrunk.round().astype(np.uint8, order="C")
         return frame
 
 
@@ -78,6 +78,24 @@ class NativeFrames:
         self._ale.getScreenGrayscale(self._greys[which])
         self._palette[self._screens[which]] = self._greys[which]
         self._stale.fill(_ALL_SPANS)
+
+
+class _Shrinker:
+    """Averages an image's rows down to fewer, from the few old rows that each new one covers.
+
+    A matrix product would do the same on the threads of NumPy's BLAS, which wait long for each other on a busy machine.
+    """
+
+    def __init__(self, old_size: int, new_size: int) -> None:
+        weights = _area_weights(old_size, new_size)
+        most_covered = np.count_nonzero(weights, axis=1).max()
+        self._rows = weights.argsort(axis=1)[:, -most_covered:]
+        self._weights = np.take_along_axis(weights, self._rows, axis=1)
+
+    def __call__(self, image: NDArray[Any]) -> NDArray[np.float32]:
+        covered = image[self._rows].astype(np.float32, copy=False)
+        shrunk: NDArray[np.float32] = np.einsum("nc,ncx->nx", self._weights, covered)
+        return shrunk
 
 
 def _area_weights(old_size: int, new_size: int) -> NDArray[np.float32]:
