@@ -190,6 +190,11 @@ def test_one_game_renders_what_the_agent_sees():
         env.step(99)
 
 
+def test_a_tall_screen_is_rendered_whole():
+    env = AtariEnv("king_kong", AtariConfig(), "rgb_array")
+    assert env.render().shape == (500, 320, 3)
+
+
 def test_a_batch_renders_its_first_game():
     config = config_of("Breakout", atari={"sticky": 0.25})
     envs = make_envs(config, describe(config), 2, seed=0, render=True)

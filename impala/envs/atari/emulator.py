@@ -23,7 +23,6 @@ RAM = (128,)
 """The shape of an observation of the console's memory."""
 
 _MAX_NOOPS = 30
-_USUAL_HEIGHT = 210  # A few games have taller screens.
 
 
 class Emulator:
@@ -113,7 +112,7 @@ class Emulator:
 
     def render(self) -> NDArray[np.uint8]:
         """Return the screen in colour, at twice its size."""
-        return self._ale.getScreenRGB()[:_USUAL_HEIGHT].repeat(2, 0).repeat(2, 1)
+        return self._ale.getScreenRGB().repeat(2, 0).repeat(2, 1)
 
     def _check_offered(self, name: str, value: int, offered: list[int]) -> None:
         if value not in offered:
