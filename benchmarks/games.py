@@ -21,8 +21,8 @@ RPS = "lib.players:BiasedRockPaperScissors"
 TRAINING = {
     "tic-tac-toe": ["--env", "pettingzoo.classic.tictactoe_v3:env", "--frames", "1M"],
     "connect-four": ["--env", "pettingzoo.classic.connect_four_v3:env", "--max-time", "20m"],
-    "rps-pool": ["--env", RPS, "--frames", "200k", "--opponent", "pool"],
-    "rps-self": ["--env", RPS, "--frames", "200k", "--opponent", "self"],
+    "rps-pool": ["--env", RPS, "--frames", "100k", "--opponent", "pool"],
+    "rps-self": ["--env", RPS, "--frames", "100k", "--opponent", "self"],
 }
 REFERENCES = {"tic-tac-toe": "lib.players:perfect_tictactoe", "connect-four": "lib.players:connect_four_two_ahead"}
 
