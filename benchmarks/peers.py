@@ -1,4 +1,4 @@
-"""Runs impala-rl, three peers and the bare emulator in turns, and prints the tables of docs/performance.md.
+"""Runs impala-rl and three peers in turns, and prints the tables of docs/performance.md.
 
     python benchmarks/peers.py --chart peers.png
 
@@ -101,14 +101,9 @@ LIKE_THE_PEERS = (
     "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
     " --model.center-features false --optim.decay-frames 0 --optim.joystick false"
     " --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128 --fleet.batch 16 --fleet.envs 16"
+    " --model.precision fp32"
 )
-OURS = [System("impala-rl", choices=(LIKE_THE_PEERS,))]
-if machine.has_native_bf16():
-    OURS.append(System("impala-rl in fp32", choices=(LIKE_THE_PEERS + " --model.precision fp32",)))
-DEFAULTS = System("impala-rl, defaults")
-THROUGHPUT = System("impala-rl, preset throughput", choices=("--preset throughput",))
-EMULATOR = System("The bare emulator", "emulator.py", ("84",))
-SMALL_EMULATOR = System("The bare emulator, with that preset's screen", "emulator.py", ("44",))
+OURS = System("impala-rl", choices=(LIKE_THE_PEERS,))
 
 
 class Arena:
@@ -175,9 +170,7 @@ class Arena:
 
 
 def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
-    systems = [*PEERS, *OURS, DEFAULTS, EMULATOR]
-    if game == GAMES[0]:
-        systems += [THROUGHPUT, SMALL_EMULATOR]
+    systems = [*PEERS, OURS]
     choices = {system: arena.best_choice(system, "--env", GAMES[0]) for system in systems}
     runs: dict[System, list[Run]] = {system: [] for system in choices}
     for turn in range(1, turns + 1):
@@ -185,18 +178,16 @@ def speed(arena: Arena, game: str, seconds: float, turns: int) -> None:
             runs[system].append(arena.timed(system, choice, f"turn {turn}", seconds, "--env", game))
     rates = {system: statistics.median(run.rate for run in runs[system]) for system in runs}
     fastest = max(rates[peer] for peer in PEERS)
-    print_head(game, "Workers", "Frames/s", "Range", "× the fastest peer", "Of the emulator", "Peak GB")
+    print_head(game, "Workers", "Frames/s", "Range", "× the fastest peer", "Peak GB")
     for system, rate in rates.items():
         low = min(run.rate for run in runs[system])
         high = max(run.rate for run in runs[system])
-        is_small = system in (THROUGHPUT, SMALL_EMULATOR)
         print_row(
             system.name,
             choices[system] if system in PEERS else "",
             f"{rate:,.0f}",
             f"{low:,.0f}–{high:,.0f}",
-            f"{rate / fastest:.2f}" if system in (*PEERS, *OURS, DEFAULTS) else "",
-            f"{rate / rates[SMALL_EMULATOR if is_small else EMULATOR]:.0%}",
+            f"{rate / fastest:.2f}",
             f"{max(run.memory for run in runs[system]) / 1e9:.2f}",
         )
 
@@ -233,7 +224,7 @@ def score(arena: Arena, chart: Path | None, patience: float, seeds: list[str], s
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--only", choices=["speed", "score"])
-    parser.add_argument("--seconds", type=float, default=15, help="how long each turn's speed is measured")
+    parser.add_argument("--seconds", type=float, default=30, help="how long each turn's speed is measured")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--patience", type=float, default=3, help="a peer gets this many times impala-rl's time")
     parser.add_argument("--seeds", nargs="+", default=["701", "702", "703"], help="of impala-rl's runs to a score")
