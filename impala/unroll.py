@@ -189,7 +189,7 @@ def push_frame(stack: NDArray[Any], frame: NDArray[Any], first: NDArray[Any], ou
     A pixel's four bytes are one little-endian integer, so a shift ages every frame and drops the oldest.
     """
     if native.IS_BUILT:
-        native.kernels.push_frame(stack, np.ascontiguousarray(frame), np.ascontiguousarray(first), out)
+        native.kernels.push_frame(stack, np.ascontiguousarray(frame), np.ascontiguousarray(first, bool), out)
         return
     pixels = np.left_shift(stack.view(np.uint32), 8, out=out.view(np.uint32))
     pixels[first] = 0

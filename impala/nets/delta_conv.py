@@ -94,8 +94,8 @@ class StepByStep(_DeltaConv):
         others, dense = self._parameters()
         self._network = (network, _joined(others, dense).numpy(), *_normalization(self._normalizer))
         self._previous_images = torch.empty(images.shape, dtype=torch.uint8).numpy()
-        self._memories = torch.empty(envs, memory_size).numpy()
-        self._outputs = torch.empty(envs, len(dense))
+        self._memories = dense.new_empty(envs, memory_size).numpy()
+        self._outputs = dense.new_empty(envs, len(dense))
         self._output_array = self._outputs.numpy()
         self._has_weights = True
         self._steps = 0
@@ -111,7 +111,7 @@ class _Encode(torch.autograd.Function):
         steps, width = images.shape[:2]
         context.parameters = _joined(others, dense).numpy()
         context.dense_shape = dense.shape
-        outputs = torch.empty(steps * width, len(dense))
+        outputs = dense.new_empty(steps * width, len(dense))
         arguments = (network, context.parameters, *_normalization(normalizer), images.numpy(), outputs.numpy())
         threads = min(width, torch.get_num_threads())
         shares = list(itertools.pairwise(width * n // threads for n in range(threads + 1)))
@@ -123,12 +123,12 @@ class _Encode(torch.autograd.Function):
         arguments = (context.parameters, of_outputs.contiguous().numpy())
 
         def gradient(recording: Any) -> Tensor:
-            of_parameters = torch.empty(len(context.parameters))
+            of_parameters = of_outputs.new_empty(len(context.parameters))
             native.kernels.backward(recording, *arguments, of_parameters.numpy())
             return of_parameters
 
         total = reduce(Tensor.add_, _in_threads(gradient, context.recordings))
-        of_dense = torch.empty(context.dense_shape)
+        of_dense = total.new_empty(context.dense_shape)
         native.kernels.transpose(total[-of_dense.numel() :].numpy(), of_dense.shape[1], of_dense.numpy())
         return total[: -of_dense.numel()], of_dense, None, None, None
 
@@ -140,7 +140,7 @@ def _plan(side: int, shapes: tuple[tuple[int, int, int], ...], outputs: int, ins
 
 def _joined(others: Tensor, dense: Tensor) -> Tensor:
     """Return all the parameters. The dense layer's weights come last, with a row for each input."""
-    parameters = torch.empty(len(others) + dense.numel())
+    parameters = dense.new_empty(len(others) + dense.numel())
     parameters[: len(others)] = others
     native.kernels.transpose(dense.detach().contiguous().numpy(), len(dense), parameters[len(others) :].numpy())
     return parameters

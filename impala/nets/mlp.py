@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from impala import native
 
@@ -44,7 +44,7 @@ def _is_plain(x: Tensor) -> bool:
 def _run_layers(instruction_set: str, x: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
     """Return the outputs of both layers. Autograd must be off."""
     first_weights, first_bias, second_weights, second_bias = (tensor.numpy() for tensor in parameters)
-    hidden = torch.empty(len(x), len(first_bias))
+    hidden = x.new_empty(len(x), len(first_bias))
     y = torch.empty_like(hidden)
     hidden_array = hidden.numpy()
     native.kernels.tanh_layer(instruction_set, x.numpy(), first_weights, first_bias, hidden_array)
@@ -56,28 +56,39 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, instruction_set: str, x: Tensor, *parameters: Tensor) -> Tensor:
         hidden, y = _run_layers(instruction_set, x, *parameters)
-        first_weights, _, second_weights, _ = parameters
         context.instruction_set = instruction_set
-        context.save_for_backward(x, hidden, y, first_weights, second_weights)
+        context.save_for_backward(hidden, y, x, *parameters)
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, y, first_weights, second_weights = context.saved_tensors
+        hidden, y, x, *parameters = context.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *_differentiable_gradients(of_y, x, *parameters)
+        first_weights, _, second_weights, _ = parameters
         of_sums = torch.empty_like(y)
 
         def through_layer(
             inputs: Tensor, weights: Tensor, outputs: Tensor, of_outputs: Tensor, of_inputs: Tensor
         ) -> Tensor:
             """Return the gradient of the transposed weights, with that of the bias as one more row."""
-            of_parameters = torch.empty(inputs.shape[1] + 1, len(weights))
+            of_parameters = weights.new_empty(inputs.shape[1] + 1, len(weights))
             tensors = (inputs, weights, outputs, of_outputs, of_sums, of_parameters, of_inputs)
             native.kernels.tanh_layer_backward(context.instruction_set, *(tensor.numpy() for tensor in tensors))
             return of_parameters
 
         of_hidden = torch.empty_like(hidden)
         of_second = through_layer(hidden, second_weights, y, of_y.contiguous(), of_hidden)
-        of_first = through_layer(x, first_weights, hidden, of_hidden, torch.empty(0))
+        of_first = through_layer(x, first_weights, hidden, of_hidden, x.new_empty(0))
         of_x = of_sums @ first_weights if context.needs_input_grad[1] else None
         return None, of_x, of_first[:-1].T, of_first[-1], of_second[:-1].T, of_second[-1]
+
+
+def _differentiable_gradients(of_y: Tensor, *tensors: Tensor) -> list[Tensor | None]:
+    """Use torch's operations, for a loss that differentiates a gradient, as a gradient penalty does."""
+    x, first_weights, first_bias, second_weights, second_bias = tensors
+    hidden = functional.linear(x, first_weights, first_bias).tanh()
+    y = functional.linear(hidden, second_weights, second_bias).tanh()
+    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    gradients = dict(zip(wanted, torch.autograd.grad(y, wanted, of_y, create_graph=True), strict=True))
+    return [gradients.get(tensor) for tensor in tensors]

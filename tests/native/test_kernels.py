@@ -149,6 +149,19 @@ def test_the_mlp_gives_torchs_outputs_and_gradients(instruction_set, rows, input
         assert mlp(x * torch.nan).isnan().all()
 
 
+def test_a_loss_can_penalise_the_mlps_gradient():
+    torch.manual_seed(0)
+    mlp = MLP(torch.nn.Linear(3, 64), torch.nn.Linear(64, 64))
+    x = torch.randn(5, 3, requires_grad=True)
+
+    def gradients_of_penalty(module):
+        [slope] = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(mlp.parameters()))
+
+    expected = gradients_of_penalty(torch.nn.Sequential(*mlp))
+    torch.testing.assert_close(gradients_of_penalty(mlp), expected, atol=1e-4, rtol=1e-4)
+
+
 @torch.no_grad()
 def test_weights_that_are_not_finite_show_in_the_features():
     normalizer, torso, images = build(**USUAL)
