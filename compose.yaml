@@ -17,7 +17,7 @@ services:
       RUN_FOLDER: /runs/${IMPALA_RUN:-compose}
     command: >-
       impala learner --listen 0.0.0.0:47000 --token-file /token/token --run "/runs/${IMPALA_RUN:-compose}"
-      --prometheus 0.0.0.0:47001
+      --prometheus 0.0.0.0:9464
       ${IMPALA_ENV:+--env} ${IMPALA_ENV:-} ${IMPALA_PRESET:+--preset} ${IMPALA_PRESET:-} ${IMPALA_FLAGS:-}
     volumes:
       - ./runs:/runs

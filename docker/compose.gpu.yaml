@@ -9,7 +9,7 @@ services:
     # With --device cuda, a GPU that cannot be used is an error rather than a slow run.
     command: >-
       impala learner --listen 0.0.0.0:47000 --token-file /token/token --run "/runs/${IMPALA_RUN:-compose}"
-      --prometheus 0.0.0.0:47001
+      --prometheus 0.0.0.0:9464
       --device cuda ${IMPALA_ENV:+--env} ${IMPALA_ENV:-} ${IMPALA_PRESET:+--preset} ${IMPALA_PRESET:-} ${IMPALA_FLAGS:-}
     shm_size: 1gb  # NCCL joins several learners through /dev/shm, of which a container gets only 64 MB by default.
     deploy:

@@ -3,4 +3,4 @@ scrape_configs:
   - job_name: impala
     scrape_interval: 5s
     static_configs:
-      - targets: [learner:47001]
+      - targets: [learner:9464]

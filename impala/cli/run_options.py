@@ -20,7 +20,7 @@ from impala.run.summary import Summary
 from impala.system.text import one_line, user_path
 from impala.wire.address import Address
 
-_USUAL_METRICS_PORT = 47001
+_USUAL_METRICS_PORT = 9464  # It is far from the actors' port, because further learners take the ports after that one.
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:

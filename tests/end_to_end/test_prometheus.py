@@ -24,7 +24,7 @@ def test_prometheus_scrapes_a_job_whose_status_a_holder_of_the_token_sees(learne
     need(shutil.which("prometheus"), "Prometheus")
     target = f"127.0.0.1:{free_port()}"
     server = f"127.0.0.1:{free_port()}"
-    config = (ROOT / "docker/prometheus.yaml").read_text().replace("learner:47001", target).replace(": 5s", ": 1s")
+    config = (ROOT / "docker/prometheus.yaml").read_text().replace("learner:9464", target).replace(": 5s", ": 1s")
     (tmp_path / "prometheus.yml").write_text(config)
     (tmp_path / "token").write_text(TOKEN)
 
