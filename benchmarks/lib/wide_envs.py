@@ -1,5 +1,8 @@
 """Factories for the benchmarks' envs that have no Gymnasium id once their package is imported."""
 
+import tempfile
+from pathlib import Path
+
 
 def minatar_breakout():
     return _minatar("breakout")
@@ -18,7 +21,16 @@ def starpilot(num_envs, seed):
 
 
 def defend_the_center(num_envs, seed):
-    return _envpool("DefendTheCenter-v1", num_envs, seed, use_combined_action=True)  # One choice among the buttons.
+    """One colour frame of 64×64, and one choice among the buttons. Doom draws 160×120, which is its fastest."""
+    import envpool
+
+    task = "DefendTheCenter-v1"
+    scenario = Path(envpool.make_spec(task).config.cfg_path).read_text()
+    options = {"img_height": 64, "img_width": 64, "stack_num": 1, "use_combined_action": True}
+    with tempfile.NamedTemporaryFile("w", suffix=".cfg") as small_screen:
+        small_screen.write(scenario.replace("RES_320X240", "RES_160X120"))
+        small_screen.flush()
+        return _envpool(task, num_envs, seed, cfg_path=small_screen.name, **options)
 
 
 def _minatar(game):
