@@ -52,6 +52,10 @@ def check_agreement(agent: Agent, batch: Batch, config: Config) -> float:
         gap = max(_gap(repeated, logits, unroll, agent), _ranking_gap(logits, unroll))
     else:
         gap = _gap(unroll.logits, logits, unroll, agent)
+        if any(":" in name for name in (config.model.torso, config.model.encoder, config.model.core)):
+            # A serial run's actor is built from the learner's seed, which hides random values that a user's module
+            # does not save. `eval` would draw other ones, as this new actor does.
+            gap = max(gap, _gap(_acting_logits(agent, unroll, config), logits, unroll, agent))
 
     for tolerance in _tolerances(agent, unroll, config, logits):
         if gap <= tolerance:
@@ -113,18 +117,23 @@ def _learner_logits(
 
 def _acting_logits(agent: Agent, unroll: Unroll, config: Config) -> Tensor:
     """Compute the logits as an actor on this machine would: on the CPU, in acting mode, and a row at a time."""
-    cpu = torch.device("cpu")
-    rows = unroll.to(cpu)
+    rows = unroll.to(torch.device("cpu"))
+    actor = _rebuilt(agent, config).for_acting()
     with seeded(1):
-        actor = build_agent(agent.spec, config.model, cpu, isinstance(agent.policy, EpsilonGreedy))
-        actor.load_state_dict(agent.state_dict())
-        actor.for_acting()
         state = rows.state
         logits = []
         for t in range(len(rows.first)):
             row_logits, state = actor.policy_logits(_row(rows, t, state))
             logits.append(row_logits)
     return torch.cat(logits).to(unroll.logits.device)
+
+
+def _rebuilt(agent: Agent, config: Config) -> Agent:
+    """Build the agent again on the CPU, from another seed than the run's, and give it all that a checkpoint holds."""
+    with seeded(config.seed ^ 1):
+        rebuilt = build_agent(agent.spec, config.model, torch.device("cpu"), isinstance(agent.policy, EpsilonGreedy))
+    rebuilt.load_state_dict(agent.state_dict())
+    return rebuilt
 
 
 def _row(unroll: Unroll, t: int, state: Tensor) -> Unroll:
@@ -160,13 +169,19 @@ def _root_mean_square(values: Tensor) -> float:
 def _likely_cause(agent: Agent, unroll: Unroll, config: Config, logits: Tensor, tolerance: float) -> str:
     redrawn = _learner_logits(agent, unroll, config, seed=1)
     if _gap(redrawn, logits, unroll, agent) > tolerance:
-        return "The torso draws random numbers, as Dropout does in training. It must give one output for one input."
+        return "The network draws random numbers, as Dropout does in training. It must give one output for one input."
+    restored = _learner_logits(_rebuilt(agent, config), unroll.to(torch.device("cpu")), config)
+    if _gap(restored.to(logits.device), logits, unroll, agent) > tolerance:
+        return (
+            "The network has values that are not in its state_dict, so no checkpoint would hold them. Keep a random "
+            "tensor with `register_buffer`, and a list of layers in an `nn.ModuleList`."
+        )
     if _gap(_acting_logits(agent, unroll, config), logits, unroll, agent) > tolerance:
         return (
-            "The torso computes something else when it acts than when it learns. Its output must depend neither on "
+            "The network computes something else when it acts than when it learns. Its output must depend neither on "
             "`self.training` nor on the other rows of its batch, as BatchNorm's does in training."
         )
     return (
-        "An actor on this machine would agree, so the actors probably run other code for the torso, or the torso has "
+        "An actor on this machine would agree, so the actors probably run other code for the network, or it has "
         "state that is not in its parameters and buffers."
     )

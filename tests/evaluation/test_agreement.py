@@ -11,6 +11,7 @@ from impala.errors import RunError
 from impala.evaluation.agreement import check_agreement
 from impala.learner.data.buffer import stored
 from impala.stats import Progress
+from impala.system.seeds import seeded
 from tests.builders import Rig, cue, toy
 
 ROUNDED = {"model": {"precision": "auto"}, "fleet": {"weights": "bf16"}}
@@ -109,6 +110,26 @@ def test_a_q_agents_actor_with_other_code_is_found_once_it_has_a_best_action():
     assert check(rig) < 1e-3
     actors_torso(rig).gain = -1.0
     with pytest.raises(RunError, match="other code"):
+        check(rig)
+
+
+class Unregistered(nn.Module):
+    """Its layer is in a plain list, so no checkpoint holds it. It serves as a torso or as an encoder."""
+
+    def __init__(self, _):
+        super().__init__()
+        self.layers = [nn.Linear(4, 16)]
+
+    def forward(self, x):
+        return self.layers[0](x)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("setting", ["torso", "encoder"])
+def test_random_values_that_no_checkpoint_holds_are_found_even_if_the_actor_drew_the_same(setting, seed):
+    with seeded(seed):  # As in a serial run.
+        rig = rig_with("CartPole-v1", rounded=False, seed=seed, model={setting: f"{__name__}:Unregistered"})
+    with pytest.raises(RunError, match="no checkpoint would hold"):
         check(rig)
 
 
