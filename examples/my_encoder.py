@@ -19,7 +19,8 @@ class Attention(nn.Module):
         super().__init__()
         self.query = nn.Linear(space["me"].shape[0], WIDTH)
         self.entity = nn.Sequential(nn.Linear(space["others"].feature_space.shape[0], WIDTH), nn.ReLU())
-        self.attention = nn.MultiheadAttention(WIDTH, num_heads=2, batch_first=True)
+        # The added key of zeros is never masked. Without it, attention over no entities would give NaN.
+        self.attention = nn.MultiheadAttention(WIDTH, num_heads=2, batch_first=True, add_zero_attn=True)
         self.output = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH), nn.Tanh())
 
     def forward(self, observation: dict) -> torch.Tensor:

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from impala.errors import UsageError
 from impala.nets.encoders import Encoder, InEvaluationMode
 from impala.nets.env_form import EnvForm
-from impala.spec import EnvSpec
+from impala.spec import EnvSpec, Input, SpaceSpec, part_name
 from impala.system.plugins import choose
 from impala.unroll import Unroll
 
 # The sizes of the trial's batch. They differ, so that swapped axes show.
 _TRIAL_STEPS = 2
 _TRIAL_ROWS = 3
+
+_MEMORY_STEPS = 4  # Of the trial of a core's memory.
+_ROUNDING = 1e-3  # Two results count as equal if they differ by less than this share of their size.
 
 
 class UserEncoder(Encoder):
@@ -26,7 +29,10 @@ class UserEncoder(Encoder):
         super().__init__()
         self._names = list(spec.inputs)
         self._dtype = dtype
-        self.methods = dict.fromkeys(spec.inputs, f"given to {name} as it is")
+        leaves = {part_name(path, "observation"): leaf for path, leaf in spec.observation_space.leaves()}
+        self.methods = {}
+        for key, item in spec.inputs.items():
+            self.methods[key] = f"given to {name} as {_describe_given(item, leaves[key])}"
         self.env_form = EnvForm(spec)
         factory = choose("model.encoder", name, {})
         with _trying(f"model.encoder {name!r} fails on observations of {spec.observation_space}"):
@@ -61,6 +67,7 @@ class UserCore(InEvaluationMode):
                 raise ValueError(f"its state_size should be a positive int, not {state_size!r}")
             self.state_size = state_size
             self.size = self._try(features)
+            self._try_memory(features)
 
     def forward(self, inputs: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         # The state is copied, because it is part of an unroll and the module may change it in place.
@@ -79,6 +86,55 @@ class UserCore(InEvaluationMode):
         if _last_size(next_state, (_TRIAL_ROWS,), "state", "[B, state_size]") != self.state_size:
             raise ValueError(f"its state_size is {self.state_size}, and its state is {list(next_state.shape)}")
         return _last_size(output, axes, "output", "[T, B, H]")
+
+    @torch.no_grad()
+    def _try_memory(self, features: int) -> None:
+        """Compare a batch with its envs one by one. A run's first batch may hold no episode's end to show a fault."""
+        inputs = torch.randn(_MEMORY_STEPS, _TRIAL_ROWS, features, generator=torch.Generator().manual_seed(0))
+        state = torch.zeros(_TRIAL_ROWS, self.state_size)
+        first = torch.zeros(_MEMORY_STEPS, _TRIAL_ROWS, dtype=torch.bool)
+        first[0] = True
+        output, later_state = self(inputs.clone(), first, state)  # A copy, because the module may change it in place.
+        if _differ(output, self._one_by_one(inputs, first, state)):
+            raise ValueError(
+                "its output for a batch differs from its output for one env, one step at a time. It may depend on the "
+                "state and on the inputs so far, but not on later steps, on other envs or on random numbers"
+            )
+
+        first = torch.eye(_MEMORY_STEPS, _TRIAL_ROWS, dtype=torch.bool)  # Each env starts an episode at another step.
+        output, _ = self(inputs.clone(), first, later_state)
+        if _differ(output, self._one_by_one(inputs, first, later_state)):
+            raise ValueError(
+                "it should start from a state of zeros exactly where `first` is true, which may be at any step. "
+                "Before each step t, write: state = state * ~first[t].unsqueeze(-1)"
+            )
+
+    def _one_by_one(self, inputs: Tensor, first: Tensor, state: Tensor) -> Tensor:
+        """Return the outputs as `load_policy` gets them: for one env and one step, and from zeros in a new episode."""
+        columns = []
+        for env_inputs, env_first, env_state in zip(inputs.split(1, 1), first.split(1, 1), state.split(1), strict=True):
+            outputs = []
+            for step_input, step_first in zip(env_inputs.split(1), env_first.split(1), strict=True):
+                if step_first.item():
+                    env_state = torch.zeros_like(env_state)
+                output, env_state = self(step_input.clone(), step_first, env_state)
+                outputs.append(output)
+            columns.append(torch.cat(outputs))
+        return torch.cat(columns, 1)
+
+
+def _differ(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() > _ROUNDING * expected.norm())
+
+
+def _describe_given(item: Input, space: SpaceSpec) -> str:
+    """Say in which form an encoder gets one part of an observation."""
+    if item.kind == "sequence":
+        return "padded items and a mask"
+    if item.kind == "text":
+        return f"uint8 [N, {item.shape[0]}]"
+    axes = ", ".join(["N", *map(str, space.shape)])
+    return f"{space.dtype} [{axes}]"
 
 
 def _run_module(module: nn.Module, observation: Any) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from torch import nn
 
+from examples.my_encoder import Beacons
 from impala.errors import UsageError
 from tests.builders import Rig
 from tests.envs.builders import Spaces, named
@@ -84,6 +85,25 @@ def test_an_idle_row_reaches_an_encoder_as_something_within_the_space():
     assert items[mask].tolist() == [7] * 6
 
 
+def test_the_example_encoder_takes_an_observation_with_no_entities():
+    space = Beacons.observation_space
+    env = named(lambda: Spaces(space, shown={"me": [1.0], "others": ()}))
+    rig = Rig(env, model={"encoder": "examples.my_encoder:Attention"}, fleet={"unroll": 1})
+    assert rig.agent(rig.unroll()).logits.isfinite().all()
+
+
+def test_the_description_of_an_input_says_what_an_encoder_gets():
+    space = Dict(chosen=ARRAYS["chosen"], view=ARRAYS["view"], say=Text(3), things=Sequence(Discrete(2)))
+    rig, _, _ = spied_on(named(lambda: Spaces(space)))
+    given = {line.split(":")[0]: line.split(":Spy as ")[1] for line in rig.agent.describe_inputs()}
+    assert given == {
+        "chosen": "int64 [N]",
+        "view": "float32 [N, 3, 36, 37]",
+        "say": "uint8 [N, 3]",
+        "things": "padded items and a mask",
+    }
+
+
 def partly_frozen(space):
     return nn.Sequential(pretrained(), nn.Dropout(0.5), nn.LazyLinear(8), nn.BatchNorm1d(8))
 
@@ -156,6 +176,33 @@ class Overstating(Forgetful):
         return x, state[:, :1]
 
 
+class IgnoringFirst(Forgetful):
+    def forward(self, x, first, state):
+        return super().forward(x, torch.zeros_like(first), state)
+
+
+class RestartingOnlyAtTheOutset(IgnoringFirst):
+    """It is right for an actor, which takes one step at a time, and wrong for the learner."""
+
+    def forward(self, x, first, state):
+        return super().forward(x, first, state * ~first[0, :, None])
+
+
+class RestartingEveryEnv(Forgetful):
+    def forward(self, x, first, state):
+        return super().forward(x, first.any(1, keepdim=True).expand_as(first), state)
+
+
+class IgnoringState(Forgetful):
+    def forward(self, x, first, state):
+        return super().forward(x, first, torch.zeros_like(state))
+
+
+class LookingAhead(Forgetful):
+    def forward(self, x, first, state):
+        return super().forward(x + x.mean(0), first, state)
+
+
 @pytest.mark.parametrize(
     ("setting", "name", "why"),
     [
@@ -166,6 +213,11 @@ class Overstating(Forgetful):
         ("core", "unflattened", "state_size should be a positive int, not None"),
         ("core", "Transposing", r"should be \[T, B, H\]"),
         ("core", "Overstating", r"state_size is 3, and its state is \[3, 1\]"),
+        ("core", "IgnoringFirst", "where `first` is true"),
+        ("core", "RestartingOnlyAtTheOutset", "where `first` is true"),
+        ("core", "RestartingEveryEnv", "where `first` is true"),
+        ("core", "IgnoringState", "one step at a time"),
+        ("core", "LookingAhead", "one step at a time"),
     ],
 )
 def test_a_module_that_breaks_the_contract_is_refused_with_the_cause(setting, name, why):
