@@ -138,7 +138,7 @@ class Agent(nn.Module):
 
     def describe_inputs(self) -> list[str]:
         """Say how each part of an observation is read."""
-        lines = [f"{name}: {item}, {self.torsos.methods[name]}" for name, item in self.spec.inputs.items()]
+        lines = [f"{name}: {method}" for name, method in self.torsos.methods.items()]
         for path, leaf in self.spec.observation_space.leaves():
             if path and leaf.kind == "Ignored":
                 lines.append(f"{part_name(path, 'observation')}: left out")

@@ -153,7 +153,7 @@ def make_encoder(inputs: Inputs, config: ModelConfig, dtype: torch.dtype) -> Enc
         reader = make_reader(spec, normalizer, name)
         readers.append(reader)
         torsos.append(make_torso(name, reader.shape, config))
-        methods[key] = f"{reader.method}, {name} torso" if reader.method else f"{name} torso"
+        methods[key] = f"{spec}, {reader.method}, {name} torso" if reader.method else f"{spec}, {name} torso"
     skip_unchanged = config.skip_unchanged and config.torso in PLAIN_TORSOS
     join_width = 0
     if config.join_inputs and len(torsos) > 1:
