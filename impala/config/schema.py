@@ -116,7 +116,7 @@ class OptimConfig(Section):
     decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)
     """Also divide the learning rate by √(1 + frames ÷ this), so that it starts high and falls early. 0 is off."""
     eps: float = default("optim.eps", gt=0)
-    """The optimiser's epsilon."""
+    """The optimiser's epsilon. Steps shrink where the gradient is smaller than this, in Muon too."""
     max_grad_norm: float = default("optim.max_grad_norm", gt=0)
     """A gradient with a larger norm is scaled down to this norm."""
     reduction: Literal["mean", "sum"] = default("optim.reduction")

@@ -41,7 +41,7 @@ class Muon:
         layers = {name: parameter for name, parameter in parameters.items() if name in matrices}
         others = {name: parameter for name, parameter in parameters.items() if name not in matrices}
         self._adam = Adam(others, eps)
-        self._groups = [group_type(group, dtype) for group in _group_by_size(layers)]
+        self._groups = [group_type(group, eps, dtype) for group in _group_by_size(layers)]
         self.state: OptimizerState = dict(self._adam.state)
         for group in self._groups:
             for kind, values in group.state.items():
@@ -55,12 +55,16 @@ class Muon:
 
 
 class MuonGroup:
-    """Steps several layers as one [layers, rows, columns] tensor. The zeros that pad them change nothing."""
+    """Steps several layers as one [layers, rows, columns] tensor. The zeros that pad them change nothing.
+
+    As in Adam, a layer's step shrinks with its gradient once the gradient's root mean square is below `eps`. Otherwise
+    an agent that has nothing left to learn would take full steps along noise, until its policy broke.
+    """
 
     _MOMENTUM = 0.9
     _ADAM_STEP_SIZE = 0.2  # The root mean square of a typical Adam step (Liu et al. 2025, arXiv:2502.16982).
 
-    def __init__(self, layers: Parameters, dtype: torch.dtype) -> None:
+    def __init__(self, layers: Parameters, eps: float, dtype: torch.dtype) -> None:
         self._parameters = list(layers.values())
         self._dtype = dtype
         self._momentum = self._parameters[0].new_zeros(_padded_shape(self._parameters))
@@ -68,12 +72,14 @@ class MuonGroup:
         self._work_views = self._unpadded(self._work)
         longer_sides = [max(_matrix_shape(layer)) for layer in self._parameters]
         self._step_sizes = self._per_layer([self._ADAM_STEP_SIZE * math.sqrt(side) for side in longer_sides])
+        self._faint_norms = self._per_layer([eps * math.sqrt(layer.numel()) for layer in self._parameters])
         self.state = {"momentum": dict(zip(layers, self._unpadded(self._momentum), strict=True))}
 
     def step(self, lr: Tensor) -> None:
         torch._foreach_copy_(self._work_views, gradients_of(self._parameters))
         self._momentum.lerp_(self._work, 1 - self._MOMENTUM)
-        direction, rate = self._direction_and_rate(self._work, lr * self._step_sizes)
+        share = _norm(self._work, (1, 2)).div_(self._faint_norms).clamp_(max=1)
+        direction, rate = self._direction_and_rate(self._work, lr * share * self._step_sizes)
         torch.mul(orthogonalize(direction, self._dtype), rate, out=self._work)
         torch._foreach_sub_(self._parameters, self._work_views)
 
@@ -105,8 +111,8 @@ class MuonRMSGroup(MuonGroup):
     _LONGEST_STEP = 2.5  # As a multiple of the usual one.
     _TINY = 1e-30
 
-    def __init__(self, layers: Parameters, dtype: torch.dtype) -> None:
-        super().__init__(layers, dtype)
+    def __init__(self, layers: Parameters, eps: float, dtype: torch.dtype) -> None:
+        super().__init__(layers, eps, dtype)
         rows, columns = zip(*map(_matrix_shape, self._parameters), strict=True)
         self._rows = self._per_layer(list(rows))
         self._floors = self._per_layer([self._FLOOR / count for count in columns])

@@ -101,3 +101,10 @@ def test_a_wide_layer_in_bfloat16_never_gets_a_much_longer_step(rows, rank, nois
     gradients = left @ torch.randn(count, rank, 8 * rows) + noise * torch.randn(count, rows, 8 * rows)
     longest = torch.linalg.matrix_norm(orthogonalize(gradients, torch.bfloat16).float(), 2)
     assert 0.6 < longest.min() <= longest.max() < 2
+
+
+@pytest.mark.parametrize(("size", "length"), [(1e-10, 0.01), (1e-8, 1), (1e-6, 1)])
+def test_a_step_shrinks_with_a_gradient_that_is_below_epsilon(size, length):
+    gradient = torch.randn(8, 16).sign()
+    ratio = last_step("muon", [size * gradient]).norm() / last_step("muon", [gradient]).norm()
+    assert ratio.item() == pytest.approx(length, rel=0.02)
