@@ -1,5 +1,6 @@
 """IMPALA: an actor-critic that corrects for policy lag with V-trace (Espeholt et al. 2018, arXiv:1802.01561)."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -22,6 +23,8 @@ _STALE_CLIP_FACTOR = 1.25  # V-trace's clips are this many times as high.
 class ImpalaSettings(ActorCriticSettings):
     lam: float = default("loss.lam", ge=0, le=1)
     """λ. Below 1, returns rely more on the value and less on sampled rewards."""
+    advantage_lam: float = default("loss.advantage_lam", ge=0, le=1)
+    """If this is below `lam`, it is the λ of the policy's advantages, and `lam` is only for the value's targets."""
     rho_max: float = default("loss.rho_max", gt=0, le=1000)
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = default("loss.c_max", gt=0, le=1000)
@@ -65,16 +68,19 @@ class Impala(ActorCritic):
         log_ratio = log_prob.detach() - behaviour_log_prob
         ratio = log_ratio.clamp(max=20).exp()
         rho_max, c_max = self._clips()
-        target, advantage = vtrace(
+        returns = partial(
+            vtrace,
             log_ratio=log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
             reward=transitions.reward,
             discount=transitions.discount,
             value=output.value,
             valid=transitions.valid,
-            lam=settings.lam,
             rho_max=rho_max,
             c_max=c_max,
         )
+        target, advantage = returns(lam=settings.lam)
+        if settings.advantage_lam < settings.lam:
+            _, advantage = returns(lam=settings.advantage_lam)
 
         if self._has_trust_region:
             advantage = advantage * self._is_inside_trust_region(log_ratio, advantage)

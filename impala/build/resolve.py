@@ -35,6 +35,9 @@ log = logging.getLogger(__name__)
 _ENV_SETTINGS = ("env", "env_args", "env_wrapper", "env_ignore", "env_max_length", "atari", "log_info", "opponent")
 _BATCHES_IN_FLIGHT = 2  # What a fleet of known size plays at once, unless the user has set `fleet.target_lag`.
 _SHORTEST_HORIZON = 20  # In steps. No time limit lowers the default discount beyond this.
+# Between these numbers of continuous actions, the default learning rate falls in inverse proportion.
+_FEW_JOINTS = 3
+_MANY_JOINTS = 12
 
 
 class Plan(NamedTuple):
@@ -177,6 +180,10 @@ def _defaults(family: str, spec: EnvSpec | None, algorithm: type[Algorithm] | No
         defaults = merge(defaults, DEFAULTS["several"])
     if spec is not None and spec.takes_turns and len(spec.agents) > 1:
         defaults = merge(defaults, {"opponent": "pool"})
+    if spec is not None and family == "control" and defaults["optim"]["name"] == "muon":
+        # Muon moves every action equally far, so a step changes the policy of a body with many joints much more.
+        joints = min(max(spec.actions.continuous, _FEW_JOINTS), _MANY_JOINTS)
+        defaults = merge(defaults, {"optim": {"lr": defaults["optim"]["lr"] * (_FEW_JOINTS / joints)}})
     defaults = merge(defaults, implied)
 
     if spec is not None and spec.time_limit and "discount" in defaults.get("loss", {}):

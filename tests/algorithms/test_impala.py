@@ -99,3 +99,11 @@ def test_ratio_cut_is_the_share_of_the_importance_weight_that_the_clip_removes()
     unroll = unroll_of(rig, 0.75, [0.0] * 4)
     unroll.action[3] = 1
     assert terms(rig, unroll)["ratio_cut"] == pytest.approx([0, 0, 0, 1])
+
+
+@pytest.mark.parametrize(("advantage_lam", "advantages"), [(1, [0.5, 1, 1]), (0, [0, 1, 1]), (0.2, [0.2, 1, 1])])
+def test_the_advantage_may_have_shorter_returns_than_the_value(advantage_lam, advantages):
+    rig = rig_with_policy(0.5, loss={"discount": 1, "lam": 0.5, "advantage_lam": advantage_lam})
+    found = terms(rig, unroll_of(rig, 0.5, [0.0, 0.0, 1.0]))
+    assert found["value_target"] == pytest.approx([0.25, 0.5, 1])
+    assert [loss / math.log(2) for loss in found["policy_loss"]] == pytest.approx(advantages)

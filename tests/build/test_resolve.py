@@ -1,8 +1,10 @@
 import pytest
+from gymnasium.spaces import Box
 
 from impala.config.defaults import flatten
 from tests.builders import toy
 from tests.config.resolving import resolved
+from tests.envs.builders import Spaces, named
 
 
 def test_all_mistakes_come_at_once_and_nothing_is_created(cli, tmp_path):
@@ -29,6 +31,13 @@ def test_one_setting_changes_one_thing(env):
 @pytest.mark.parametrize("env", [toy("toys/Registered-v0"), "cartpole", "FrozenLake-v1", "Blackjack-v1"])
 def test_envs_without_images_get_an_mlp(env):
     assert resolved({"env": env}).model.torso == "mlp"
+
+
+@pytest.mark.parametrize(("joints", "lr"), [(1, 2e-3), (3, 2e-3), (6, 1e-3), (12, 5e-4), (100, 5e-4)])
+def test_a_body_with_more_joints_has_a_lower_rate_unless_one_is_asked_for(joints, lr):
+    env = named(lambda: Spaces(actions=Box(-1, 1, (joints,))))
+    assert resolved({"env": env}).optim.lr == pytest.approx(lr)
+    assert resolved({"env": env, "optim": {"lr": 0.01}}).optim.lr == 0.01
 
 
 def test_an_actor_keeps_two_cheap_envs_to_share_its_forward_pass():
