@@ -24,7 +24,7 @@ from impala.envs.isolation import output_to_stderr
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.play import EvalRequest, evaluate
-from impala.policy.load import find_task, with_env_args
+from impala.policy.load import find_task, needs_task, with_env_args
 from impala.stats import Evaluation, Tally
 from impala.system.plugins import require
 from impala.system.processes import interrupt, on_stop_signals
@@ -95,7 +95,7 @@ def _evaluate(options: argparse.Namespace) -> Evaluation:
     checkpoint = load_checkpoint(options.run, best=options.best, trust=options.trust, named=named)
 
     with on_stop_signals(interrupt):
-        config, tasks = _choose_envs(checkpoint.config, options.env, env_args)
+        config, tasks = _choose_envs(checkpoint, options.env, env_args)
         config = config.model_copy(update={"opponent": named.get("opponent", config.opponent)})
         checkpoint = _fitted(checkpoint, config, tasks)
         if options.against is not None:
@@ -126,13 +126,16 @@ def _check_against(against: str) -> str:
     return opponent
 
 
-def _choose_envs(trained: Config, env: str | None, env_args: Layer) -> tuple[Config, list[int]]:
+def _choose_envs(checkpoint: Checkpoint, env: str | None, env_args: Layer) -> tuple[Config, list[int]]:
     """Return the config to build envs from, and which of its tasks to play."""
+    trained = checkpoint.config
     if not env:
         return with_env_args(trained, env_args), list(range(len(task_names(trained.env))))
     task = find_task(trained, env)
     if task is not None:
         return with_env_args(trained, env_args), [task]
+    if needs_task(checkpoint):
+        raise UsageError(f"this policy has statistics only for {trained.env}; to train it on {env}, use --init-from")
     # The stored arguments and info keys belong to the env of training, so another env does not get them.
     _, implied_settings = factory.identify(env.strip())
     settings = merge(trained.model_dump(), implied_settings) | {"env_args": env_args, "log_info": []}

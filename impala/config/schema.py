@@ -81,6 +81,9 @@ class ModelConfig(Section):
     """Put a LayerNorm after the linear layer of an image torso."""
     center_features: bool = default("model.center_features")
     """Subtract each feature's running mean, so that learning in some states does not shift the policy in all."""
+    per_task: bool = default("model.per_task")
+    """With several tasks, standardise images and centre features for each task by itself. The policy must then be told
+    which task it plays."""
     separate_value: bool = default("model.separate_value")
     """Give the value function a torso of its own, instead of sharing the policy's."""
     scale_value: bool = default("model.scale_value")

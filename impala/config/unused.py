@@ -46,6 +46,8 @@ def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
         yield "model.layer_norm", "the torso shallow, nature, deep or grid"
     if torso not in ("shallow", "nature"):
         yield "model.skip_unchanged", "the torso shallow or nature"
+    if spec.tasks == 1:
+        yield "model.per_task", "several tasks"
     if not spec.actions.continuous:
         yield "model.initial_std", "Box actions"
     if config.model.core != "lstm":

@@ -44,7 +44,7 @@ def initialize(
         raise UsageError(f"{name} has another model; add {' '.join(flags)}")
 
     source = _load_agent(source_state, source_config, source_spec)
-    learner.agent.copy_from(source, policy=keeps_policy, value=keeps_value)
+    learner.agent.copy_from(source, policy=keeps_policy, value=keeps_value, same_tasks=has_same_tasks)
     if not keeps_value:
         learner.agent.inputs.limit_count(_CARRIED_ROWS)
     if not keeps_policy:
@@ -70,6 +70,7 @@ def _has_same_actions(source_spec: EnvSpec, spec: EnvSpec) -> bool:
 def _flags_to_match(source_config: Config, config: Config, spec: EnvSpec, keeps_value: bool) -> list[str]:
     """Return the flags that would give this run the source's model."""
     needed = model_shape(source_config)
+    del needed["model.per_task"]
     if not keeps_value:
         del needed["model.scale_value"]
     if len(spec.inputs) == 1:

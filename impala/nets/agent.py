@@ -14,10 +14,11 @@ from impala.nets.center import Center
 from impala.nets.cores import LSTM
 from impala.nets.encoders import Encoder, concatenate, make_encoder
 from impala.nets.heads import EpsilonGreedy, PolicyHead, make_policy
-from impala.nets.normalizers import Inputs
+from impala.nets.normalizers import Inputs, TaskNormalizer
 from impala.nets.popart import ValueHead
+from impala.nets.task_statistics import copy_statistics
 from impala.nets.user_modules import UserCore, UserEncoder
-from impala.spec import ILLEGAL, MASK, EnvSpec, part_name
+from impala.spec import ILLEGAL, MASK, TASK, EnvSpec, part_name
 from impala.system import machine
 from impala.unroll import Unroll
 
@@ -153,28 +154,31 @@ class Agent(nn.Module):
         return set(self.value.parameters())
 
     @torch.no_grad()
-    def copy_from(self, source: "Agent", *, policy: bool, value: bool) -> None:
+    def copy_from(self, source: "Agent", *, policy: bool, value: bool, same_tasks: bool) -> None:
         """Take over another agent's normalisers and encoders, and those of its heads that are asked for.
 
         The core goes with the policy, because it reads the previous action.
         """
+        for own, other in zip(self._statistics(), source._statistics(), strict=True):
+            copy_statistics(own, other, pool=_is_per_task(other) and not (same_tasks and _is_per_task(own)))
         pairs: list[tuple[nn.Module | None, nn.Module | None]] = [
-            (self.inputs, source.inputs),
             (self.torsos, source.torsos),
             (self.value_torsos, source.value_torsos),
-            (self.center, source.center),
-            (self.value_center, source.value_center),
         ]
         if value:
             pairs.append((self.value, source.value))
         if policy:
             pairs.append((self.core, source.core))
             # Only the parameters, because a Q agent's ε belongs to its run and a new run explores anew.
-            for parameter, other in zip(self.policy.parameters(), source.policy.parameters(), strict=True):
-                parameter.copy_(other)
+            for parameter, trained in zip(self.policy.parameters(), source.policy.parameters(), strict=True):
+                parameter.copy_(trained)
         for part, other_part in pairs:
             if part is not None and other_part is not None:
                 part.load_state_dict(other_part.state_dict())
+
+    def _statistics(self) -> list[nn.Module]:
+        centers = [center for center in (self.center, self.value_center) if center is not None]
+        return [*self.inputs, *centers]
 
     def _masked_logits(self, features: Tensor, unroll: Unroll) -> Tensor:
         logits: Tensor = self.policy(features).view(*unroll.first.shape, -1)
@@ -205,11 +209,12 @@ def build_agent(
     all_reduce = all_reduce or AllReduce()
     dtype = torch.bfloat16 if config.precision == "auto" and _has_bf16(device) else torch.float32
 
-    inputs = Inputs(spec.inputs, config.normalize_input, all_reduce)
+    tasks = spec.tasks if config.per_task else 1
+    inputs = Inputs(spec.inputs, config.normalize_input, all_reduce, tasks)
     encoder = _make_encoder(spec, inputs, config, dtype)
     value_encoder = _make_encoder(spec, inputs, config, dtype) if config.separate_value else None
-    center = Center(encoder.size, all_reduce) if config.center_features else None
-    value_center = Center(encoder.size, all_reduce) if config.center_features and config.separate_value else None
+    center = Center(encoder.size, all_reduce, tasks) if config.center_features else None
+    value_center = Center(encoder.size, all_reduce, tasks) if center and config.separate_value else None
 
     core_inputs = encoder.size + sum(spec.actions.discrete) + spec.actions.continuous + 1  # With the action and reward.
     user_core = UserCore(config.core, core_inputs) if ":" in config.core else None
@@ -245,6 +250,8 @@ def build_agent(
     has_user_modules = config.encoder != "auto" or user_core is not None
     memory_format = torch.preserve_format if has_volumes or has_user_modules else torch.channels_last
     agent.to(device, memory_format=memory_format)  # type: ignore[call-overload]
+    # Statistics for each task have four axes too, and are no convolution's weights.
+    inputs.to(memory_format=torch.contiguous_format)
     return agent
 
 
@@ -266,8 +273,12 @@ def _make_encoder(spec: EnvSpec, inputs: Inputs, config: ModelConfig, dtype: tor
 def _encode(encoder: Encoder, center: Center | None, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
     features: Tensor = encoder(unroll)
     if center is not None:
-        features = center(features, unroll.real)
+        features = center(features, unroll.real, unroll.observation.get(TASK))
     return features
+
+
+def _is_per_task(part: nn.Module) -> bool:
+    return isinstance(part, TaskNormalizer) or (isinstance(part, Center) and part.is_per_task)
 
 
 def _has_bf16(device: torch.device) -> bool:

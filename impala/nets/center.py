@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
 from impala.nets.real_rows import RealRows
+from impala.nets.task_statistics import TaskRows
 
 _RATE = 0.03  # How far the running mean moves toward each minibatch's mean.
 
@@ -21,21 +22,28 @@ class Center(nn.Module):
     its output in the same way in all states, and the policy drifts away from the one that the actors play.
     """
 
-    mean: Tensor
+    mean: Tensor  # [features], or [tasks, features]
 
-    def __init__(self, features: int, all_reduce: AllReduce) -> None:
+    def __init__(self, features: int, all_reduce: AllReduce, tasks: int = 1) -> None:
         super().__init__()
+        self.is_per_task = tasks > 1
         self._all_reduce = all_reduce
-        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("mean", torch.zeros(tasks, features) if self.is_per_task else torch.zeros(features))
 
-    def forward(self, features: Tensor, real: Tensor) -> Tensor:  # [(T+1) × B, features] and [T+1, B]
+    def forward(self, features: Tensor, real: Tensor, task: Tensor | None = None) -> Tensor:
+        """`features` are [(T+1) × B, features], and the rest [T+1, B]."""
+        task = task.flatten() if task is not None and self.is_per_task else None
         if not (self.training and features.requires_grad):
-            return features - self.mean
+            return features - self._mean_for(task)
         rows = RealRows(real.flatten(), self._all_reduce)
+        groups = rows if task is None else TaskRows(task, real.flatten(), len(self.mean), self._all_reduce)
         with torch.no_grad():
-            self.mean.lerp_(rows.mean(features).where(rows.count > 0, self.mean), _RATE)
-        centred: Tensor = _SubtractMean.apply(features, self.mean, rows)
+            self.mean.lerp_(groups.mean(features).where(groups.count.unsqueeze(-1) > 0, self.mean), _RATE)
+        centred: Tensor = _SubtractMean.apply(features, self._mean_for(task), rows)
         return centred
+
+    def _mean_for(self, task: Tensor | None) -> Tensor:
+        return self.mean if task is None else self.mean[task]
 
 
 class _SubtractMean(torch.autograd.Function):

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,14 @@ Result = TypeVar("Result")
 
 _BLOCK = 64  # The kernels need a dense layer to have a multiple of this many units.
 _STEPS_BETWEEN_FRESH_STARTS = 512  # Rounding errors add up from one change to the next.
+
+
+class _Run(NamedTuple):
+    """Neighbouring columns that have the same normalisation."""
+
+    first: int
+    end: int
+    normalization: tuple[Any, Any, float]
 
 
 class _DeltaConv:
@@ -60,9 +68,15 @@ class _DeltaConv:
 class OverTime(_DeltaConv):
     """The learner's side: every step of a minibatch at once, with gradients."""
 
-    def __call__(self, images: Tensor) -> Tensor:  # [T, B, H, W, 4] to [T × B, features]
+    def __call__(self, images: Tensor, task: Tensor | None = None) -> Tensor:  # [T, B, H, W, 4] to [T × B, features]
+        """Each of torch's threads takes a share of the columns. `task` is [B], if the statistics are for each task."""
         network, _ = self._plan(images)
-        return self._activate(_Encode.apply(*self._parameters(), images.contiguous(), network, self._normalizer))
+        width = images.shape[1]
+        threads = min(width, torch.get_num_threads())
+        tasks = None if task is None else task.tolist()
+        bounds = itertools.pairwise(width * n // threads for n in range(threads + 1))
+        shares = [_runs(self._normalizer, tasks, first, end) for first, end in bounds]
+        return self._activate(_Encode.apply(*self._parameters(), images.contiguous(), network, shares))
 
 
 class StepByStep(_DeltaConv):
@@ -71,19 +85,27 @@ class StepByStep(_DeltaConv):
     def __init__(self, normalizer: Normalizer, torso: ImageTorso, instruction_set: str | None = None) -> None:
         super().__init__(normalizer, torso, instruction_set)
         self._previous_images = torch.empty(0, dtype=torch.uint8).numpy()
+        self._runs: list[_Run] = []
+        self._tasks: list[int] | None = None
         self._has_weights = False
         self._steps = 0  # Since it took up the weights.
 
     def forget(self) -> None:
         self._has_weights = False
 
-    def __call__(self, images: Tensor) -> Tensor:  # [1, B, H, W, 4] to [B, features]
-        pixels = images.contiguous().numpy()
-        if not self._has_weights or pixels.shape != self._previous_images.shape:
+    def __call__(self, images: Tensor, task: Tensor | None = None) -> Tensor:  # [1, B, H, W, 4] to [B, features]
+        pixels = images.contiguous().numpy()[0]
+        tasks = None if task is None else task.tolist()
+        if not self._has_weights or pixels.shape != self._previous_images.shape or tasks != self._tasks:
+            self._tasks = tasks
             self._prepare(images)
         is_fresh = self._steps % _STEPS_BETWEEN_FRESH_STARTS == 0
         self._steps += 1
-        native.kernels.step(*self._network, pixels, self._output_array, self._previous_images, self._memories, is_fresh)
+        for first, end, normalization in self._runs:
+            columns = slice(first, end)
+            now = (pixels[columns], self._output_array[columns])
+            before = (self._previous_images[columns], self._memories[columns])
+            native.kernels.step(self._network, self._weights, *normalization, *now, *before, is_fresh)
         return self._activate(self._outputs)
 
     @torch.no_grad()
@@ -92,8 +114,10 @@ class StepByStep(_DeltaConv):
         envs = images.shape[1]
         network, memory_size = self._plan(images)
         others, dense = self._parameters()
-        self._network = (network, _joined(others, dense).numpy(), *_normalization(self._normalizer))
-        self._previous_images = torch.empty(images.shape, dtype=torch.uint8).numpy()
+        self._network = network
+        self._weights = _joined(others, dense).numpy()
+        self._runs = _runs(self._normalizer, self._tasks, 0, envs)
+        self._previous_images = torch.empty(images.shape[1:], dtype=torch.uint8).numpy()
         self._memories = dense.new_empty(envs, memory_size).numpy()
         self._outputs = dense.new_empty(envs, len(dense))
         self._output_array = self._outputs.numpy()
@@ -102,20 +126,21 @@ class StepByStep(_DeltaConv):
 
 
 class _Encode(torch.autograd.Function):
-    """Each of torch's threads takes a share of the columns."""
-
     @staticmethod
     def forward(
-        context: Any, others: Tensor, dense: Tensor, images: Tensor, network: Any, normalizer: Normalizer
+        context: Any, others: Tensor, dense: Tensor, images: Tensor, network: Any, shares: list[list[_Run]]
     ) -> Tensor:
         steps, width = images.shape[:2]
         context.parameters = _joined(others, dense).numpy()
         context.dense_shape = dense.shape
         outputs = dense.new_empty(steps * width, len(dense))
-        arguments = (network, context.parameters, *_normalization(normalizer), images.numpy(), outputs.numpy())
-        threads = min(width, torch.get_num_threads())
-        shares = list(itertools.pairwise(width * n // threads for n in range(threads + 1)))
-        context.recordings = _in_threads(lambda share: native.kernels.forward(*arguments, width, *share), shares)
+        arrays = (images.numpy(), outputs.numpy())
+
+        def record(run: _Run) -> Any:
+            columns = (width, run.first, run.end)
+            return native.kernels.forward(network, context.parameters, *run.normalization, *arrays, *columns)
+
+        context.recordings = _in_threads(lambda share: [record(run) for run in share], shares)
         return outputs
 
     @staticmethod
@@ -127,7 +152,8 @@ class _Encode(torch.autograd.Function):
             native.kernels.backward(recording, *arguments, of_parameters.numpy())
             return of_parameters
 
-        total = reduce(Tensor.add_, _in_threads(gradient, context.recordings))
+        of_shares = _in_threads(lambda share: reduce(Tensor.add_, map(gradient, share)), context.recordings)
+        total = reduce(Tensor.add_, of_shares)
         of_dense = total.new_empty(context.dense_shape)
         native.kernels.transpose(total[-of_dense.numel() :].numpy(), of_dense.shape[1], of_dense.numpy())
         return total[: -of_dense.numel()], of_dense, None, None, None
@@ -161,8 +187,18 @@ def _packed_convolution(layer: nn.Conv2d) -> tuple[Tensor, Tensor]:
     return layer.bias, weights.flatten()
 
 
-def _normalization(normalizer: Normalizer) -> tuple[Any, Any, float]:
-    return normalizer.mean.numpy(), normalizer.scale.numpy(), normalizer.LIMIT
+def _runs(normalizer: Normalizer, tasks: list[int] | None, first: int, end: int) -> list[_Run]:
+    """Split some columns wherever their task changes."""
+    mean = normalizer.mean.numpy()
+    scale = normalizer.scale.numpy()
+    if tasks is None:
+        return [_Run(first, end, (mean, scale, normalizer.LIMIT))]
+    changes = [column for column in range(first + 1, end) if tasks[column] != tasks[column - 1]]
+    runs = []
+    for start, stop in itertools.pairwise([first, *changes, end]):
+        task = tasks[start]
+        runs.append(_Run(start, stop, (mean[task], scale[task], normalizer.LIMIT)))
+    return runs
 
 
 def _in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

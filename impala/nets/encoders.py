@@ -1,7 +1,7 @@
 """The encoder, which turns a whole observation into one vector of features."""
 
 from collections.abc import Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from impala import native
 from impala.config.schema import ModelConfig
 from impala.nets.delta_conv import OverTime, StepByStep
-from impala.nets.normalizers import Inputs, Normalizer, Reader
+from impala.nets.normalizers import Inputs, Normalizer, Reader, TaskNormalizer
 from impala.nets.readers import make_reader
 from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, orthogonal, output_size
-from impala.spec import Input
+from impala.spec import TASK, Input
 from impala.unroll import Unroll
 
 DeltaConv = TypeVar("DeltaConv", OverTime, StepByStep)
@@ -91,7 +91,7 @@ class TorsoEncoder(Encoder):
         self.eval()
 
     def forward(self, unroll: Unroll) -> Tensor:  # [(T+1) × B, size]
-        parts = [self._encode(index, unroll.observation[key]) for index, key in enumerate(self._specs)]
+        parts = [self._encode(index, key, unroll) for index, key in enumerate(self._specs)]
         features = concatenate(parts)
         if self.join is not None:
             features = self.join(features)
@@ -112,14 +112,19 @@ class TorsoEncoder(Encoder):
                 if isinstance(module, nn.Conv2d | nn.Linear):
                     module.to(self._dtype)
 
-    def _encode(self, index: int, x: Tensor) -> Tensor:  # [T+1, B, ...] to [(T+1) × B, features]
+    def _encode(self, index: int, key: str, unroll: Unroll) -> Tensor:  # [(T+1) × B, features]
         """Use delta convolution where it applies, and the plain layers otherwise."""
+        x = unroll.observation[key]
+        reader = self._readers[index]
+        task = unroll.observation[TASK][0] if isinstance(reader, TaskNormalizer) else None
         may_skip = x.is_cpu and not torch.compiler.is_compiling()
         if may_skip and len(x) == 1 and index in self._step_by_step:
-            return self._step_by_step[index](x)
+            return self._step_by_step[index](x, task)
         if may_skip and index in self._over_time:
-            return self._over_time[index](x)
-        arguments = (self._torsos[index], self._readers[index], x.flatten(0, 1), self._dtype)
+            return self._over_time[index](x, task)
+        if task is not None:
+            x = cast(TaskNormalizer, reader).standardize(x, task)
+        arguments = (self._torsos[index], reader, x.flatten(0, 1), self._dtype)
         if self._dtype == torch.float32:
             return self._run_torso(*arguments).flatten(1).float()
         with torch.autocast(x.device.type, self._dtype):

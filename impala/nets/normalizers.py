@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from impala.nets.all_reduce import AllReduce
 from impala.nets.real_rows import RealRows
-from impala.spec import Input
+from impala.nets.task_statistics import TaskRows
+from impala.spec import TASK, Input
 from impala.unroll import Unroll
 
 _CACHED_NUMBERS = 2**18  # About as many floats as stay in a CPU's cache.
@@ -26,10 +27,13 @@ class Reader(nn.Module):
 
 
 class Inputs(nn.ModuleList):
-    """A normaliser for each input of an observation, or a one-hot code if the input is discrete."""
+    """A normaliser for each input of an observation, or a one-hot code if the input is discrete.
 
-    def __init__(self, specs: dict[str, Input], adaptive: bool, all_reduce: AllReduce) -> None:
-        super().__init__([_make_normalizer(spec, adaptive, all_reduce) for spec in specs.values()])
+    Images of bytes have statistics for each of `tasks`.
+    """
+
+    def __init__(self, specs: dict[str, Input], adaptive: bool, all_reduce: AllReduce, tasks: int = 1) -> None:
+        super().__init__([_make_normalizer(spec, adaptive, all_reduce, tasks) for spec in specs.values()])
         self.specs = specs
 
     def __iter__(self) -> Iterator[Reader]:
@@ -38,8 +42,11 @@ class Inputs(nn.ModuleList):
     def update(self, unroll: Unroll) -> None:
         """Add an unroll's observations to the running statistics."""
         for key, part in zip(self.specs, self, strict=True):
-            if isinstance(part, Normalizer):
-                part.update(unroll.observation[key].flatten(0, 1), unroll.real.flatten())
+            x = unroll.observation[key].flatten(0, 1)
+            if isinstance(part, TaskNormalizer):
+                part.update_tasks(x, unroll.real.flatten(), unroll.observation[TASK].flatten())
+            elif isinstance(part, Normalizer):
+                part.update(x, unroll.real.flatten())
 
     def limit_count(self, rows: int) -> None:
         """Let the statistics so far weigh no more than `rows` observations."""
@@ -48,8 +55,10 @@ class Inputs(nn.ModuleList):
                 part.limit_count(rows)
 
 
-def _make_normalizer(spec: Input, adaptive: bool, all_reduce: AllReduce) -> Reader:
+def _make_normalizer(spec: Input, adaptive: bool, all_reduce: AllReduce, tasks: int) -> Reader:
     match spec.kind:
+        case "image" if adaptive and tasks > 1 and spec.dtype == "uint8":
+            return TaskNormalizer(spec, all_reduce, tasks)
         case "discrete":
             return OneHot(spec)
         case "text":
@@ -73,7 +82,7 @@ class Normalizer(Reader):
     scale: Tensor  # 1 ÷ the deviation
     shift: Tensor  # −mean × scale
 
-    def __init__(self, spec: Input, adaptive: bool, all_reduce: AllReduce) -> None:
+    def __init__(self, spec: Input, adaptive: bool, all_reduce: AllReduce, task_axis: tuple[int, ...] = ()) -> None:
         super().__init__()
         self._is_image = spec.kind == "image"
         self._adaptive = adaptive
@@ -85,11 +94,12 @@ class Normalizer(Reader):
         self.shape = (spec.shape[2], *spec.shape[:2]) if self._is_image else spec.shape
         self.method = "normalised" if adaptive else "not normalised"
 
-        self.register_buffer("count", torch.zeros((), dtype=torch.int64), persistent=adaptive)
-        self.register_buffer("mean", torch.zeros(spec.shape), persistent=adaptive)
-        self.register_buffer("variance", torch.full(spec.shape, spec.span**2), persistent=adaptive)
-        self.register_buffer("scale", torch.empty(spec.shape), persistent=False)
-        self.register_buffer("shift", torch.empty(spec.shape), persistent=False)
+        shape = (*task_axis, *spec.shape)
+        self.register_buffer("count", torch.zeros(task_axis, dtype=torch.int64), persistent=adaptive)
+        self.register_buffer("mean", torch.zeros(shape), persistent=adaptive)
+        self.register_buffer("variance", torch.full(shape, spec.span**2), persistent=adaptive)
+        self.register_buffer("scale", torch.empty(shape), persistent=False)
+        self.register_buffer("shift", torch.empty(shape), persistent=False)
         self.register_load_state_dict_post_hook(Normalizer._after_loading)  # type: ignore[no-untyped-call]
         self._derive_scale()
 
@@ -117,17 +127,19 @@ class Normalizer(Reader):
             x = self._clamp_outliers(x, rows)
         x = x.to(torch.float32, copy=True)
         mean = rows.mean(x)
-        variance = rows.mean(x.sub_(mean).square_())
+        self._add(rows.count, mean, rows.mean(x.sub_(mean).square_()))
 
-        self.count += rows.count
-        share = self.count.clamp(min=1).reciprocal() * rows.count
+    def limit_count(self, rows: int) -> None:
+        self.count.clamp_(max=rows)
+
+    def _add(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+        self.count += count
+        share = self.count.clamp(min=1).reciprocal() * count
+        share = share.view(count.shape + (1,) * (mean.ndim - count.ndim))
         gap = mean - self.mean
         self.variance.lerp_(variance, share).add_(gap.square() * share * (1 - share))
         self.mean.add_(gap * share)
         self._derive_scale()
-
-    def limit_count(self, rows: int) -> None:
-        self.count.clamp_(max=rows)
 
     def _clamp_outliers(self, x: Tensor, rows: RealRows) -> Tensor:
         """Pull outliers in, because a single one would flatten its feature for good. A lasting change gets through."""
@@ -170,6 +182,27 @@ class Normalizer(Reader):
         else:
             self.scale.fill_(1 / self._span)
         torch.mul(self.mean, -self.scale, out=self.shift)
+
+
+class TaskNormalizer(Normalizer):
+    """Standardises images of bytes by their own task's statistics. `forward` takes what `standardize` returns."""
+
+    def __init__(self, spec: Input, all_reduce: AllReduce, tasks: int) -> None:
+        super().__init__(spec, adaptive=True, all_reduce=all_reduce, task_axis=(tasks,))
+        self.method = "normalised for each task"
+
+    def standardize(self, x: Tensor, task: Tensor) -> Tensor:  # [T+1, B, *shape] and [B]
+        return torch.addcmul(self.shift[task], x, self.scale[task]).clamp_(-self.LIMIT, self.LIMIT)
+
+    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype).permute(0, 3, 1, 2)
+
+    @torch.no_grad()
+    def update_tasks(self, x: Tensor, real: Tensor, task: Tensor) -> None:  # [N, *shape], [N] and [N]
+        rows = TaskRows(task, real, len(self.count), self._all_reduce)
+        x = x.float()
+        mean = rows.mean(x)
+        self._add(rows.count, mean, rows.mean(x.sub_(mean[task]).square_()))
 
 
 class ItemNormalizer(Normalizer):

@@ -1,6 +1,8 @@
 """The model card of a policy on the Hugging Face Hub."""
 
+import json
 import re
+import shlex
 
 from impala import __version__
 from impala.checkpoints.format import Checkpoint
@@ -9,6 +11,7 @@ from impala.config.layers import to_toml
 from impala.config.schema import opponent_kind
 from impala.config.units import format_count
 from impala.envs.multitask import task_names
+from impala.policy.load import needs_task
 from impala.policy.public import withheld_arguments
 from impala.stats import Evaluation
 
@@ -41,7 +44,8 @@ def model_card(model: Model, checkpoint: Checkpoint, result: Evaluation, greedy:
         lines += ["", f"Against {rival}, they won {result.wins}, drew {result.draws} and lost {result.losses}."]
     if result.success_rate is not None:
         lines += ["", f"Their success rate was {result.success_rate:.0%}."]
-    lines += ["", "## Use", "", *_usage(model, withheld_arguments(config))]
+    task = task_names(config.env)[0] if needs_task(checkpoint) else None
+    lines += ["", "## Use", "", *_usage(model, withheld_arguments(config), task)]
     lines += ["", "## Settings", "", _block("toml", to_toml(config))]
     return "\n".join(lines) + "\n"
 
@@ -55,9 +59,12 @@ def _score_table(by_env: dict[str, Evaluation], greedy: bool) -> list[str]:
     return [*lines, "", f"These very weights played the episodes, with {actions}. They are from one training run."]
 
 
-def _usage(model: Model, withheld: list[str]) -> list[str]:
-    commands = f"impala eval {model}\nimpala export {model} --onnx policy.onnx\n"
-    lines = [_block("sh", commands), "", _block("python", f'import impala\n\npolicy = impala.load_policy("{model}")\n')]
+def _usage(model: Model, withheld: list[str], task: str | None) -> list[str]:
+    option = f" --env {shlex.quote(task)}" if task else ""
+    argument = f", env={json.dumps(task)}" if task else ""
+    commands = f"impala eval {model}\nimpala export {model}{option} --onnx policy.onnx\n"
+    program = f'import impala\n\npolicy = impala.load_policy("{model}"{argument})\n'
+    lines = [_block("sh", commands), "", _block("python", program)]
     if withheld:
         names = ", ".join(map(_code, withheld))
         lines += ["", f"Secrets, paths and addresses are not published. Give your own for {names}, with `--env-arg`."]

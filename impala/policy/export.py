@@ -18,6 +18,7 @@ from impala.envs.multitask import task_names
 from impala.errors import RunError, UsageError
 from impala.policy.env_agent import EnvAgent, EnvStep
 from impala.policy.frozen import frozen_agent
+from impala.policy.load import needs_task
 from impala.policy.public import public_config
 from impala.spec import STACK
 
@@ -69,12 +70,15 @@ class _OnnxPolicy(nn.Module):
         return torch.cat([legal | ~legal.any(1, keepdim=True) for legal in choices], 1)
 
 
-def export_onnx(checkpoint: Checkpoint, path: Path) -> dict[str, str]:
+def export_onnx(checkpoint: Checkpoint, path: Path, task: int = 0) -> dict[str, str]:
     """Write the greedy policy, for any batch size. Return the type and shape of each input."""
-    module = _OnnxPolicy(EnvAgent(frozen_agent(checkpoint), task=0)).eval()
+    module = _OnnxPolicy(EnvAgent(frozen_agent(checkpoint), task)).eval()
     model = _trace(module)
     _remove_annotations(model)
-    for key, value in model_metadata(checkpoint).items():
+    metadata = model_metadata(checkpoint)
+    if needs_task(checkpoint):
+        metadata["env"] = task_names(metadata["env"])[task]
+    for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

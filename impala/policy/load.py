@@ -38,7 +38,8 @@ def load_policy(
 ) -> "Policy":
     """Load a checkpoint, hf://USER/NAME, or a run folder's policy or its best one. Raises ValueError if there is none.
 
-    For a run with several tasks, `env` is the one that `make_env` builds and `value` is for; by default, the first.
+    For a run with several tasks, `env` is the one to play. With `model.per_task` it must be given, and otherwise it is
+    the first by default.
     `env_args` are laid over the stored ones, which is how `make_env` gets a secret. With `trust`, the checkpoint may
     name any code to run, so use it only for files from people whom you trust.
     """
@@ -47,12 +48,24 @@ def load_policy(
         named["env"] = env
     checkpoint = load_checkpoint(user_path(run), best=best, trust=trust, named=named)
     checkpoint = checkpoint._replace(config=with_env_args(checkpoint.config, named["env_args"]))
+    return Policy(checkpoint, choose_task(checkpoint, env, "env="))
+
+
+def choose_task(checkpoint: Checkpoint, env: str | None, option: str) -> int:
+    """Return the index of the task to play. `option` is how the user names it."""
+    config = checkpoint.config
     if env is None:
-        return Policy(checkpoint)
-    task = find_task(checkpoint.config, env)
+        if needs_task(checkpoint):
+            raise UsageError(f"this policy must be told its task; give {option} one of {config.env}")
+        return 0
+    task = find_task(config, env)
     if task is None:
-        raise UsageError(f"{env!r} is not among the tasks of this run, which are {checkpoint.config.env}")
-    return Policy(checkpoint, task)
+        raise UsageError(f"{env!r} is not among the tasks of this run, which are {config.env}")
+    return task
+
+
+def needs_task(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.model.per_task and checkpoint.spec.tasks > 1
 
 
 def find_task(config: Config, env: str) -> int | None:

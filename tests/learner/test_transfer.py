@@ -27,8 +27,9 @@ def is_same(first, second):
 
 
 def test_the_values_statistics_carry_over_whole_so_that_the_scale_does_not_jump():
-    source = trained("Acrobot-v1")
-    rig = started_from(source, "Acrobot-v1")
+    whole_batch = {"minibatch": 1024}  # So that both take their step on the same rows.
+    source = trained("Acrobot-v1", optim=whole_batch)
+    rig = started_from(source, "Acrobot-v1", optim=whole_batch)
     assert is_same(rig.agent, source.agent)
     assert rig.agent.value.mean < -10
 

@@ -8,7 +8,7 @@ import torch
 from impala import native
 from impala.config.schema import ModelConfig
 from impala.nets.agent import build_agent
-from impala.spec import Actions, EnvSpec, Input
+from impala.spec import TASK, Actions, EnvSpec, Input
 from impala.system import machine
 from impala.unroll import Unroll
 from tests.end_to_end.harness import need
@@ -16,6 +16,7 @@ from tests.end_to_end.harness import need
 STEPS = 6
 WIDTH = 3
 MODELS = [{}, {"torso": "nature"}, {"side": 44}, {"side": 42}, {"normalize_input": False}, {"separate_value": True}]
+MODELS.append({"per_task": True, "tasks": 2})
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +24,10 @@ def built():
     need(native.IS_BUILT, "the C extension")
 
 
-def twins(side=84, precision="fp32", **model):
+def twins(side=84, precision="fp32", tasks=1, **model):
     """Return an agent that skips, and one with the same weights that does not."""
     screen = Input(kind="image", shape=(side, side, 4), dtype="uint8", stacked=True, span=255)
-    spec = EnvSpec(inputs={"observation": screen}, actions=Actions(kind="Discrete", sizes=(5,)))
+    spec = EnvSpec(inputs={"observation": screen}, actions=Actions(kind="Discrete", sizes=(5,)), tasks=tasks)
     torch.manual_seed(0)
     skipping = build_agent(spec, ModelConfig(precision=precision, skip_unchanged=True, **model), torch.device("cpu"))
     plain = build_agent(spec, ModelConfig(precision=precision, skip_unchanged=False, **model), torch.device("cpu"))
@@ -51,7 +52,8 @@ def film(spec, noisy=()):
         images[step:, env, row, column, frame] += 128
     for step in noisy:
         images[step].random_(256)
-    return replace(Unroll.zeros(spec, STEPS, WIDTH, 0), observation={"observation": images})
+    task = torch.tensor([1, 1, 0]).repeat(STEPS + 1, 1) % spec.tasks
+    return replace(Unroll.zeros(spec, STEPS, WIDTH, 0), observation={"observation": images, TASK: task})
 
 
 def rows(unroll):
@@ -107,6 +109,14 @@ def test_an_actor_forgets_what_it_computed_with_older_weights():
     skipping.policy_logits(row)
     convolutions(plain)[0].bias.add_(1)
     skipping.load_state_dict(plain.state_dict())
+    assert_same_logits(skipping, plain, row)
+
+
+def test_an_actor_forgets_what_it_computed_for_other_tasks():
+    skipping, plain = acting_twins(per_task=True, tasks=2)
+    row = rows(film(plain.spec))[0]
+    skipping.policy_logits(row)
+    row.observation[TASK] = 1 - row.observation[TASK]
     assert_same_logits(skipping, plain, row)
 
 
