@@ -5,9 +5,10 @@
     python benchmarks/wide.py --serial --report                # print what has finished, and train nothing
 
 Start it again with the same flags to resume. Flags that it does not know go to `impala train`. It exits with 1 if a
-run has no score. A score is the mean of the episodes in a run's last tenth.
+run has no score. A score is the mean of the episodes in a run's last tenth. The last line has the IQM and the 95%
+interval of `impala compare`, over all the runs, with each score as a share of its aim.
 
-It needs `pip install '.[mujoco]' box2d envpool gymnasium-robotics minatar minigrid popgym`.
+It needs `pip install '.[mujoco,compare]' box2d envpool gymnasium-robotics minatar minigrid popgym`.
 """
 
 import sys
@@ -16,6 +17,10 @@ from typing import NamedTuple
 
 from lib.common import make_parser, print_head, print_row
 from lib.resumable import folder_for, late_score, mean_of_all, score_cell, train
+
+from impala.cli.tables import interval_text
+from impala.compare.estimates import few_seeds_caution, iqm, iqm_interval
+from impala.system.plugins import require
 
 
 class Task(NamedTuple):
@@ -46,6 +51,17 @@ def verdict(score: float | None, aim: float | None) -> str:
     return "yes" if score >= aim else "no"
 
 
+def iqm_line(scores: dict[str, list[float]]) -> str:
+    """Every env here must have an aim."""
+    percentages = [[100 * score / SUITE[name].aim for score in by_seed] for name, by_seed in scores.items()]
+    line = f"The IQM is {iqm(percentages):.1f}% of the aims"
+    interval = iqm_interval(percentages)
+    if interval:
+        line += f" ({interval_text(interval)})"
+    caution = few_seeds_caution(len(percentages[0]))
+    return f"{line}; {caution}." if caution else f"{line}."
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--envs", nargs="+", choices=SUITE, default=list(SUITE), metavar="NAME", help=", ".join(SUITE))
@@ -54,6 +70,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/wide"), help="Each set of flags has a folder in it.")
     parser.add_argument("--report", action="store_true", help="Train nothing.")
     options, flags = parser.parse_known_args()
+    require("compare", "scipy")
 
     scores: dict[str, list[float | None]] = {}
     for name in dict.fromkeys(options.envs):
@@ -74,6 +91,9 @@ def main() -> None:
         print_row(name, options.frames or task.frames, *map(score_cell, [*by_seed, mean, aim]), verdict(mean, aim))
     if any(None in by_seed for by_seed in scores.values()):
         sys.exit(1)
+    with_aims = {name: by_seed for name, by_seed in scores.items() if SUITE[name].aim}
+    if with_aims and not options.frames:
+        print(f"\n{iqm_line(with_aims)}")
 
 
 if __name__ == "__main__":

@@ -147,7 +147,9 @@ def test_the_wide_suite_scores_the_last_tenth_and_trains_no_run_twice(monkeypatc
     log.write_text('{"frames": 3000, "score": 1}\n{"frames": 99999, "score": 400}\n{"frames": 99999, "score": 700}\n')
     capfd.readouterr()
     wide.main()
-    assert capfd.readouterr().out.splitlines()[-1] == "| pole | 4k | 550 | 550 | 500 | yes |"
+    *_, row, _, summary = capfd.readouterr().out.splitlines()
+    assert row == "| pole | 4k | 550 | 550 | 500 | yes |"
+    assert summary.startswith("The IQM is 110.0% of the aims")
 
 
 def test_the_suite_trains_any_game(python):
