@@ -70,7 +70,7 @@ class ModelConfig(Section):
     """Units in each linear layer of a torso. With 0: 64 in mlp, 128 in grid, 256 in shallow and deep, and 512 in
     nature."""
     join_inputs: bool = default("model.join_inputs")
-    """If the observation has several parts, join their features in a hidden layer, so that they can interact."""
+    """If the observation has several parts, join them in hidden layers, so that they can interact."""
     core: str = default("model.core")
     """The agent's memory: none, lstm or module:name. A core also sees the previous action and reward."""
     core_size: int = default("model.core_size", ge=1, le=4096)

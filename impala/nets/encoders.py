@@ -1,6 +1,6 @@
 """The encoder, which turns a whole observation into one vector of features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar, cast
 
 import torch
@@ -11,7 +11,7 @@ from impala.config.schema import ModelConfig
 from impala.nets.delta_conv import OverTime, StepByStep
 from impala.nets.normalizers import Inputs, Normalizer, Reader, TaskNormalizer
 from impala.nets.readers import make_reader
-from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, orthogonal, output_size
+from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, mlp, orthogonal, output_size
 from impala.spec import TASK, Input
 from impala.unroll import Unroll
 
@@ -51,8 +51,8 @@ class Encoder(InEvaluationMode):
 class TorsoEncoder(Encoder):
     """Gives each input to a reader and a torso of its own, and concatenates their features.
 
-    With a `join_width`, the features then pass through a hidden layer of that many units. Without it the heads could
-    only add up what each input says, and so could never compare one input with another, such as a state with a goal.
+    `make_join` builds hidden layers for so many features to pass through. Without those the heads could only add up
+    what each input says, and so could never compare one input with another, such as a state with a goal.
 
     The torsos compute in `dtype`, and the features are always float32. With `skip_unchanged`, a CPU convolves stacked
     frames only where they changed, which needs one of the `PLAIN_TORSOS`.
@@ -65,7 +65,7 @@ class TorsoEncoder(Encoder):
         torsos: Sequence[nn.Module],
         dtype: torch.dtype,
         skip_unchanged: bool = False,
-        join_width: int = 0,
+        make_join: Callable[[int], nn.Module] | None = None,
     ) -> None:
         super().__init__()
         # A plain list does not register its modules. The agent owns the normalisers, and its encoders share them.
@@ -79,9 +79,9 @@ class TorsoEncoder(Encoder):
                 self.add_module(f"reader{index}", reader)
         self.size = sum(output_size(torso, reader.shape) for torso, reader in zip(torsos, readers, strict=True))
         self.join = None
-        if join_width:
-            self.join = nn.Sequential(orthogonal(nn.Linear(self.size, join_width)), nn.ReLU())
-            self.size = join_width
+        if make_join is not None:
+            self.join = make_join(self.size)
+            self.size = output_size(self.join, (self.size,))
 
         self._dtype = dtype
         self._skip_unchanged = skip_unchanged
@@ -150,20 +150,29 @@ class TorsoEncoder(Encoder):
 def make_encoder(inputs: Inputs, config: ModelConfig, dtype: torch.dtype) -> Encoder:
     """Build the built-in encoder."""
     has_images = any(spec.kind == "image" for spec in inputs.specs.values())
+    names = [_torso_for(spec, config.torso, has_images) for spec in inputs.specs.values()]
+    is_joined = config.join_inputs and len(names) > 1
+    # A position is much harder to compare with a goal once each has been through layers of its own.
+    shares_mlp = is_joined and set(names) == {"mlp"} and not any(spec.is_padded for spec in inputs.specs.values())
+
     readers = []
     torsos = []
     methods = {}
-    for (key, spec), normalizer in zip(inputs.specs.items(), inputs, strict=True):
-        name = _torso_for(spec, config.torso, has_images)
+    for (key, spec), normalizer, name in zip(inputs.specs.items(), inputs, names, strict=True):
         reader = make_reader(spec, normalizer, name)
         readers.append(reader)
-        torsos.append(make_torso(name, reader.shape, config))
-        methods[key] = f"{spec}, {reader.method}, {name} torso" if reader.method else f"{spec}, {name} torso"
+        torsos.append(nn.Flatten() if shares_mlp else make_torso(name, reader.shape, config))
+        torso = "shared mlp torso" if shares_mlp else f"{name} torso"
+        methods[key] = ", ".join(filter(None, [str(spec), reader.method, torso]))
+
+    def make_join(features: int) -> nn.Module:
+        if shares_mlp:
+            return mlp((features,), config)
+        width = config.width or (256 if has_images else 128)
+        return nn.Sequential(orthogonal(nn.Linear(features, width)), nn.ReLU())
+
     skip_unchanged = config.skip_unchanged and config.torso in PLAIN_TORSOS
-    join_width = 0
-    if config.join_inputs and len(torsos) > 1:
-        join_width = config.width or (256 if has_images else 128)
-    encoder = TorsoEncoder(inputs, readers, torsos, dtype, skip_unchanged, join_width)
+    encoder = TorsoEncoder(inputs, readers, torsos, dtype, skip_unchanged, make_join if is_joined else None)
     encoder.methods = methods
     return encoder
 

@@ -2,10 +2,12 @@ import copy
 
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from impala.system import machine
 from tests.builders import Rig, toy
+from tests.envs.builders import Spaces, named
 
 
 def pretrained():
@@ -88,6 +90,13 @@ def test_the_joining_layer_lets_one_input_change_the_effect_of_another(join_inpu
     beside_noise = effect_of_the_state()
     unroll.observation["image"].zero_()
     assert beside_noise.allclose(effect_of_the_state(), atol=1e-4) != interact
+
+
+def test_parts_that_are_all_vectors_get_the_network_of_their_concatenation():
+    parts = Dict(goal=Box(-1, 1, (2,)), place=Box(-1, 1, (3,)), room=Discrete(4))
+    agents = [Rig(named(lambda space=space: Spaces(space))).agent for space in (parts, Box(-1, 1, (9,)))]
+    apart, whole = ([parameter.shape for parameter in agent.parameters()] for agent in agents)
+    assert apart == whole
 
 
 def test_a_single_input_has_no_joining_layer():
