@@ -40,8 +40,8 @@ def dropout(shape):
 
 
 def attention(shape):
-    layer = nn.TransformerEncoderLayer(2, nhead=1, dim_feedforward=8, dropout=0.3, batch_first=True)
-    return nn.Sequential(nn.Unflatten(1, (2, 2)), layer)
+    layer = nn.TransformerEncoderLayer(4, nhead=1, dim_feedforward=8, dropout=0.3, batch_first=True)
+    return nn.Sequential(nn.Linear(4, 8), nn.Unflatten(1, (2, 4)), layer)
 
 
 @pytest.mark.parametrize("torso", ["frozen_in_eval_mode", "frozen_in_training_mode", "wholly_frozen"])
