@@ -44,7 +44,7 @@ def test_an_unroll_of_any_length_is_trained_on_whole_in_segments_near_the_length
 
 @pytest.mark.parametrize(("stop_after", "steps"), [(99, 12), (5, 5)])
 def test_an_update_steps_on_every_minibatch_unless_it_is_stopped(stop_after, steps):
-    rig = Rig("CartPole-v1", optim={"minibatch": 128, "segment": 8})
+    rig = Rig("CartPole-v1", optim={"minibatch": 128, "segment": 8, "passes": 4})
     calls = iter(range(1, 100))
     rig.learner.update(rig.batch(rig.unroll()), Progress(), lambda: next(calls) == stop_after)
     assert {int(count) for count in rig.learner.step.optimizer.state["steps"].values()} == {steps}

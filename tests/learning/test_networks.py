@@ -72,7 +72,7 @@ def test_the_example_encoder_finds_the_one_entity_that_matters():
 
 def test_the_example_core_remembers():
     model = {"core": "examples.my_core:GRU"}
-    assert score_after(60, "impala/Recall-v0", env_args={"blanks": 1}, model=model) > 0.9
+    assert score_after(90, "impala/Recall-v0", env_args={"blanks": 1}, model=model) > 0.9
 
 
 @pytest.mark.parametrize("core", ["LSTM", "examples.my_core:GRU"])

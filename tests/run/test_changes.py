@@ -11,7 +11,7 @@ def test_a_resume_says_what_differs_and_another_env_starts_its_scores_anew(tmp_p
     assert train(tmp_path, env=own("Scripted"), env_args={"usual": 7}, frames=10 * BATCH)["best_score"] == 7
 
     train(tmp_path, optim={"lr": 0.5})
-    assert "were not applied: optim.lr 0.002 → 0.5" in caplog.text
+    assert "were not applied: optim.lr 0.003 → 0.5" in caplog.text
 
     summary = train(tmp_path, env_args={"usual": 2}, frames=22 * BATCH)
     assert "env_args.usual 7 → 2" in caplog.text
