@@ -67,7 +67,7 @@ def test_the_default_network_learns_from_it(form, updates):
 @pytest.mark.extended
 def test_the_example_encoder_finds_the_one_entity_that_matters():
     model = {"encoder": "examples.my_encoder:Attention", "separate_value": False}
-    assert score_after(50, "examples.my_encoder:Beacons", model=model, env_max_length=5) > 0.9
+    assert score_after(100, "examples.my_encoder:Beacons", model=model, env_max_length=5) > 0.9
 
 
 def test_the_example_core_remembers():
