@@ -177,7 +177,7 @@ def _defaults(family: str, spec: EnvSpec | None, algorithm: type[Algorithm] | No
     if spec is not None and spec.has_grids and not spec.has_images:  # In the families control and game too.
         defaults = merge(defaults, {"model": {"torso": "grid"}})
     if spec is not None and spec.tasks > 1:
-        defaults = merge(defaults, DEFAULTS["several"]["all"], DEFAULTS["several"].get(family, {}))
+        defaults = merge(defaults, DEFAULTS["several"])
     if spec is not None and spec.takes_turns and len(spec.agents) > 1:
         defaults = merge(defaults, {"opponent": "pool"})
     if spec is not None and family == "control" and defaults["optim"]["name"] == "muon":

@@ -46,8 +46,7 @@ def test_the_defaults_file_has_every_setting_that_is_not_unset_and_no_other():
 
 def test_every_table_of_the_defaults_is_by_family_and_holds_only_real_settings():
     tables = {name: table for name, table in DEFAULTS.items() if name != "all"}
-    for table in tables.pop("several").values():
-        impala.Config(**table)
+    impala.Config(**tables.pop("several"))
     assert tables.keys() - {"family", "q"} <= ALGORITHMS.keys()
     for table in tables.values():
         for family, layer in table.items():
