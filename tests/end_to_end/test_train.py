@@ -287,6 +287,7 @@ def test_with_real_actors_a_diverged_run_goes_back_and_its_callback_can_stop_it(
         metrics = real_update(self, batch, progress, *arguments)
         if progress.frames > 2000 and not has_diverged:
             has_diverged = True
+            actors.update(set(own_children()) - set(children_before))  # Later, an evaluator may be among them.
             self.agent.policy.linear.weight.data.fill_(1e30)
         return metrics
 
@@ -294,6 +295,7 @@ def test_with_real_actors_a_diverged_run_goes_back_and_its_callback_can_stop_it(
         return not has_diverged or (row["score"] or 0) < 50
 
     own_children = psutil.Process().children
+    actors = set()
     children = []
     monkeypatch.setattr(EvaluationSchedule, "finish", lambda *_: children.extend(own_children()) or Verdict())
     monkeypatch.setattr(LocalLearner, "update", diverging_update)
@@ -301,6 +303,7 @@ def test_with_real_actors_a_diverged_run_goes_back_and_its_callback_can_stop_it(
     summary = impala.train(impala.Config(env="CartPole-v1"), run.path, actors=1, callback=keep_going)
 
     assert summary["status"] == "stopped"
-    assert set(children) <= set(children_before), "the actors should have made room for the last evaluations"
+    assert actors
+    assert actors.isdisjoint(children), "the actors should have made room for the last evaluations"
     assert caplog.text.count("going back to 0 frames") == 1
     assert "refused" not in caplog.text
