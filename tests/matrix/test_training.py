@@ -44,10 +44,11 @@ def by_player(identities):
     return steps
 
 
-def test_every_step_that_was_played_is_trained_on_exactly_once(start):
+def test_every_step_that_was_played_is_trained_on_exactly_once(request, start):
     trained = [at for at, *_ in trained_steps(start)]
     played = by_player(start.played)
-    is_serial = all(episode["actor"] == "local" for episode in start.episodes)
+    _, path = request.node.callspec.params["start"]
+    is_serial = "--serial" in FLAGS[path]
     for player, steps in by_player(trained).items():
         # Only a player's latest steps may be missing, because they were on their way when the run ended.
         assert steps == played[player][: len(steps)]
