@@ -251,7 +251,6 @@ class EnvSpec(_Frozen):
     takes_turns: bool = False  # Whether the agents move one after another.
     is_vector: bool = False  # Whether the env is a Gymnasium vector env.
     is_atari: bool = False  # Whether the env is an Atari game, behind any wrappers.
-    joystick: tuple[str, ...] = ()  # The names of an Atari game's actions, if no wrapper hides them.
     time_limit: int | None = None  # In steps, if the env states one.
 
     @property

@@ -57,16 +57,16 @@ class Rig:
         """Play an unroll, and return it as the learner would receive it."""
         return self.codec.decode(self.codec.signature, self.codec.encode(played(self.actor)))
 
-    def batch(self, unroll, lag=0):
-        return stored(unroll, self.spec, self.device)._replace(lag=lag)
+    def batch(self, unroll):
+        return stored(unroll, self.spec, self.device)
 
-    def update(self, unroll, frames=0, lag=0):
+    def update(self, unroll, frames=0):
         """Train on an unroll, and return the means of the metrics."""
-        return self.learner.update(self.batch(unroll, lag), Progress(frames=frames)).means()
+        return self.learner.update(self.batch(unroll), Progress(frames=frames)).means()
 
-    def first_step(self, unroll, frames=0, lag=0):
+    def first_step(self, unroll, frames=0):
         """Take only the first gradient step on an unroll, and return its metrics."""
-        return self.learner.update(self.batch(unroll, lag), Progress(frames=frames), lambda: True).means()
+        return self.learner.update(self.batch(unroll), Progress(frames=frames), lambda: True).means()
 
     def loss(self, unroll):
         return self.learner.step.loss(unroll)

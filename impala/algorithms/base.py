@@ -41,9 +41,6 @@ class Algorithm(nn.Module):
     def begin_batch(self, frames: int) -> None:
         """Called before each batch, with the number of frames trained on so far."""
 
-    def allow_for_lag(self, staleness: float) -> None:
-        """Called before each batch under `optim.follow_lag`, with 0 for a fresh batch and up to 1 for a stale one."""
-
     def loss(self, unroll: Unroll, transitions: Transitions) -> Loss:
         """Return the loss and the metrics to log, all [T, B]. The learner leaves out the invalid transitions.
 

@@ -8,16 +8,12 @@ from torch import Tensor
 
 from impala.algorithms.actor_critic import ActorCritic, ActorCriticSettings
 from impala.algorithms.base import Loss
+from impala.algorithms.prediction import Predictor
 from impala.algorithms.vtrace import vtrace
 from impala.config.defaults import algorithm_defaults, default
 from impala.config.units import Count
 from impala.nets.agent import Agent
 from impala.unroll import Transitions, Unroll
-
-# A stale batch is far from the policy before any step is taken. Limits that suit a fresh batch would then hold the
-# policy back, and cut every trace short.
-_STALE_REGION_POWER = 5  # The trust region's bounds are raised to this power.
-_STALE_CLIP_FACTOR = 1.25  # V-trace's clips are this many times as high.
 
 
 class ImpalaSettings(ActorCriticSettings):
@@ -31,34 +27,39 @@ class ImpalaSettings(ActorCriticSettings):
     """The clip on the importance ratio in the trace."""
     trust_region: float = default("loss.trust_region", ge=0)
     """Stop moving an action's probability once its importance ratio is this far from 1. With 0 there is no limit."""
+    kl_weight: float = default("loss.kl_weight", ge=0)
+    """The weight of KL(μ ‖ π), which keeps the policy near the one that the actors played."""
+    self_prediction: float = default("loss.self_prediction", ge=0)
+    """The weight of the error in predicting the features, and the rewards, of four steps later. 0 is off."""
     entropy_boost: float = default("loss.entropy_boost", ge=1, le=1000)
     """The entropy weight starts this many times as high, so that the agent explores before it settles."""
     boost_frames: Count = default("loss.boost_frames")
     """The frames over which the entropy boost falls to 1."""
     correction: Literal["vtrace", "one-step", "epsilon", "none"] = default("loss.correction")
-    """V-trace, or one of the paper's ablations (section 5.2), which have no trust region either."""
+    """V-trace, or one of the paper's ablations (section 5.2), which have no trust region or KL penalty either."""
 
 
 class Impala(ActorCritic):
     Settings = ImpalaSettings
     defaults = algorithm_defaults("impala")
 
-    # These are tensors, so that they can change under a CUDA graph.
-    boost: Tensor
-    _region_power: Tensor
-    _clip_factor: Tensor
+    boost: Tensor  # It is a tensor, so that it can change under a CUDA graph.
 
     def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
         super().__init__(agent, settings)
         self._has_trust_region = settings.correction == "vtrace" and settings.trust_region > 0
+        self._has_kl_penalty = settings.correction == "vtrace" and settings.kl_weight > 0
+        self._self_predictor = None
+        if settings.self_prediction:
+            self._self_predictor = Predictor(agent.feature_size, agent.policy.code_size)
         self.register_buffer("boost", torch.ones(()), persistent=False)
-        self.register_buffer("_region_power", torch.ones(()), persistent=False)
-        self.register_buffer("_clip_factor", torch.ones(()), persistent=False)
 
     def loss(self, unroll: Unroll, transitions: Transitions, features: Tensor | None = None) -> Loss:
         """A subclass that has called `agent.encode` passes its `features`, so that the encoder runs only once."""
         policy = self.agent.policy
         settings = self.settings
+        if features is None and self._self_predictor is not None:
+            features = self.agent.encode(unroll)
         output = self.agent(unroll, features)
         logits = output.logits[:-1]
         value = output.value[:-1]
@@ -67,7 +68,6 @@ class Impala(ActorCritic):
         behaviour_log_prob = policy.log_prob(transitions.logits, transitions.action)
         log_ratio = log_prob.detach() - behaviour_log_prob
         ratio = log_ratio.clamp(max=20).exp()
-        rho_max, c_max = self._clips()
         returns = partial(
             vtrace,
             log_ratio=log_ratio if settings.correction == "vtrace" else torch.zeros_like(log_ratio),
@@ -75,8 +75,8 @@ class Impala(ActorCritic):
             discount=transitions.discount,
             value=output.value,
             valid=transitions.valid,
-            rho_max=rho_max,
-            c_max=c_max,
+            rho_max=settings.rho_max,
+            c_max=settings.c_max,
         )
         target, advantage = returns(lam=settings.lam)
         if settings.advantage_lam < settings.lam:
@@ -85,7 +85,7 @@ class Impala(ActorCritic):
         if self._has_trust_region:
             advantage = advantage * self._is_inside_trust_region(log_ratio, advantage)
         elif settings.correction == "one-step":
-            advantage = advantage * ratio.clamp(max=rho_max)
+            advantage = advantage * ratio.clamp(max=settings.rho_max)
         elif settings.correction == "epsilon":
             log_prob = torch.log(log_prob.exp() + 1e-6)
 
@@ -97,32 +97,25 @@ class Impala(ActorCritic):
             log_ratio=log_ratio,
             entropy_boost=self.boost,
         )
-        return loss, metrics | _ratio_metrics(ratio, rho_max)
+        if self._has_kl_penalty:
+            loss = loss.add(policy.divergence(transitions.logits, logits), alpha=settings.kl_weight)
+        if self._self_predictor is not None:
+            action = policy.code(transitions.action)
+            error = self._self_predictor(features, action, transitions.reward, transitions.valid)
+            loss = loss.add(error, alpha=settings.self_prediction)
+            metrics["self_prediction_loss"] = error
+        return loss, metrics | _ratio_metrics(ratio, settings.rho_max)
 
     def begin_batch(self, frames: int) -> None:
         remaining = max(0.0, 1 - frames / self.settings.boost_frames)
         self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
 
-    def allow_for_lag(self, staleness: float) -> None:
-        # Higher clips are safe only inside a trust region. Without one, the policy would run away.
-        if self._has_trust_region:
-            self._region_power.fill_(1 + (_STALE_REGION_POWER - 1) * staleness)
-            self._clip_factor.fill_(1 + (_STALE_CLIP_FACTOR - 1) * staleness)
-
-    def _clips(self) -> tuple[Tensor, Tensor]:
-        """Return ρ̄ and c̄. Equal clips are one and the same tensor, which saves `vtrace` some work."""
-        rho_max = self._clip_factor * self.settings.rho_max
-        if self.settings.c_max == self.settings.rho_max:
-            return rho_max, rho_max
-        return rho_max, self._clip_factor * self.settings.c_max
-
     def _is_inside_trust_region(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy."""
-        deviation = (log_ratio / self._region_power).expm1_()
-        is_inside: Tensor = deviation * advantage.sign() <= self.settings.trust_region
+        is_inside: Tensor = log_ratio.expm1() * advantage.sign() <= self.settings.trust_region
         return is_inside
 
 
-def _ratio_metrics(ratio: Tensor, rho_max: Tensor) -> dict[str, Tensor]:
+def _ratio_metrics(ratio: Tensor, rho_max: float) -> dict[str, Tensor]:
     cut = (ratio - rho_max).relu_()  # Its mean is the share of the importance weight that the clip removes.
     return {"ratio": ratio, "ratio_deviation": (ratio - 1).abs(), "ratio_clipped": cut > 0, "ratio_cut": cut}

@@ -22,8 +22,8 @@ def vtrace(
     value: Tensor,  # [T+1, B]; the last row only bootstraps
     valid: Tensor | None = None,  # [T, B]; false from a final observation to the next episode's first
     lam: float = 1.0,
-    rho_max: float | Tensor = 1.0,
-    c_max: float | Tensor = 1.0,
+    rho_max: float = 1.0,
+    c_max: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Return V-trace's value targets and policy advantages, both [T, B] (Espeholt et al. 2018, section 4).
 
@@ -43,7 +43,7 @@ def vtrace(
     delta = (rho * (reward + discount * value[1:] - current_value)).masked_fill_(invalid, 0)
 
     discounted_rho = rho * discount
-    discounted_c = discounted_rho if c_max is rho_max else ratio.clamp(max=c_max) * discount
+    discounted_c = discounted_rho if c_max == rho_max else ratio.clamp(max=c_max) * discount
     trace = (lam * discounted_c).masked_fill_(invalid, 0)
     correction = _discounted_sum(delta, trace)  # v − V
 

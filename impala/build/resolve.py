@@ -103,7 +103,8 @@ def resolve(
         _check_actions(asked["algo"], algorithm, spec)
 
     defaults = _defaults(_family(spec, _asks_for_core(asked)), spec, algorithm, implied)
-    settings = merge(defaults, asked)
+    # A loss setting that a stored run lacks is newer than the run. It gets its class's default, which does nothing.
+    settings = merge(defaults if stored is None else defaults | {"loss": {}}, asked)
     with mistakes.collect():
         _settle_torso(settings, spec)
     with mistakes.collect():

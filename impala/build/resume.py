@@ -8,7 +8,7 @@ from pathlib import Path
 from impala.build.resolve import Plan, env_config, resolve, usual_choice
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, check_consent_to_read, find_checkpoint, newest_checkpoint
-from impala.checkpoints.migrations.config import assumed_settings
+from impala.checkpoints.migrations.config import assumed_settings, warn_of_retired, without_retired
 from impala.checkpoints.migrations.folder import best_paths
 from impala.checkpoints.trust import TRAINING_SETTINGS, Consent
 from impala.config.defaults import Layer, flatten, merge
@@ -47,7 +47,7 @@ def plan_start(
     if folder is not None and os.path.lexists(folder.path):
         folder.claim()
         if folder.config.exists():
-            saved = read_layer(folder.config)
+            saved = without_retired(read_layer(folder.config))
     source, checkpoint = _starting_point(folder, resume_from, consent)
     if checkpoint is None and saved and _task(merge(saved, asked)) != _task(saved):
         saved = {}  # Nothing has been learned, so the task may change, but one task's defaults would not suit another.
@@ -65,6 +65,7 @@ def plan_start(
     consent.check(source, settings, TRAINING_SETTINGS)
     plan = resolve(settings, device, actors, stored=trained, spec=checkpoint.spec)
     _refuse_changes(source, _fixed_settings(checkpoint.config), _fixed_settings(plan.config))
+    warn_of_retired(source, checkpoint.retired)
     return plan, checkpoint
 
 
@@ -172,6 +173,7 @@ def _fixed_settings(config: Config) -> dict[str, object]:
     return {
         "curiosity": config.curiosity,
         "optim.name": config.optim.name,
+        "loss.self_prediction": "above 0" if config.loss.get("self_prediction") else 0,
         "atari.frame_skip": config.atari.frame_skip,
         **transfer.model_shape(config),
     }

@@ -16,10 +16,11 @@ from impala.checkpoints.container import pack, peek, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.hub import local_path
 from impala.checkpoints.migrations.checkpoint import builds_env, migrate, migrate_header
+from impala.checkpoints.migrations.config import retired_in_use
 from impala.checkpoints.migrations.folder import best_paths, kept_by_earlier_releases
 from impala.checkpoints.trust import ENV_SETTINGS, POLICY_SETTINGS, Consent
 from impala.config.defaults import Layer
-from impala.config.layers import from_toml, to_toml
+from impala.config.layers import from_toml, parse_layer, to_toml
 from impala.config.schema import Config
 from impala.errors import Diverged, UsageError
 from impala.learner.divergence import check_sound
@@ -45,6 +46,7 @@ class Checkpoint(NamedTuple):
     spec: EnvSpec
     progress: Progress
     state: LearnerState
+    retired: tuple[str, ...] = ()  # The settings that it was trained with, and that no longer exist.
 
     def copy(self, device: str | None = None) -> "Checkpoint":
         """Return a copy that further training will not change."""
@@ -97,6 +99,7 @@ def read_checkpoint(path: Path, consent: Consent = _OWN_FILE) -> Checkpoint:
         except UsageError as error:  # The checksum has shown that the config is as it was written.
             raise UsageError(f"{path} has settings that this impala-rl cannot read; upgrade it\n{error}") from None
         progress = _PROGRESS.validate_json(header["progress"])
+        retired = retired_in_use(parse_layer(metadata["config"], "the run's config"))
         if builds_env(metadata):
             consent.check(path, config.model_dump(), ENV_SETTINGS)
         metadata, tensors = migrate(path, metadata, tensors)
@@ -106,7 +109,7 @@ def read_checkpoint(path: Path, consent: Consent = _OWN_FILE) -> Checkpoint:
     for member in pool.members if pool else ():
         if member.architecture is not None:  # Another run's policy may name a network of its own.
             consent.check(path, {"model": member.architecture.model.model_dump()}, POLICY_SETTINGS)
-    return Checkpoint(config, spec, progress, LearnerState(tensors, roles, pool))
+    return Checkpoint(config, spec, progress, LearnerState(tensors, roles, pool), retired)
 
 
 def read_progress(path: Path) -> Progress | None:

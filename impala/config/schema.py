@@ -132,11 +132,6 @@ class OptimConfig(Section):
     """A minibatch consists of segments of this many consecutive env steps, or a few fewer to fit an unroll."""
     lstm_segment: int = default("optim.lstm_segment", ge=0)
     """The segment length with a core, which is how far back its gradients reach. 0 takes whole unrolls."""
-    joystick: bool = default("optim.joystick")
-    """On Atari, take longer steps on the policy head, and share them among actions that have a direction in common."""
-    follow_lag: bool = default("optim.follow_lag")
-    """As the actors' weights lag from 2 to 6 batches behind, widen IMPALA's trust region and V-trace's clipping, and
-    fade out `optim.joystick`."""
     cuda_graph: bool = default("optim.cuda_graph")
     """On a GPU, launch each gradient step as one CUDA graph. A loss of your own must then keep its state in tensors."""
 

@@ -12,7 +12,7 @@ Unmet = tuple[str, str]
 
 def unused_settings(config: Config, spec: EnvSpec, defaults: Layer) -> Iterator[str]:
     """Yield a warning for each such setting. `defaults` are what the run would have had if nothing were asked."""
-    unmet = [*_env_needs(config, spec), *_model_needs(config, spec), *_training_needs(config, spec, defaults)]
+    unmet = [*_env_needs(config, spec), *_model_needs(config, spec), *_training_needs(config, defaults)]
     default_values = flatten(defaults)
     for key, value in flatten(config.model_dump()).items():
         if value == default_values.get(key, value):
@@ -30,8 +30,6 @@ def _env_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
         for name in AtariConfig.model_fields:
             if name != "life_loss_terminal":
                 yield f"atari.{name}", "a game's id, not a factory"
-    if not spec.joystick:
-        yield "optim.joystick", "an Atari game's screen and actions, with no wrapper"
 
 
 def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
@@ -58,14 +56,10 @@ def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
         yield "optim.segment", "an agent with no LSTM; see --optim.lstm-segment"
 
 
-def _training_needs(config: Config, spec: EnvSpec, defaults: Layer) -> Iterator[Unmet]:
-    uses_vtrace = config.loss.get("correction", "vtrace") == "vtrace"
-    has_trust_region = uses_vtrace and config.loss.get("trust_region")
-    uses_joystick = config.optim.joystick and spec.joystick
-    if config.optim.follow_lag and not has_trust_region and not uses_joystick:
-        yield "optim.follow_lag", "a --loss.trust-region, or --optim.joystick"
-    if not uses_vtrace:
+def _training_needs(config: Config, defaults: Layer) -> Iterator[Unmet]:
+    if config.loss.get("correction", "vtrace") != "vtrace":
         yield "loss.trust_region", "--loss.correction vtrace"
+        yield "loss.kl_weight", "--loss.correction vtrace"
     # Whoever turns off a boost that is on by default knows that there is none.
     if config.loss.get("entropy_boost") == defaults["loss"].get("entropy_boost") == 1:
         yield "loss.boost_frames", "a --loss.entropy-boost above 1"

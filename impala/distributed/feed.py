@@ -18,7 +18,7 @@ from impala.errors import RunError, UsageError
 from impala.fleet.feed import FleetFeed
 from impala.learner.data.buffer import Batch
 from impala.learner.interface import Weights
-from impala.stats import ActorBatchStats, FleetStatus
+from impala.stats import FleetStatus
 
 
 class ShareFeed:
@@ -36,12 +36,11 @@ class ShareFeed:
         stats = None if self._held is None else list(self._held.stats)
         return ShareReport(stats=stats, has_players=has_players, actors=self._feed.count_actors())
 
-    def share(self, lag: float, stats: Sequence[ActorBatchStats] = (), actors: int = 0) -> Batch:
-        """Return the unrolls that it holds, which may be none, labelled with the whole batch's statistics."""
-        share = self._held
-        if share is None:
-            share = Batch(self._feed.buffer, slots=np.zeros(0, int))
-        return share._replace(stats=stats, lag=lag, actors=actors)
+    def share(self) -> Batch:
+        """Return the unrolls that it holds, which may be none."""
+        if self._held is None:
+            return Batch(self._feed.buffer, slots=np.zeros(0, int))
+        return self._held
 
     def publish(self, weights: Weights) -> None:
         self._held = None
@@ -79,7 +78,7 @@ class GatheringFeed:
             return None
         stats = [part for share in held for part in share]
         lag = fmean(part.lag for part in stats)
-        return self._own.share(lag, stats, actors=sum(report.actors for report in reports))
+        return self._own.share()._replace(stats=stats, lag=lag, actors=sum(report.actors for report in reports))
 
     def publish(self, weights: Weights) -> None:
         """Have each rank publish its own weights, which are equal to these."""

@@ -37,7 +37,7 @@ def follow(
                 group.send(0, _poll(feed, group.rank, is_interrupted))
             case Update():
                 progress = Progress(frames=command.frames, updates=command.updates, warm_up=command.warm_up)
-                update_on_share(local, all_reduce, feed.share(command.lag), share_size, progress)
+                update_on_share(local, all_reduce, feed.share(), share_size, progress)
             case Publish():
                 feed.publish(local.weights()._replace(opponent=command.opponent))
             case Restore():

@@ -27,7 +27,7 @@ class DataParallelLearner:
 
     def update(self, batch: Batch, progress: Progress, should_stop: Callable[[], bool] | None = None) -> MetricSums:
         """Train on every rank's share. It ignores `should_stop`, because the others could not stop with it."""
-        command = Update(frames=progress.frames, updates=progress.updates, warm_up=progress.warm_up, lag=batch.lag)
+        command = Update(frames=progress.frames, updates=progress.updates, warm_up=progress.warm_up)
         self._group.tell_others(command)
         with self._group.in_lockstep():
             return update_on_share(self._local, self._all_reduce, batch, self._share_size, progress)

@@ -85,7 +85,6 @@ class Update(_Message):
     frames: int
     updates: int
     warm_up: WarmUp | None
-    lag: float  # Of the whole batch.
 
 
 class Publish(_Message):

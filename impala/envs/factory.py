@@ -178,13 +178,6 @@ def inspect_task(config: Config) -> EnvFacts:
         return _inspect(env, own)
 
 
-def atari_joystick(config: Config) -> tuple[str, ...]:
-    """Name the actions that the config's built-in Atari games share. It is empty if they differ."""
-    tasks = len(task_names(config.env))
-    joysticks = {atari_family.joystick(_task_config(config, task), tasks) for task in range(tasks)}
-    return joysticks.pop() if len(joysticks) == 1 else ()
-
-
 def _identify_task(name: str) -> tuple[str, Layer]:
     implied = atari_family.identify(name)
     if implied is not None:
@@ -237,7 +230,7 @@ def _describe_task(config: Config, tasks: int) -> EnvSpec:
         spec = new_spec(_inspect(env, config), config.env, config.env_ignore)
         spec = with_max_length(spec, config.env_max_length)
         if atari_family.is_native(config):
-            return atari_family.native_spec(spec, env)
+            return atari_family.native_spec(spec)
         # An env that cannot play here may have a mask where the actors are, so it is given a place for one.
         masked = _gives_mask(env, config, spec) is not False
         return spec.model_copy(update={"masked": masked})
@@ -256,12 +249,10 @@ def _join_tasks(names: list[str], specs: list[EnvSpec]) -> EnvSpec:
                 f"one agent cannot play both {names[0]} and {name}, which differ in {'; '.join(differences)}; "
                 "give them the same spaces with an --env-wrapper"
             )
-    has_one_joystick = all(spec.joystick == first.joystick for spec in specs)
     shared = {
         "tasks": len(specs),
         "masked": any(spec.masked for spec in specs),
         "time_limit": _longest_time_limit(specs),
-        "joystick": first.joystick if has_one_joystick else (),
         "agents": (),
     }
     return first.model_copy(update=shared)

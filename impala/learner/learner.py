@@ -31,10 +31,6 @@ _AGENT_PREFIX = "algorithm.agent."
 # The numbers that an update reads for the inputs' statistics: a whole batch of vectors, or about 70 Atari stacks.
 _STATISTICS_BUDGET = 2**21
 
-# Between these lags, which are in batches, a batch's staleness rises from 0 to 1.
-_FRESH_LAG = 2
-_STALE_LAG = 6
-
 
 def _never() -> bool:
     return False
@@ -70,7 +66,7 @@ class LocalLearner:
             self._update_statistics(batch)
             minibatches = self.minibatches(self._replay.mix(batch) if self._replay else batch)
         lr = learning_rate(self._config, progress.frames, progress.warm_up)
-        self.step.begin_batch(batch, progress.frames, lr, self._staleness(batch))
+        self.step.begin_batch(batch, progress.frames, lr)
 
         metrics = MetricSums()
         for minibatch in minibatches:
@@ -138,13 +134,6 @@ class LocalLearner:
         row, unroll = np.divmod(np.arange(0, rows, stride), unrolls)
         [index] = buffer.pick([(row, batch.slots[unroll])], steps=0)
         self.agent.inputs.update(buffer.gather(index))
-
-    def _staleness(self, batch: Batch) -> float:
-        lag = batch.lag
-        if self._replay:
-            lag += self._replay.added_lag(batch.buffer)
-        staleness = (lag - _FRESH_LAG) / (_STALE_LAG - _FRESH_LAG)
-        return min(1.0, max(0.0, staleness))
 
 
 def make_learner(

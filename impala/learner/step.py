@@ -22,7 +22,6 @@ from impala.learner.metric_sums import SQUARES, StepMetrics
 from impala.learner.reward_limit import RewardLimit
 from impala.learner.roles import agents_in, bounded_weights, hidden_matrices, trained_parameters
 from impala.nets.all_reduce import AllReduce
-from impala.optim.action_preconditioner import ActionPreconditioner
 from impala.optim.registry import make_optimizer
 from impala.stats import metric_name
 from impala.unroll import Transitions, Unroll
@@ -67,13 +66,7 @@ class GradientStep:
             bounded=bounded_weights(self.nets),
             epsilon_greedy=algorithm.epsilon_greedy,
         )
-        parameters = trained_parameters(self.nets)
-        self._preconditioner = None
-        if config.optim.joystick and agent.spec.joystick:
-            head = trained_parameters(self.nets, among=agent.policy_parameters())
-            self._preconditioner = ActionPreconditioner(agent.spec.joystick, head, device)
-            parameters |= self._preconditioner.proxies
-        self.optimizer = make_optimizer(config.optim, parameters, self.roles.muon, agent.dtype)
+        self.optimizer = make_optimizer(config.optim, trained_parameters(self.nets), self.roles.muon, agent.dtype)
 
     def __call__(self, minibatch: Unroll) -> StepMetrics:
         valid = minibatch.valid
@@ -87,21 +80,17 @@ class GradientStep:
 
         with torch.no_grad():
             norms = [gradients.reduce_and_clip(self._optim.max_grad_norm) for gradients in self._gradients]
-            self._step_optimizer()
+            self.optimizer.step(self._lr)
             # Invalid steps are overwritten, because their values may be NaN, which a share of zero would not remove.
             values = torch.stack(list(metrics.values())).masked_fill_(minibatch.first[1:], 0)
             means = self._all_reduce.sum(values.mul_(shares).sum((1, 2)))
             return StepMetrics(tuple(metrics), torch.cat([means, *norms]))
 
-    def begin_batch(self, batch: Batch, frames: int, lr: float, staleness: float) -> None:
+    def begin_batch(self, batch: Batch, frames: int, lr: float) -> None:
         """Set what holds for all the steps on one batch."""
         self._lr.fill_(lr)
         if self._algorithm.settings.reward_clip == "none":
             self._reward_limit.update(*batch.buffer.rewards(batch.slots))
-        if self._optim.follow_lag:
-            self._algorithm.allow_for_lag(staleness)
-            if self._preconditioner:
-                self._preconditioner.allow_for_lag(staleness)
         self._algorithm.begin_batch(frames)
 
     def loss(self, minibatch: Unroll) -> Loss:
@@ -133,13 +122,6 @@ class GradientStep:
             for agent in self._agents:
                 stack.enter_context(agent.learning_from(minibatch))
             yield
-
-    def _step_optimizer(self) -> None:
-        if self._preconditioner:
-            self._preconditioner.before_step()
-        self.optimizer.step(self._lr)
-        if self._preconditioner:
-            self._preconditioner.after_step()
 
     def _compile_torsos(self) -> None:
         for encoder in self._algorithm.agent.encoders():

@@ -145,10 +145,6 @@ class Agent(nn.Module):
                 lines.append(f"{part_name(path, 'observation')}: left out")
         return lines
 
-    def policy_parameters(self) -> set[Tensor]:
-        """Return the policy head's parameters. With one discrete action, each has a row for each option."""
-        return set(self.policy.parameters())
-
     def unbounded_parameters(self) -> set[Tensor]:
         """Return the parameters that are in the units of the reward, and so may be large in a healthy run."""
         return set(self.value.parameters())

@@ -35,6 +35,10 @@ class PolicyHead(nn.Module):
     def entropy(self, logits: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def divergence(self, behaviour: Tensor, logits: Tensor) -> Tensor:
+        """Return KL(μ ‖ π), where μ has the logits `behaviour` and π has `logits`."""
+        raise NotImplementedError
+
     def code(self, action: Tensor) -> Tensor:
         """Turn an action into `code_size` numbers that a network can take as an input."""
         raise NotImplementedError
@@ -70,6 +74,10 @@ class Categorical(PolicyHead):
     def entropy(self, logits: Tensor) -> Tensor:
         log_probs = self._log_probs(logits)
         return -(log_probs.exp() * log_probs).sum(-1)
+
+    def divergence(self, behaviour: Tensor, logits: Tensor) -> Tensor:
+        log_probs = self._log_probs(behaviour)
+        return (log_probs.exp() * (log_probs - self._log_probs(logits))).sum(-1)
 
     def code(self, action: Tensor) -> Tensor:
         return functional.one_hot(action, self.code_size).float()
@@ -172,6 +180,13 @@ class Gaussian(PolicyHead):
         log_std = logits[..., self.code_size :]
         return (log_std + 0.5 + self._LOG_ROOT_TWO_PI).sum(-1)
 
+    def divergence(self, behaviour: Tensor, logits: Tensor) -> Tensor:
+        behaviour_mean, behaviour_log_std = behaviour.chunk(2, -1)
+        mean, log_std = logits.chunk(2, -1)
+        log_std_ratio = behaviour_log_std - log_std
+        distance = (behaviour_mean - mean) / log_std.exp()
+        return (0.5 * ((2 * log_std_ratio).expm1() + distance.square()) - log_std_ratio).sum(-1)
+
     def code(self, action: Tensor) -> Tensor:
         return action.clamp(-1, 1)
 
@@ -211,6 +226,10 @@ class Mixed(PolicyHead):
     def entropy(self, logits: Tensor) -> Tensor:
         discrete, continuous = self._split_logits(logits)
         return self.choices.entropy(discrete) + self.amounts.entropy(continuous)
+
+    def divergence(self, behaviour: Tensor, logits: Tensor) -> Tensor:
+        discrete, continuous = zip(self._split_logits(behaviour), self._split_logits(logits), strict=True)
+        return self.choices.divergence(*discrete) + self.amounts.divergence(*continuous)
 
     def code(self, action: Tensor) -> Tensor:
         choices, amounts = self._split_action(action)

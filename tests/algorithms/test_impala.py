@@ -4,7 +4,6 @@ import math
 
 import pytest
 
-from impala.config.defaults import merge
 from tests.algorithms.by_hand import rig_with_policy, terms, unroll_of
 
 
@@ -65,33 +64,23 @@ def test_the_trust_region_stops_only_pushes_away_from_the_actors_policy(mu, rewa
     assert limited["value_target"] == free["value_target"]
 
 
-@pytest.mark.parametrize(
-    ("lag", "settings", "clip", "largest_ratio"),
-    [
-        (2, {}, 1, 1.2),
-        (4, {}, 1.125, 1.2**3),
-        (6, {}, 1.25, 1.2**5),
-        (50, {"loss": {"rho_max": 0.5}}, 0.625, 1.2**5),
-        (50, {"optim": {"follow_lag": False}}, 1, 1.2),
-        (50, {"loss": {"trust_region": 0}}, 1, None),
-    ],
-)
-def test_a_stale_batch_has_a_wider_trust_region_and_higher_clips(lag, settings, clip, largest_ratio):
-    rig = rig_with_policy(0.5, **merge({"optim": {"follow_lag": True, "lr": 0}}, settings))
-
-    def step(ratio):
-        return rig.first_step(unroll_of(rig, 0.5 / ratio, [1.0]), lag=lag)
-
-    assert step(10)["value_target"] == pytest.approx(clip)
-    if largest_ratio:
-        assert step(0.99 * largest_ratio)["policy_loss"] > 0
-        assert step(1.01 * largest_ratio)["policy_loss"] == 0
+def test_the_temporal_difference_and_the_trace_have_clips_of_their_own():
+    rig = rig_with_policy(0.5, loss={"discount": 1, "lam": 1, "rho_max": 2, "c_max": 1.5})
+    assert terms(rig, unroll_of(rig, 0.05, [0.0, 1.0]))["value_target"] == pytest.approx([1.5 * 2, 2])
 
 
-def test_the_trace_of_a_stale_batch_has_the_higher_clip_too():
-    rig = rig_with_policy(0.5, loss={"discount": 1, "lam": 1, "c_max": 2})
-    rig.learner.algorithm.allow_for_lag(1)
-    assert terms(rig, unroll_of(rig, 0.05, [0.0, 1.0]))["value_target"] == pytest.approx([2.5 * 1.25, 1.25])
+@pytest.mark.parametrize(("correction", "weight"), [("vtrace", 0.5), ("none", 0)])
+def test_the_kl_penalty_is_the_divergence_of_the_policy_from_the_actors(correction, weight):
+    rig = rig_with_policy(0.5, loss={"kl_weight": 0.5, "entropy_weight": 0, "correction": correction})
+    divergence = 0.8 * math.log(0.8 / 0.5) + 0.2 * math.log(0.2 / 0.5)
+    assert terms(rig, unroll_of(rig, 0.8, [0.0]))["loss"] == pytest.approx([weight * divergence])
+
+
+def test_the_self_predictive_loss_is_added_with_its_weight():
+    rig = rig_with_policy(0.5, loss={"self_prediction": 3, "entropy_weight": 0})
+    found = terms(rig, unroll_of(rig, 0.5, [0.0] * 6))
+    assert found["self_prediction_loss"][0] > 0
+    assert found["loss"] == pytest.approx([3 * error for error in found["self_prediction_loss"]])
 
 
 def test_ratio_cut_is_the_share_of_the_importance_weight_that_the_clip_removes():

@@ -61,7 +61,6 @@ def test_a_built_in_atari_game_gets_the_spec_of_a_new_run():
     config = config_of("BreakoutNoFrameskip-v4")
     assert not needs_env(layout, None)
     spec = migrate_spec(layout, None, config)
-    assert spec.joystick == ("NOOP", "FIRE", "RIGHT", "LEFT")
     assert spec == describe(config).model_copy(update={"strict": False})
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from impala.build.resolve import resolve
 from impala.checkpoints.container import pack, unpack
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import load_checkpoint, read_checkpoint, read_progress, save_checkpoint
@@ -14,7 +15,7 @@ from impala.checkpoints.migrations.progress import OldProgress, migrate_progress
 from impala.config.schema import Config
 from impala.stats import ScoreSum, WarmUp
 from tests.checkpoints.runs import rewrite_metadata, saved
-from tests.fixtures.record import HERE, RUN
+from tests.fixtures.record import HERE, RUN, behaviour
 
 LATER = HERE / "format-1-later"
 
@@ -73,7 +74,42 @@ def test_the_roles_of_tensors_are_recovered():
 
 def test_settings_that_a_release_lacked_get_the_values_with_which_they_do_nothing():
     config = load_checkpoint(RUN).config
-    assert (config.model.join_inputs, config.optim.joystick, config.loss["trust_region"]) == (False, False, 0)
+    assert (config.model.join_inputs, config.loss["kl_weight"], config.loss["trust_region"]) == (False, 0, 0)
+
+
+def with_retired_settings(text):
+    return text.replace("joystick = false", "joystick = true").replace("follow_lag = false", "follow_lag = true")
+
+
+@pytest.fixture
+def retired_run(tmp_path):
+    run = shutil.copytree(LATER / "tasks", tmp_path / "run")
+    config = run / "config.toml"
+    config.write_text(with_retired_settings(config.read_text()))
+    for path in saved(run):
+        rewrite_metadata(path, config=with_retired_settings)
+    return run
+
+
+def test_a_run_with_retired_settings_plays_as_it_did_and_says_once_that_it_resumes_without(retired_run, cli, caplog):
+    assert behaviour(retired_run) == behaviour(LATER / "tasks")
+    for frames in ("3k", "4k"):
+        assert cli("train", "--serial", "--run", retired_run, "--frames", frames)[0] == 0
+    assert caplog.text.count("optim.joystick and optim.follow_lag") == 1
+
+
+def test_a_stored_config_with_retired_settings_starts_a_run_and_says_so(retired_run, cli, caplog):
+    assert cli("train", "--serial", "--config", retired_run / "config.toml", "--frames", 1)[0] == 0
+    assert "optim.joystick and optim.follow_lag" in caplog.text
+
+
+def test_a_stored_run_of_a_subclass_does_not_gain_the_terms_that_its_family_has_gained():
+    loss = {"self_prediction": 0, "kl_weight": 0}
+    algo = "examples.my_auxiliary_loss:RewardPrediction"
+    config, spec, _ = resolve({"env": "Pong", "algo": algo, "loss": loss}, "cpu")
+    stored = config.model_dump(exclude_none=True)
+    stored["loss"] = {name: value for name, value in stored["loss"].items() if name not in loss}
+    assert resolve(stored, "cpu", stored=stored, spec=spec).config == config
 
 
 def set_own_score(path, score):

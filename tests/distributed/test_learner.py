@@ -35,12 +35,12 @@ def play(rig):
     return rig.batch(rig.unroll())
 
 
-def feed_of(batches, slots, lag=0.0):
+def feed_of(batches, slots):
     """Return a feed that gives these slots of each batch."""
     if slots is None:
         return ScriptedFeed(batches[0].buffer)
-    stats = [ActorBatchStats("actor", lag, envs=[])]
-    shares = [batch._replace(slots=np.array(slots), stats=stats, lag=lag) for batch in batches]
+    stats = [ActorBatchStats("actor", 0.0, envs=[])]
+    shares = [batch._replace(slots=np.array(slots), stats=stats) for batch in batches]
     return ScriptedFeed(batches[0].buffer, shares)
 
 
@@ -80,15 +80,15 @@ def test_two_ranks_with_half_a_batch_each_make_the_update_of_one_with_the_whole(
     assert metrics.means() == pytest.approx(expected.means(), rel=0.01, abs=1e-4)
 
 
-def test_every_rank_follows_the_runs_schedule_and_the_lag_of_the_whole_batch():
-    optim = OPTIM | {"follow_lag": True, "schedule": "linear"}
+def test_every_rank_follows_the_runs_schedule():
+    optim = OPTIM | {"schedule": "linear"}
     rig = Rig("CartPole-v1", frames=10_000, fleet=SIZES, optim=optim)
     progress = Progress(frames=5000, warm_up=WarmUp(start=4000, length=4000, lr=0.0))
     before = copy_of(rig.learner.state())
     batch = play(rig)
-    rig.learner.update(batch._replace(lag=4.0), progress)
+    rig.learner.update(batch, progress)
 
-    feeds = [feed_of([batch], [0, 1], lag=0.0), feed_of([batch], [2, 3], lag=8.0)]
+    feeds = [feed_of([batch], [0, 1]), feed_of([batch], [2, 3])]
     with running_ranks(rig.config, rig.spec, feeds) as ranks:
         ranks.learner.update(ranks.feed.take(), progress)
 
@@ -113,7 +113,7 @@ def test_restore_takes_every_rank_back():
 
 
 def replay_of(config, learners, delivery_bytes):
-    """Return how many updates back one rank's replay reaches, the lag that it allows for, and all ranks' bytes."""
+    """Return how many updates back one rank's replay reaches, and all ranks' bytes."""
     config = for_one_rank(config, learners)
     batch_size = config.fleet.batch
     buffer = mock.Mock(spare=deliveries_held(config, frame_skip=1, delivery_bytes=delivery_bytes))
@@ -124,7 +124,7 @@ def replay_of(config, learners, delivery_bytes):
         slots = replay.mix(Batch(buffer, fresh)).slots
         assert len(slots) == 2 * batch_size
         oldest = max(oldest, update - slots.min() // batch_size)
-    return oldest + 1, replay.added_lag(buffer), learners * buffer.spare * delivery_bytes
+    return oldest + 1, learners * buffer.spare * delivery_bytes
 
 
 @pytest.mark.parametrize("learners", [1, 2, 4])
@@ -134,8 +134,7 @@ def test_replay_reaches_back_as_many_updates_and_takes_as_much_memory_with_any_n
     settings = {"env": "CartPole-v1", "fleet": {"envs": 2, "batch": 16, "unroll": 32}, "replay": {"ratio": 1, **limit}}
     config = resolve(settings, "cpu").config
 
-    updates, added_lag, memory = replay_of(config, learners, delivery_bytes=10**6)
+    updates, memory = replay_of(config, learners, delivery_bytes=10**6)
 
     assert updates == 10
-    assert added_lag == 2.5  # Half of the batch is five updates old, on average.
     assert memory == 96 * 10**6

@@ -100,4 +100,4 @@ def test_an_atari_model_records_its_game_and_its_preprocessing():
     assert recorded["env"] == "ALE/Pong-v5"
     assert preprocessing["atari"].items() >= {"frame_skip": 4, "sticky": 0.25, "screen_size": 64}.items()
     assert preprocessing["screen"].items() >= {"grayscale": True, "max_pool": 2, "stack": 4}.items()
-    assert json.loads(recorded["spec"])["joystick"] == ["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE"]
+    assert json.loads(recorded["spec"])["frame_skip"] == 4

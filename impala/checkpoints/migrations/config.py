@@ -1,11 +1,18 @@
-"""Completes the config of a run that is older than some of the settings."""
+"""Converts the config of an older run, which lacks some of today's settings and has some that are gone."""
 
+import logging
 import tomllib
+from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 
 from impala.config.defaults import Layer, merge
 
+log = logging.getLogger(__name__)
+
 _ASSUMED = tomllib.loads((files("impala.checkpoints.migrations") / "assumed.toml").read_text("utf-8"))
+# These settings of [optim] only steered training, so no stored policy depends on them.
+_RETIRED = ("joystick", "follow_lag")
 
 
 def assumed_settings(algo: object) -> Layer:
@@ -14,4 +21,25 @@ def assumed_settings(algo: object) -> Layer:
 
 
 def migrate_config(stored: Layer) -> Layer:
-    return merge(assumed_settings(stored.get("algo")), stored)
+    return merge(assumed_settings(stored.get("algo")), without_retired(stored))
+
+
+def without_retired(stored: Layer) -> Layer:
+    optim = stored.get("optim")
+    if not isinstance(optim, dict):
+        return stored
+    return stored | {"optim": {name: value for name, value in optim.items() if name not in _RETIRED}}
+
+
+def retired_in_use(stored: Layer) -> tuple[str, ...]:
+    """Name the settings that this config turns on, and that no longer exist."""
+    optim = stored.get("optim")
+    if not isinstance(optim, dict):
+        return ()
+    return tuple(f"optim.{name}" for name in _RETIRED if optim.get(name))
+
+
+def warn_of_retired(source: Path, retired: Sequence[str]) -> None:
+    if retired:
+        names = " and ".join(retired)
+        log.warning("%s has %s, which this release lacks, so training goes without; see CHANGELOG.md", source, names)

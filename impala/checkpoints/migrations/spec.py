@@ -59,7 +59,7 @@ def _built_in_atari_spec(layout: dict[str, Any], config: Config) -> EnvSpec:
     observations = spaces.Box(0, 255, (frames, height, width), np.uint8)
     actions = spaces.Discrete(layout["actions"]["sizes"][0])
     spec = _spec(layout, observations, actions, config)
-    return spec.model_copy(update={"is_atari": True, "joystick": factory.atari_joystick(config)})
+    return spec.model_copy(update={"is_atari": True})
 
 
 def _spec(layout: dict[str, Any], observations: Space, actions: Space, config: Config) -> EnvSpec:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from impala.checkpoints.folder import RunFolder
+from impala.checkpoints.migrations.config import without_retired
 
 Record = dict[str, Any]
 
@@ -25,6 +26,8 @@ def migrate_sweep(record: Any, folder: Path) -> Any:
                 _take_lineage_from_file(trial, folder)
         except (KeyError, TypeError, IndexError) as error:
             raise ValueError("a trial or its lineage is incomplete") from error
+    if isinstance(record.get("base"), dict):
+        record["base"] = without_retired(record["base"])
     return record | {"format": 2, "defaults": {"model": {"join_inputs": False}}}
 
 

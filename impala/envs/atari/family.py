@@ -1,14 +1,13 @@
 """The family of the built-in Atari games."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from impala.config.defaults import Layer
 from impala.config.env_args import env_arguments
 from impala.config.layers import validate
 from impala.config.schema import AtariConfig, Config
-from impala.envs.atari.emulator import INFO_KEYS, JOYSTICK
+from impala.envs.atari.emulator import INFO_KEYS
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.atari.single import AtariEnv
 from impala.envs.atari.vector import AtariEnvs
@@ -43,24 +42,10 @@ def is_native(config: Config) -> bool:
     return not _game(config).ram and not config.env_wrapper
 
 
-def native_spec(spec: EnvSpec, env: AtariEnv) -> EnvSpec:
+def native_spec(spec: EnvSpec) -> EnvSpec:
     """Turn the spec of a game that gives whole stacks into that of one whose frames the actor stacks."""
     screen = spec.inputs["observation"].model_copy(update={"stacked": True, "flipped": False})
-    return spec.model_copy(update={"inputs": {"observation": screen}, "joystick": env.action_names})
-
-
-def joystick(config: Config, tasks: int) -> tuple[str, ...]:
-    """Name the agent's actions in one game."""
-    if _shares_actions(config, tasks):
-        return JOYSTICK
-    game = _game(config)
-    return _own_actions(game.rom, game.settings.full_action_space)
-
-
-@cache
-def _own_actions(rom: str, full_action_space: bool) -> tuple[str, ...]:
-    settings = AtariConfig(full_action_space=full_action_space)
-    return AtariEnv(rom, settings).action_names
+    return spec.model_copy(update={"inputs": {"observation": screen}})
 
 
 def make_env(config: Config, tasks: int, render_mode: str | None = None) -> Any:

@@ -43,8 +43,7 @@ class Replay:
         self._random = random
         self._all_reduce = all_reduce
         self._envs = config.fleet.envs
-        self._fresh = config.fleet.batch  # The fresh unrolls in a batch.
-        self._replayed = math.ceil(config.replay.ratio * config.fleet.batch)  # The stored unrolls that join them.
+        self._replayed = math.ceil(config.replay.ratio * config.fleet.batch)  # The stored unrolls in a batch.
         self._retiring = _retiring_deliveries(config)
         self._held: deque[int] = deque()  # The first slot of each delivery, newest first.
         self._drawable = 0  # How many of the newest deliveries may be drawn from.
@@ -60,12 +59,6 @@ class Replay:
     def forget(self) -> None:
         """Draw no more from what has been kept so far."""
         self._drawable = 0
-
-    def added_lag(self, buffer: UnrollBuffer) -> float:
-        """Return what stored unrolls add to a batch's mean lag once the buffer is full. All learners get the same."""
-        stored_batches = (buffer.spare - self._retiring) * self._envs / self._fresh
-        mean_age = stored_batches / 2
-        return mean_age * self._replayed / (self._replayed + self._fresh)
 
     def _keep(self, batch: Batch) -> None:
         buffer = batch.buffer

@@ -1,6 +1,5 @@
 """Stored unrolls join later batches, and stay within their memory."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import impala
 from impala.algorithms.impala import Impala
-from impala.build.factories import for_one_rank, make_loader
+from impala.build.factories import make_loader
 from impala.learner.data.buffer import Batch
 from impala.learner.data.replay import Replay, deliveries_held
 from impala.learner.timing import StageTimer
@@ -74,17 +73,6 @@ def test_replay_keeps_fewer_frames_than_asked_to_stay_within_its_memory():
     assert deliveries_held(config, frame_skip=4, delivery_bytes=900_000) == 22
 
 
-@pytest.mark.parametrize("limit", [{"frames": 64 * 128}, {"frames": "10M", "megabytes": 4}])
-def test_stored_unrolls_are_as_old_for_each_of_four_learners_as_for_one(limit):
-    def added_lag(learners):
-        config = for_one_rank(rig.config, learners)
-        return Replay(config, np.random.default_rng(0), AllReduce()).added_lag(buffer_of(rig, config))
-
-    rig = Rig("CartPole-v1", replay={"ratio": 1, **limit}, fleet={"envs": 2, "batch": 8})
-    with contextlib.closing(rig):
-        assert added_lag(4) == pytest.approx(added_lag(1), rel=0.02)
-
-
 def test_going_back_to_a_checkpoint_forgets_the_unrolls_that_may_have_caused_it():
     rig = Rig("CartPole-v1", replay={"ratio": 9}, model={"scale_value": False})
     buffer = buffer_of(rig)
@@ -93,14 +81,3 @@ def test_going_back_to_a_checkpoint_forgets_the_unrolls_that_may_have_caused_it(
     rig.learner.update(delivered(buffer, poisoned), Progress())
     rig.learner.restore(rig.learner.state())
     assert rig.learner.update(delivered(buffer, rig.unroll()), Progress()).means()["grad_norm"] > 0
-
-
-@pytest.mark.parametrize(("ratio", "lag", "staleness"), [(0, 0, 0), (0, 3, 0.25), (1, 0, 0.5), (1, 1, 0.75), (3, 9, 1)])
-def test_the_age_of_stored_unrolls_adds_to_the_actors_lag(ratio, lag, staleness):
-    # Sixteen batches are kept, so a stored unroll is about eight batches old.
-    replay = {"ratio": ratio, "frames": 16 * 32}
-    rig = Rig(toy("Counter"), replay=replay, optim={"follow_lag": True}, fleet={"unroll": 8, "envs": 4, "batch": 4})
-    batch = delivered(buffer_of(rig), rig.unroll())._replace(lag=lag)
-    with mock.patch.object(Impala, "allow_for_lag") as allow_for_lag:
-        rig.learner.update(batch, Progress())
-    allow_for_lag.assert_called_once_with(staleness)
