@@ -38,7 +38,7 @@ class Predictor(nn.Module):
         # The target is detached. Otherwise the encoder would learn to make every observation look the same.
         later = _windows(features[1:].detach())[..., -1]
         feature_error = 1 - functional.cosine_similarity(predicted[..., 1:], later, dim=-1)
-        return (reward_error + feature_error).where(_windows(valid).all(-1), 0)
+        return torch.where(_windows(valid).all(-1), reward_error + feature_error, 0)
 
 
 def _windows(rows: Tensor) -> Tensor:  # [T, ...] to [T, ..., HORIZON]

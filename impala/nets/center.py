@@ -35,10 +35,13 @@ class Center(nn.Module):
         task = task.flatten() if task is not None and self.is_per_task else None
         if not (self.training and features.requires_grad):
             return features - self._mean_for(task)
-        rows = RealRows(real.flatten(), self._all_reduce)
-        groups = rows if task is None else TaskRows(task, real.flatten(), len(self.mean), self._all_reduce)
+        rows: RealRows | TaskRows
+        if task is None:
+            rows = RealRows(real.flatten(), self._all_reduce)
+        else:
+            rows = TaskRows(task, real.flatten(), len(self.mean), self._all_reduce)
         with torch.no_grad():
-            self.mean.lerp_(groups.mean(features).where(groups.count.unsqueeze(-1) > 0, self.mean), _RATE)
+            self.mean.lerp_(rows.mean(features).where(rows.count.unsqueeze(-1) > 0, self.mean), _RATE)
         centred: Tensor = _SubtractMean.apply(features, self._mean_for(task), rows)
         return centred
 
@@ -50,11 +53,10 @@ class _SubtractMean(torch.autograd.Function):
     """Centres the gradient too. Otherwise the encoder keeps learning an offset that the running mean removes."""
 
     @staticmethod
-    def forward(context: Any, features: Tensor, mean: Tensor, rows: RealRows) -> Tensor:
+    def forward(context: Any, features: Tensor, mean: Tensor, rows: RealRows | TaskRows) -> Tensor:
         context.rows = rows
         return features - mean
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        rows = context.rows
-        return gradient - rows.mean(gradient) * rows.mask(gradient), None, None
+        return context.rows.centred(gradient), None, None

@@ -24,3 +24,7 @@ class RealRows:
     def mean(self, x: Tensor) -> Tensor:  # [N, ...] to [...]
         """Return the mean of the real rows, or zeros if there are none."""
         return self._all_reduce.sum((x * self.mask(x)).sum(0)) / self._divisor
+
+    def centred(self, x: Tensor) -> Tensor:
+        """Subtract from each real row the mean of them all."""
+        return x - self.mean(x) * self.mask(x)

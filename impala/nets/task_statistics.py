@@ -11,6 +11,7 @@ class TaskRows:
 
     def __init__(self, task: Tensor, real: Tensor, tasks: int, all_reduce: AllReduce) -> None:
         belongs = (task == torch.arange(tasks, device=task.device)[:, None]) & real
+        self._belongs = belongs
         self._all_reduce = all_reduce
         self.count = all_reduce.sum(belongs.sum(1))  # [tasks]
         self._shares = belongs / self.count.clamp(min=1)[:, None]
@@ -18,6 +19,10 @@ class TaskRows:
     def mean(self, x: Tensor) -> Tensor:  # [N, ...] to [tasks, ...]
         """Return each task's mean, or zeros for one that has no row."""
         return self._all_reduce.sum(torch.tensordot(self._shares, x, dims=1))
+
+    def centred(self, x: Tensor) -> Tensor:  # [N, features]
+        """Subtract from each real row the mean of its task."""
+        return x - self._belongs.T.to(x.dtype) @ self.mean(x)
 
 
 @torch.no_grad()

@@ -21,6 +21,14 @@ def test_real_rows_lose_their_mean_and_so_does_their_gradient(real_rows):
     assert not features.grad[~real].any()
 
 
+def test_each_tasks_gradient_loses_its_own_mean():
+    features = torch.zeros(5, 1, requires_grad=True)
+    real = torch.tensor([True, True, True, True, False])
+    centred = Center(1, AllReduce(), tasks=3)(features, real, torch.tensor([0, 2, 0, 2, 2]))
+    centred.backward(torch.tensor([[1.0], [10.0], [3.0], [30.0], [0.0]]))
+    assert features.grad.flatten().tolist() == [-1, -10, 1, 10, 0]
+
+
 def test_a_minibatch_of_idle_rows_leaves_the_mean_alone():
     center = Center(3, AllReduce())
     center.mean.fill_(5)
