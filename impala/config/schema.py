@@ -114,6 +114,8 @@ class OptimConfig(Section):
     features longer steps. RMSProp has its epsilon inside the square root, as in the IMPALA paper."""
     lr: float = default("optim.lr", ge=0)
     """The learning rate at the start of the run."""
+    policy_lr_factor: float = default("optim.policy_lr_factor", gt=0, le=1000)
+    """The policy head's learning rate is this many times as high."""
     schedule: Literal["constant", "linear", "cosine"] = default("optim.schedule")
     """With linear or cosine, the learning rate falls to zero at the run's last frame."""
     decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)

@@ -66,7 +66,9 @@ class GradientStep:
             bounded=bounded_weights(self.nets),
             epsilon_greedy=algorithm.epsilon_greedy,
         )
-        self.optimizer = make_optimizer(config.optim, trained_parameters(self.nets), self.roles.muon, agent.dtype)
+        parameters = trained_parameters(self.nets)
+        policy_head = trained_parameters(self.nets, among=set(agent.policy.parameters()))
+        self.optimizer = make_optimizer(config.optim, parameters, self.roles.muon, agent.dtype, policy_head)
 
     def __call__(self, minibatch: Unroll) -> StepMetrics:
         valid = minibatch.valid

@@ -29,3 +29,12 @@ def zeros_like(parameters: Parameters) -> dict[str, Tensor]:
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [cast(Tensor, parameter.grad) for parameter in parameters]
+
+
+def merged_state(states: Iterable[OptimizerState]) -> OptimizerState:
+    """Join the states of optimisers that step different parameters."""
+    merged: OptimizerState = {}
+    for state in states:
+        for kind, values in state.items():
+            merged[kind] = merged.get(kind, {}) | values
+    return merged

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from impala.optim.adam import Adam
-from impala.optim.base import OptimizerState, Parameters, gradients_of
+from impala.optim.base import Parameters, gradients_of, merged_state
 
 _NEWTON_SCHULZ_STEPS = 5
 # A Newton–Schulz step maps each singular value s to A s + B s³ + C s⁵.
@@ -42,10 +42,7 @@ class Muon:
         others = {name: parameter for name, parameter in parameters.items() if name not in matrices}
         self._adam = Adam(others, eps)
         self._groups = [group_type(group, eps, dtype) for group in _group_by_size(layers)]
-        self.state: OptimizerState = dict(self._adam.state)
-        for group in self._groups:
-            for kind, values in group.state.items():
-                self.state[kind] = self.state.get(kind, {}) | values
+        self.state = merged_state([self._adam.state, *(group.state for group in self._groups)])
 
     @torch.no_grad()
     def step(self, lr: Tensor) -> None:
