@@ -3,8 +3,8 @@
     python benchmarks/lag.py --env CartPole-v1 --frames 100k --seeds 1 2 3 4 5
 
 Each run is serial, and its actor gets the weights exactly so many batches late. It takes the options of `impala train`.
-Runs without V-trace have no trust region either; `--loss.trust-region 0` takes it from both. Runs that are
-already in the folder are only read.
+Runs without V-trace have no trust region or KL penalty either; `--loss.trust-region 0 --loss.kl-weight 0` takes those
+from both. Runs that are already in the folder are only read.
 """
 
 import argparse

@@ -14,7 +14,7 @@ from impala.algorithms.base import Algorithm
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.device import choose_device
 from impala.build.memory import check_sizes
-from impala.config.batch_scaling import scale_schedules
+from impala.config.batch_scaling import stretch_decay
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.env_args import env_arguments
 from impala.config.layers import validate
@@ -24,7 +24,7 @@ from impala.envs import factory as envs
 from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.video import check_can_film
-from impala.nets.torsos import TORSOS
+from impala.nets.torsos import GRID_TORSOS, TORSOS
 from impala.opponents.players import FunctionOpponent
 from impala.spec import EnvSpec
 from impala.system import machine
@@ -116,7 +116,7 @@ def resolve(
     mistakes.raise_if_any()
     assert spec is not None
 
-    config = scale_schedules(config, defaults, asked)
+    config = stretch_decay(config, defaults, asked)
     config = _choose_envs_per_actor(config, spec, actors, was_asked="envs" in asked.get("fleet", {}))
     check_sizes(config, spec, chosen_device)
     for warning in unused_settings(config, spec, merge(DEFAULTS["all"], defaults, stored or {})):
@@ -176,7 +176,7 @@ def _defaults(family: str, spec: EnvSpec | None, algorithm: type[Algorithm] | No
     """Return the defaults for this env and algorithm. `implied` holds what the env's name sets."""
     defaults = family_defaults(family, algorithm.defaults if algorithm else {})
     if spec is not None and spec.has_grids and not spec.has_images:  # In the families control and game too.
-        defaults = merge(defaults, {"model": {"torso": "grid"}})
+        defaults = merge(defaults, {"model": {"torso": "board" if family == "game" else "grid"}})
     if spec is not None and spec.tasks > 1:
         defaults = merge(defaults, DEFAULTS["several"])
     if spec is not None and spec.takes_turns and len(spec.agents) > 1:
@@ -206,7 +206,7 @@ def _settle_torso(settings: Layer, spec: EnvSpec | None) -> None:
     choose("model.torso", torso, TORSOS)
     if spec is None or spec.has_images or torso not in TORSOS:
         return
-    able = ["grid", "mlp"] if spec.has_grids else ["mlp"]
+    able = [*GRID_TORSOS, "mlp"] if spec.has_grids else ["mlp"]
     if torso not in able:
         raise UsageError(f"model.torso = {torso!r} needs images, and the env gives {spec}; use --model.torso {able[0]}")
 

@@ -1,4 +1,4 @@
-"""Makes the schedules follow the size of a gradient step (Hilton et al. 2021, arXiv:2110.00641).
+"""Makes the learning rate follow the size of a gradient step (Hilton et al. 2021, arXiv:2110.00641).
 
 A gradient step on k times the frames has 1/√k of the noise, so its learning rate can be √k times as high. The default
 rate falls with the square root of the frames. Stretching that fall k times therefore gives the higher rate in the long
@@ -9,22 +9,14 @@ from impala.config.defaults import DEFAULTS, Layer, merge
 from impala.config.schema import Config
 
 
-def scale_schedules(config: Config, defaults: Layer, asked: Layer) -> Config:
-    """Stretch the schedules that `asked` leaves out, if gradient steps are larger than under `defaults`."""
+def stretch_decay(config: Config, defaults: Layer, asked: Layer) -> Config:
+    """Unless it was asked for, stretch `optim.decay_frames` if gradient steps are larger than under `defaults`."""
     default_optim = merge(DEFAULTS["all"], defaults)["optim"]
-    if not default_optim["decay_frames"]:
+    if not default_optim["decay_frames"] or "decay_frames" in asked.get("optim", {}):
         return config
     stretch = max(1.0, _fresh_steps_per_gradient_step(config) * default_optim["passes"] / default_optim["minibatch"])
-
-    optim = config.optim
-    if "decay_frames" not in asked.get("optim", {}):
-        optim = optim.model_copy(update={"decay_frames": round(optim.decay_frames * stretch)})
-
-    loss = config.loss
-    has_entropy_boost = "boost_frames" in loss and loss.get("entropy_boost") != 1
-    if has_entropy_boost and "boost_frames" not in asked.get("loss", {}):
-        loss = loss | {"boost_frames": round(loss["boost_frames"] * stretch)}
-    return config.model_copy(update={"optim": optim, "loss": loss})
+    optim = config.optim.model_copy(update={"decay_frames": round(config.optim.decay_frames * stretch)})
+    return config.model_copy(update={"optim": optim})
 
 
 def _fresh_steps_per_gradient_step(config: Config) -> float:

@@ -61,14 +61,14 @@ class AtariConfig(Section):
 
 class ModelConfig(Section):
     torso: str = default("model.torso")
-    """The network that encodes images or, if there are none, small grids: shallow, nature, deep, small, grid, mlp or
-    module:name. Other inputs get an mlp."""
+    """The network that encodes images or, if there are none, small grids: shallow, nature, deep, small, grid, board,
+    mlp or module:name. Other inputs get an mlp."""
     encoder: str = default("model.encoder")
     """With auto, each part of an observation gets a torso that suits it. A module:name replaces them all: it is called
     with the observation space, and returns a module that maps whole observations to features."""
     width: int = default("model.width", ge=0, le=8192)
-    """Units in each linear layer of a torso. With 0: 64 in mlp, 128 in grid, 256 in shallow and deep, and 512 in
-    nature."""
+    """Units in each linear layer of a torso. With 0: 64 in mlp, 128 in grid and board, 256 in shallow and deep, and
+    512 in nature."""
     join_inputs: bool = default("model.join_inputs")
     """If the observation has several parts, join them in hidden layers, so that they can interact."""
     core: str = default("model.core")

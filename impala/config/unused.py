@@ -38,10 +38,10 @@ def _model_needs(config: Config, spec: EnvSpec) -> Iterator[Unmet]:
         torso = "none"
         for name in ("torso", "join_inputs", "normalize_input"):
             yield f"model.{name}", "the built-in encoder"
-    if torso not in ("shallow", "nature", "deep", "grid", "mlp"):
+    if torso not in ("shallow", "nature", "deep", "grid", "board", "mlp"):
         yield "model.width", "a built-in torso with a linear layer"
-    if torso not in ("shallow", "nature", "deep", "grid"):
-        yield "model.layer_norm", "the torso shallow, nature, deep or grid"
+    if torso not in ("shallow", "nature", "deep", "grid", "board"):
+        yield "model.layer_norm", "the torso shallow, nature, deep, grid or board"
     if torso not in ("shallow", "nature"):
         yield "model.skip_unchanged", "the torso shallow or nature"
     if spec.tasks == 1:

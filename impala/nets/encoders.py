@@ -11,7 +11,7 @@ from impala.config.schema import ModelConfig
 from impala.nets.delta_conv import OverTime, StepByStep
 from impala.nets.normalizers import Inputs, Normalizer, Reader, TaskNormalizer
 from impala.nets.readers import make_reader
-from impala.nets.torsos import PLAIN_TORSOS, ImageTorso, make_torso, mlp, orthogonal, output_size
+from impala.nets.torsos import GRID_TORSOS, PLAIN_TORSOS, ImageTorso, make_torso, mlp, orthogonal, output_size
 from impala.spec import TASK, Input
 from impala.unroll import Unroll
 
@@ -183,8 +183,10 @@ def _torso_for(spec: Input, chosen: str, has_images: bool) -> str:
         return chosen
     if spec.is_padded:
         return "mlp"
-    if has_images or chosen == "grid":
+    if has_images:
         return "grid" if spec.grid else "mlp"
+    if chosen in GRID_TORSOS and not spec.grid:
+        return "mlp"
     return chosen
 
 

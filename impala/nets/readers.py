@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from impala.nets.normalizers import Reader
 from impala.nets.torsos import orthogonal
+from impala.nets.torsos import GRID_TORSOS
 from impala.spec import Codes, Grid, Input
 
 _CELL_FEATURES = 16
@@ -31,7 +32,7 @@ def make_reader(spec: Input, normalizer: Reader, torso: str | None) -> Reader:
         return TextBag()
     if spec.kind == "sequence":
         return PooledItems(spec, normalizer)
-    if spec.grid and torso == "grid":
+    if spec.grid and torso in GRID_TORSOS:
         return Cells(spec, spec.grid, normalizer)
     if spec.codes and not spec.grid and torso == "mlp":
         return AmountsAndCodes(spec, normalizer)

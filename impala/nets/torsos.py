@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 _UNPADDED_SIDE = 8  # The grid torso pads only a grid with a shorter side.
-_MAX_CELLS = 256  # It halves a grid with more cells.
+_MAX_CELLS = 256  # The grid and board torsos halve a grid with more cells.
 
 
 def shallow(shape: Shape, config: ModelConfig) -> nn.Module:
@@ -67,14 +67,19 @@ def grid(shape: Shape, config: ModelConfig) -> nn.Module:
     channels, height, width = shape
     # On a small board the edges are most of the cells, so they get outputs of their own.
     padding = int(min(height, width) < _UNPADDED_SIDE)
-    layers: list[nn.Module] = [orthogonal(nn.Conv2d(channels, 16, 3, padding=padding)), nn.ReLU(inplace=True)]
-    channels = 16
-    while height * width > _MAX_CELLS:
-        layers.append(orthogonal(nn.Conv2d(channels, 32, 3, stride=2, padding=1)))
-        layers.append(nn.ReLU(inplace=True))
-        channels = 32
-        height = math.ceil(height / 2)
-        width = math.ceil(width / 2)
+    layers = [*_conv_relu(channels, 16, kernel=3, stride=1, padding=padding), *_halvings(16, height, width)]
+    return _image_torso(shape, config, layers, default_width=128)
+
+
+def board(shape: Shape, config: ModelConfig) -> nn.Module:
+    """Three convolutions, which together see seven cells across. A threat is then learned once, wherever it stands."""
+    channels, height, width = shape
+    layers = [
+        *_conv_relu(channels, 32, kernel=3, stride=1, padding=1),
+        *_halvings(32, height, width),
+        *_conv_relu(32, 32, kernel=3, stride=1, padding=1),
+        *_conv_relu(32, 32, kernel=3, stride=1, padding=1),
+    ]
     return _image_torso(shape, config, layers, default_width=128)
 
 
@@ -95,8 +100,11 @@ TORSOS: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "deep": deep,
     "small": small,
     "grid": grid,
+    "board": board,
     "mlp": mlp,
 }
+GRID_TORSOS = ("grid", "board")
+"""The torsos that read a small grid cell by cell."""
 PLAIN_TORSOS = ("shallow", "nature")
 """The torsos that suit delta convolution: their convolutions are unpadded, have a ReLU each, and start at stride 4."""
 
@@ -143,8 +151,19 @@ class ImageTorso(nn.Module):
         return features
 
 
-def _conv_relu(in_channels: int, channels: int, kernel: int, stride: int) -> list[nn.Module]:
-    return [orthogonal(nn.Conv2d(in_channels, channels, kernel, stride)), nn.ReLU(inplace=True)]
+def _conv_relu(in_channels: int, channels: int, kernel: int, stride: int, padding: int = 0) -> list[nn.Module]:
+    return [orthogonal(nn.Conv2d(in_channels, channels, kernel, stride, padding)), nn.ReLU(inplace=True)]
+
+
+def _halvings(channels: int, height: int, width: int) -> list[nn.Module]:
+    """Return the layers that bring a large grid down to few enough cells for a linear layer."""
+    layers = []
+    while height * width > _MAX_CELLS:
+        layers += _conv_relu(channels, 32, kernel=3, stride=2, padding=1)
+        channels = 32
+        height = math.ceil(height / 2)
+        width = math.ceil(width / 2)
+    return layers
 
 
 def _image_torso(shape: Shape, config: ModelConfig, layers: list[nn.Module], default_width: int) -> ImageTorso:
