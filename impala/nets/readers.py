@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from impala.nets.normalizers import Reader
-from impala.nets.torsos import orthogonal
-from impala.nets.torsos import GRID_TORSOS
+from impala.nets.torsos import GRID_TORSOS, orthogonal
 from impala.spec import Codes, Grid, Input
 
 _CELL_FEATURES = 16
