@@ -137,6 +137,19 @@ class Choir(TurnBased):
             self.end(a=int(action == self.note), b=int(action == self.note))
 
 
+class TwoChoices(Choir):
+    """A move has two choices, and the second may not be its last option."""
+
+    def action_space(self, agent):
+        return spaces.MultiDiscrete([2, 3])
+
+    def start(self):
+        self.infos = {agent: {"action_mask": np.array([1, 1, 1, 1, 0], np.int8)} for agent in self.agents}
+
+    def move(self, agent, action):
+        super().move(agent, tuple(action))
+
+
 class Ledger(TurnBased):
     """Each player moves three times, and every move is kept."""
 

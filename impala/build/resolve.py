@@ -25,7 +25,7 @@ from impala.envs.multitask import task_names
 from impala.errors import UsageError
 from impala.evaluation.video import check_can_film
 from impala.nets.torsos import GRID_TORSOS, TORSOS
-from impala.opponents.players import FunctionOpponent
+from impala.opponents.players import find_function
 from impala.spec import EnvSpec
 from impala.system import machine
 from impala.system.plugins import choose, require
@@ -228,7 +228,7 @@ def _check_opponent(config: Config, spec: EnvSpec | None) -> None:
     if config.opponent != "none" and spec is not None and len(spec.agents) < 2:
         raise UsageError(f"--opponent needs a PettingZoo env with several agents, and {config.env} is not one")
     if opponent_kind(config.opponent) == "function":
-        FunctionOpponent(config.opponent)
+        find_function(config.opponent)
 
 
 def _check_needs(config: Config, spec: EnvSpec | None) -> None:

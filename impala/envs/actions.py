@@ -93,6 +93,27 @@ class ActionMap:
             values.append(int(batch[index]) if is_number else batch[index, ...])
         return _nest(self.space, iter(values))
 
+    def chosen_options(self, action: Any) -> list[int]:
+        """Return the options that an env's action takes, as indexes of what `read_mask` returns.
+
+        Raises ValueError if the action is not of the space. The values of a Box may lie beyond its bounds.
+        """
+        options = []
+        for part in self.parts:
+            try:
+                values = as_array(_follow(action, part.path)).ravel()
+            except (LookupError, TypeError):
+                raise ValueError("it is not nested as the actions are") from None
+            kinds = "biu" if part.classes else "biuf"
+            if values.dtype.kind not in kinds or len(values) != len(self.low[part.span]):
+                raise ValueError(f"{part.name} has the wrong type or size")
+            if not part.classes:
+                continue
+            if (values < self.low[part.span]).any() or (values > self.high[part.span]).any():
+                raise ValueError(f"{part.name} is out of range")
+            options += (self._choice_starts[part.span] + values - self.low[part.span]).astype(int).tolist()
+        return options
+
     def read_mask(self, mask: Any, count: int = 1) -> NDArray[np.bool_]:
         """Return which options are legal, as [count, options]. A choice with no legal option allows them all.
 

@@ -31,7 +31,7 @@ def _reference(games: Games, checkpoint: Checkpoint, agent: Agent, greedy: bool,
         case "none":
             return NetworkOpponent(agent, config, games.width, None if greedy else generator, number=None)
         case "function":
-            return FunctionOpponent(config.opponent)
+            return FunctionOpponent(config.opponent, games.spec)
         case "run":
             pool = checkpoint.state.pool
             if pool is None or pool.members[0].architecture is None:

@@ -36,7 +36,7 @@ class Matchmaker:
 
         self._reference: Opponent = RandomOpponent(games.spec, int(self._random.integers(2**31)))
         if self._kind == "function":
-            self._reference = FunctionOpponent(config.opponent)
+            self._reference = FunctionOpponent(config.opponent, games.spec)
         self._current: NetworkOpponent | None = None
         if self._kind in ("pool", "self", "none"):
             self._current = self._new_network(self._architecture, None if self._kind == "none" else SELF)

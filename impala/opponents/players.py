@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
 from impala.config.schema import Config
+from impala.envs.actions import ActionMap
 from impala.envs.games import Seat
 from impala.envs.masks import find_mask
 from impala.envs.spaces import as_array, brief
 from impala.envs.step_buffer import StepBuffer, read_reward
+from impala.envs.turns import Turn
 from impala.errors import UsageError
 from impala.nets.acting import EVALUATION_EPSILON, acting_row, choose_action
 from impala.nets.agent import Agent, build_agent, check_fit
@@ -103,36 +104,44 @@ class FunctionOpponent:
 
     number: int | None = FIXED
 
-    def __init__(self, name: str) -> None:
-        """Raises UsageError if there is no such function."""
+    def __init__(self, name: str, spec: EnvSpec) -> None:
         self._name = name
-        self._function: Callable[..., Any] = choose("opponent", name, {})
-        try:
-            parameters = signature(self._function)
-            self._keywords = [key for key in list(parameters.parameters)[1:] if key in ("mask", "agent")]
-            parameters.bind(None, **dict.fromkeys(self._keywords))
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"the opponent {name} should be a function of an observation, which may also take `mask` and `agent`"
-            ) from None
+        self._spec = spec
+        self._function, self._keywords = find_function(name)
+        self._actions: ActionMap | None = None
 
     def act(self, seats: Sequence[Seat]) -> list[Any]:
-        return [self._move(seat) for seat in seats]
+        if self._actions is None:
+            self._actions = ActionMap(self._spec, seats[0].action_space)
+        return [self._move(seat.turn, self._actions) for seat in seats]
 
-    def _move(self, seat: Seat) -> Any:
-        turn = seat.turn
+    def _move(self, turn: Turn, actions: ActionMap) -> Any:
         mask = find_mask(turn.observation, turn.info)
         offered = {"mask": mask, "agent": turn.agent}
         action = self._function(turn.observation, **{key: offered[key] for key in self._keywords})
-        if not isinstance(seat.action_space, spaces.Discrete):
-            return action
 
         # Many envs end the game at an illegal move, which would pass for a win of the policy's.
-        start = int(seat.action_space.start)
-        value = as_array(action)
-        is_in_range = value.size == 1 and value.dtype.kind in "iu" and 0 <= value.item() - start < seat.action_space.n
-        if not is_in_range:
-            raise UsageError(f"the opponent {self._name} chose {brief(action)}, which is not in {seat.action_space}")
-        if mask is not None and np.any(mask) and not as_array(mask).ravel()[value.item() - start]:
-            raise UsageError(f"the opponent {self._name} chose {value.item()}, which the action mask forbids")
-        return value.item()
+        try:
+            options = actions.chosen_options(action)
+        except ValueError:
+            chosen = brief(action)
+            raise UsageError(f"the opponent {self._name} chose {chosen}, which is not in {actions.space}") from None
+        if isinstance(actions.space, spaces.Discrete):
+            action = int(as_array(action).item())
+        if mask is not None and options and not actions.read_mask(mask)[0, options].all():
+            raise UsageError(f"the opponent {self._name} chose {brief(action)}, which the action mask forbids")
+        return action
+
+
+def find_function(name: str) -> tuple[Callable[..., Any], list[str]]:
+    """Return a user's opponent, and the keywords that it takes. Raises UsageError if there is no such function."""
+    function: Callable[..., Any] = choose("opponent", name, {})
+    try:
+        parameters = signature(function)
+        keywords = [key for key in list(parameters.parameters)[1:] if key in ("mask", "agent")]
+        parameters.bind(None, **dict.fromkeys(keywords))
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"the opponent {name} should be a function of an observation, which may also take `mask` and `agent`"
+        ) from None
+    return function, keywords

@@ -8,7 +8,7 @@ import torch
 
 from impala.errors import UsageError
 from impala.learner.data.batcher import summarize
-from impala.opponents.players import FunctionOpponent
+from impala.opponents.players import find_function
 from impala.opponents.pool import Member, pack_weights
 from tests.builders import Rig
 from tests.games import game
@@ -83,7 +83,22 @@ def test_a_functions_illegal_move_is_refused(monkeypatch, action, complaint):
         rig.unroll()
 
 
+@pytest.mark.parametrize(
+    ("action", "complaint"), [([0, 2], "mask forbids"), ([2, 0], "not in Multi"), (0, "not in"), (None, "not in")]
+)
+def test_a_functions_illegal_move_of_several_choices_is_refused(monkeypatch, action, complaint):
+    monkeypatch.setattr("tests.games.takes_three", lambda observation: action)
+    rig = Rig(game("TwoChoices"), opponent=game("takes_three"), fleet=FLEET)
+    with pytest.raises(UsageError, match=complaint):
+        rig.unroll()
+
+
+def test_a_functions_legal_move_of_several_choices_is_played(monkeypatch):
+    monkeypatch.setattr("tests.games.takes_three", lambda observation: np.array([1, 1]))
+    assert results(Rig(game("TwoChoices"), opponent=game("takes_three"), fleet=FLEET))
+
+
 @pytest.mark.parametrize("name", ["math:pi", "os.path:relpath_", "operator:add"])
 def test_what_is_no_function_of_an_observation_is_refused(name):
     with pytest.raises(UsageError, match="opponent"):
-        FunctionOpponent(name)
+        find_function(name)
