@@ -158,6 +158,11 @@ class Games(EnvBatch):
     def opponents_at_play(self) -> set[Opponent]:
         return {game.opponent for game in self._games.values()}
 
+    def result_as_draw(self, column: int) -> GameResult:
+        """Return the result of a game that is still going on, for a caller that stops it here."""
+        game = self._games[column]
+        return GameResult(self._agents.index(game.own_agent), game.opponent.number, 0)
+
     def reset(self) -> Step:
         self._games.clear()
         return self._advance()

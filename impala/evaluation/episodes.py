@@ -1,5 +1,6 @@
 """Turns the steps of a batch of envs into the scores of a fixed number of episodes from each env."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,15 @@ class EpisodeCounter:
     episode lasts until none of its agents plays, and its score is the mean over the agents that took part.
     """
 
-    def __init__(self, env_of_column: NDArray[Any], quotas: NDArray[Any], max_steps: int, spec: EnvSpec) -> None:
+    def __init__(
+        self,
+        env_of_column: NDArray[Any],
+        quotas: NDArray[Any],
+        max_steps: int,
+        spec: EnvSpec,
+        result_if_capped: Callable[[int], GameResult | None] = lambda env: None,
+    ) -> None:
+        self._result_if_capped = result_if_capped
         self._env_of_column = env_of_column
         self._quotas = quotas
         self._max_steps = max_steps
@@ -86,7 +95,7 @@ class EpisodeCounter:
         capped = length >= self._max_steps and not has_terminated
         successes = [ending.success for ending in self._endings[env] if ending.success is not None]
         success = sum(successes) / players if successes else None
-        game = self._endings[env][-1].game if has_ended else None
+        game = self._endings[env][-1].game if has_ended else self._result_if_capped(env)
         self._episodes[env].append(EpisodeResult(float(self._rewards[env]) / players, length, capped, success, game))
 
         self._endings[env] = []

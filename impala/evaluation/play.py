@@ -91,10 +91,12 @@ def _play_task(
     with generators.in_use():
         envs = make_envs(checkpoint.config, spec, width, request.seed, task, render=request.is_watched)
     try:
+        quotas = _quotas(int(envs.env_of_column.max()) + 1, request.episodes, spec)
         if isinstance(envs, Games):
             seat_reference(envs, checkpoint, agent, request.greedy, request.seed)
-        quotas = _quotas(int(envs.env_of_column.max()) + 1, request.episodes, spec)
-        counter = EpisodeCounter(envs.env_of_column, quotas, request.max_steps, spec)
+            counter = EpisodeCounter(envs.env_of_column, quotas, request.max_steps, spec, envs.result_as_draw)
+        else:
+            counter = EpisodeCounter(envs.env_of_column, quotas, request.max_steps, spec)
         player = _Player(agent, len(envs.env_of_column), task, request)
         steps = _step_envs(envs, player, counter, camera)
         while not counter.is_done:

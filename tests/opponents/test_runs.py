@@ -58,6 +58,12 @@ def test_self_play_finds_the_forced_win_and_eval_takes_the_seats_in_turn(cli, ni
     assert result["win_rate_interval"] == pytest.approx([0.2366, 0.7634], abs=1e-4)
 
 
+def test_games_that_are_cut_short_are_draws_for_their_seats_too(cli, nim):
+    result = evaluate(cli, nim, "--against", game("takes_one"), "--max-steps", 1, "--episodes", 5)
+    assert result["draws"] == 5
+    assert [seat["draws"] for seat in result["seats"].values()] == [3, 2]
+
+
 def test_wilsons_interval_is_the_published_one():
     """From Newcombe 1998, Statistics in Medicine 17: 857."""
     assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
