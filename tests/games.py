@@ -111,6 +111,21 @@ class Knockout(TurnBased):
             self.end(c=1)
 
 
+class Raffle(TurnBased):
+    """Each of three players moves once, and whatever they do, each is equally likely to win."""
+
+    possible_agents = ["a", "b", "c"]
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or not hasattr(self, "random"):
+            self.random = np.random.default_rng(seed)
+        super().reset()
+
+    def move(self, agent, action):
+        if self.moves == 3:
+            self.end(**{self.agents[self.random.integers(3)]: 1})
+
+
 class Monologue(TurnBased):
     """The second player keeps the turn for ever."""
 

@@ -183,7 +183,8 @@ class Session:
         if self._pool is None:
             return learner
         codec = weights_codec(self.config, self.learner.agent)
-        return LearnerWithPool(learner, self._pool, self.config, codec, self.config.seed + self.progress.frames)
+        seed = self.config.seed + self.progress.frames
+        return LearnerWithPool(learner, self._pool, self.config, codec, len(self.plan.spec.agents), seed)
 
     def train(
         self,

@@ -18,16 +18,21 @@ _UPDATES_BETWEEN_MEMBERS = 8
 class LearnerWithPool:
     """Wraps a learner. The pool becomes part of its state, and one member goes out with each version of its weights."""
 
-    def __init__(self, learner: Learner, pool: Pool, config: Config, codec: WeightsCodec, seed: int) -> None:
+    def __init__(
+        self, learner: Learner, pool: Pool, config: Config, codec: WeightsCodec, seats: int, seed: int
+    ) -> None:
         self._learner = learner
         self._pool = pool
         self._codec = codec
+        self._seats = seats
         self._grows = config.opponent == "pool"
         self._random = np.random.default_rng(seed)
 
     def update(self, batch: Batch, progress: Progress, should_stop: Callable[[], bool] = lambda: False) -> MetricSums:
         if self._grows:
             results = [episode.game for part in batch.stats for episode in part.episodes if episode.game]
+            if self._seats > 2:  # With two, the policy is known to lose half of its games against itself.
+                self._pool = self._pool.with_own_games(results)
             self._pool = self._pool.with_results(results)
             if progress.updates % _UPDATES_BETWEEN_MEMBERS == 1:
                 self._add_current_policy(progress.frames)

@@ -4,6 +4,7 @@ A pool never changes in place, so all the checkpoints that a learner holds in me
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Self
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from impala.config.schema import ModelConfig
 from impala.spec import EnvSpec
-from impala.stats import RANDOM, GameResult
+from impala.stats import RANDOM, SELF, GameResult
 
 if TYPE_CHECKING:
     from openskill.models import BradleyTerryFull
@@ -31,6 +32,7 @@ _LEAST_PRIORITY = 0.01  # So that a member that is always beaten is still met, i
 
 _RATED_GAMES = 32  # Of each batch, because rating a game can take as long as playing it.
 _ELO_BETA = 122.8  # With this spread of performances, a lead of 400 points stands for odds of ten to one.
+_REMEMBERED_OWN_GAMES = 2000  # The policy's loss rate against itself is a moving average over about this many.
 _DRIFT = 1.0  # The deviation by which the policy's true rating is taken to change from one rated game to the next.
 
 
@@ -80,6 +82,9 @@ class Pool(_Frozen):
     # The current policy's rating on the Elo scale, where random play is 0. A member keeps the one that it joined with.
     rating: float = 0.0
     rating_deviation: float = 100.0
+    # How often the policy loses to itself, and the games that this is from. They start as one win and one loss.
+    own_loss_rate: float = 0.5
+    own_games: int = 2
 
     def with_member(self, frames: int, weights: bytes) -> Self:
         """Add the current policy. If the pool is full, thin it where it is densest, so that it spans the whole run."""
@@ -90,6 +95,16 @@ class Pool(_Frozen):
             gaps_if_dropped = [after - before for before, after in zip(numbers, numbers[2:], strict=False)]
             del members[gaps_if_dropped.index(min(gaps_if_dropped))]
         return self.model_copy(update={"members": tuple(members)})
+
+    def with_own_games(self, results: Sequence[GameResult]) -> Self:
+        """Measure what an even game is. Among three equal players each loses two in three, but in two teams, half."""
+        rate = self.own_loss_rate
+        games = self.own_games
+        for result in results:
+            if result.opponent == SELF:
+                games = min(games + 1, _REMEMBERED_OWN_GAMES)
+                rate += ((1 - result.outcome) / 2 - rate) / games
+        return self.model_copy(update={"own_loss_rate": rate, "own_games": games})
 
     def with_results(self, results: Sequence[GameResult]) -> Self:
         """Take the current policy's latest games into its rating, and into its loss rate against each member."""
@@ -111,10 +126,13 @@ class Pool(_Frozen):
         known: dict[int | None, float] = {RANDOM: 0.0}
         known |= {member.number: member.rating for member in self.members}
         rated = [result for result in results if result.opponent in known]
+        # An opponent that holds several seats wins as often as one that is this much stronger would with a single seat.
+        even = min(max(self.own_loss_rate, 0.01), 0.99)
+        advantage = 400 * math.log10(even / (1 - even))
         model = _rating_model()
         own = model.rating(self.rating, self.rating_deviation)
         for result in itertools.islice(rated, 0, None, len(rated) // _RATED_GAMES + 1):
-            opponent = model.rating(known[result.opponent], _DRIFT)
+            opponent = model.rating(known[result.opponent] + advantage, _DRIFT)
             [own], _ = model.rate([[own], [opponent]], scores=[result.outcome, 0])
         return own.mu, own.sigma
 

@@ -84,6 +84,11 @@ def test_the_score_and_the_plot_go_by_the_games_against_random_play(nim):
     assert charts(nim)["learner/rating"][-1][1] > 50
 
 
+def test_a_policy_that_learns_nothing_keeps_the_rating_of_random_play_among_three_players(cli):
+    train(cli, "Raffle", "--run", "run", "--frames", 2500, "--fleet.unroll", 8)
+    assert abs(json.loads(Path("run/summary.json").read_text())["rating"]) < 120
+
+
 def test_the_pool_survives_a_resume(cli, nim):
     before = load_checkpoint(nim, trust=True)
     shutil.copytree(nim, "copy")
