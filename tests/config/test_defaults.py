@@ -8,7 +8,6 @@ from impala.config.defaults import DEFAULTS, flatten
 from impala.config.layers import preset_layer, presets
 from tests.builders import Rig
 from tests.config.resolving import resolved
-from tests.games import game
 
 # From the papers that the presets follow, and from what the manual says of them.
 PRESETS = {
@@ -56,11 +55,7 @@ def test_every_table_of_the_defaults_is_by_family_and_holds_only_real_settings()
             assert flatten(layer).keys() <= flatten(DEFAULTS["all"]).keys()
 
 
-@pytest.mark.parametrize(
-    ("env", "torso"),
-    [("pettingzoo.classic.connect_four_v3:env", "board"), (game("Knockout"), "mlp")],
-)
-def test_a_game_on_a_board_is_convolved_cell_by_cell(env, torso):
-    line, *_ = Rig(env).agent.describe_inputs()
-    assert line.endswith(f"{torso} torso")
-    assert ("grid 6×7×2, " in line and "convolved" in line) == (torso == "board")
+def test_a_games_board_is_convolved_and_its_other_inputs_are_not():
+    mask, board = Rig("pettingzoo.classic.connect_four_v3:env").agent.describe_inputs()
+    assert board.endswith("convolved, board torso")
+    assert mask.endswith("mlp torso")

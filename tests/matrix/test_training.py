@@ -95,7 +95,7 @@ def test_the_inputs_statistics_are_those_of_the_rows_that_envs_showed(start):
 @pytest.mark.parametrize("name", ["same-step", "no-autoreset", "pettingzoo", "more-tasks-than-envs"])
 def test_what_idle_rows_hold_changes_no_statistic_and_no_weight(starts, name):
     start = starts(name, "serial")
-    config, spec, progress, state = start.checkpoint
+    config, spec, progress, state, _ = start.checkpoint
     unroll = min((update.batch for update in start.updates), key=lambda batch: batch.valid.sum())
     is_idle = ~shown_by_an_env(start.kind, unroll)
     assert is_idle.any()

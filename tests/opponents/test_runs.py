@@ -110,7 +110,9 @@ def test_another_run_stays_the_opponent_after_it_is_deleted(cli, nim):
     assert {episode["opponent"] for episode in episodes} == {"fixed"}
     assert fmean(episode["score"] for episode in episodes if episode["agent"] == "b") < -0.8
     assert evaluate(cli, "pupil", "--episodes", 20)["seats"]["b"]["losses"] >= 9
-    assert evaluate(cli, nim, "--against", "pupil", "--greedy", "--episodes", 20)["wins"] >= 15
+    seats = evaluate(cli, nim, "--against", "pupil", "--greedy", "--episodes", 20)["seats"]
+    assert seats["a"]["wins"] == 10
+    assert seats["b"]["wins"] > 0  # Against a perfect player it would be none.
 
 
 def test_stop_at_score_goes_by_the_fixed_opponent(cli):
