@@ -3,6 +3,7 @@
     python benchmarks/suite.py --seeds 1 2 3                 # the suite: six games, 2M frames each
     python benchmarks/suite.py --games pong BeamRider --frames 4M
     python benchmarks/suite.py --games all                   # all 57
+    python benchmarks/suite.py --frames 10M --chart suite.png
 
 Start it again with the same flags to resume. Flags that it does not know go to `impala train`.
 
@@ -25,6 +26,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 from lib.common import impala, make_parser, read_json, table_head, table_row
 
 from impala.cli.tables import interval_text
@@ -33,6 +35,7 @@ from impala.config.units import format_count, parse_count
 from impala.envs.atari.ids import parse_atari_id
 from impala.envs.atari.scores import human_normalized, human_ranges
 from impala.errors import UsageError
+from impala.metrics.plot import read_curves, save_figure
 from impala.system.plugins import require
 from impala.system.text import suggest
 
@@ -41,6 +44,7 @@ OURS = "impala-rl"
 
 with Path(__file__).with_name("atari-published.csv").open(newline="") as file:
     PUBLISHED = list(csv.DictReader(file))
+MARKS = [column.removeprefix("at_") for column in PUBLISHED[0] if column.startswith("at_")]
 RANGES = human_ranges()
 
 
@@ -56,19 +60,23 @@ def games(name: str) -> list[str]:
     return [found.rom]
 
 
-def train(game: str, folder: Path, flags: list[str]) -> float | None:
-    """The command resumes a run that was cut short, and leaves a finished one alone."""
+def train(game: str, folder: Path, flags: list[str]) -> Path:
+    """Return the run's folder. The command resumes a run that was cut short, and leaves a finished one alone."""
     run = folder / hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:8] / game
     command = impala("train", "--env", f"ALE/{game}-v5", "--run", run, *flags)
     code = subprocess.run(command, stdout=sys.stderr).returncode
     if code:
         sys.exit(code)
-    return read_json(run / "summary.json")["score"]
+    return run
+
+
+def final_scores(runs: list[Path]) -> list[float]:
+    scores = [read_json(run / "summary.json")["score"] for run in runs]
+    return [score for score in scores if score is not None]
 
 
 def nearest_published_frames(frames: int) -> str:
-    marks = [column.removeprefix("at_") for column in PUBLISHED[0] if column.startswith("at_")]
-    return min(marks, key=lambda mark: abs(math.log(parse_count(mark) / frames)))
+    return min(MARKS, key=lambda mark: abs(math.log(parse_count(mark) / frames)))
 
 
 def capped_mean(percentages: list[float]) -> float:
@@ -123,20 +131,54 @@ def table(ours: dict[str, list[float]], frames: int) -> str:
     return "\n".join(lines)
 
 
+def published_points(game: str, frames: int) -> dict[str, dict[int, float]]:
+    """Return each published agent's scores in a game, by their frames, up to `frames`."""
+    points = {}
+    for row in PUBLISHED:
+        if row["game"] == game:
+            cells = {parse_count(mark): row[f"at_{mark}"] for mark in MARKS}
+            points[row["agent"]] = {mark: float(cell) for mark, cell in cells.items() if cell and mark <= frames}
+    return points
+
+
+def draw(runs: dict[str, list[Path]], frames: int, path: Path) -> None:
+    """Draw a panel for each game, with the mean of our runs as a curve and the published scores as points."""
+    from matplotlib.figure import Figure
+
+    agents = list(dict.fromkeys(row["agent"] for row in PUBLISHED))
+    columns = min(len(runs), 3)
+    rows = math.ceil(len(runs) / columns)
+    figure = Figure(figsize=(1 + 3 * columns, 0.6 + 2.6 * rows), layout="constrained")
+    lines = {}
+    for index, (game, folders) in enumerate(runs.items(), start=1):
+        axes = figure.add_subplot(rows, columns, index, title=game)
+        (curve,) = read_curves(folders, "frames")
+        (lines[OURS],) = axes.plot(curve.x / 1e6, np.nanmean(curve.scores, axis=0), color="black", linewidth=1)
+        for agent, points in published_points(game, frames).items():
+            millions = [mark / 1e6 for mark in points]
+            (lines[agent],) = axes.plot(millions, list(points.values()), "o:", color=f"C{agents.index(agent)}")
+        axes.set(xlabel="million frames", xlim=0)
+        axes.grid(alpha=0.3)
+    figure.supylabel("score")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=2 * columns, frameon=False)
+    save_figure(figure, path, dpi=110)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--games", nargs="+", type=games, default=[SUITE], metavar="GAME")
     parser.add_argument("--seeds", "--seed", nargs="+", default=["0"])
     parser.add_argument("--frames", type=parse_count, default=2_000_000)
     parser.add_argument("--folder", type=Path, default=Path("runs/suite"), help="Each set of flags has a folder in it.")
+    parser.add_argument("--chart", type=Path, help="A .png, .svg or .pdf file for the curves.")
     options, flags = parser.parse_known_args()
     require("compare", "scipy")
-    scores = {game: [] for game in itertools.chain.from_iterable(options.games)}
-    for seed, game in itertools.product(dict.fromkeys(options.seeds), scores):
-        score = train(game, options.folder, [f"--frames={options.frames}", "--seed", seed, *flags])
-        if score is not None:
-            scores[game].append(score)
-    print(table(scores, options.frames))
+    runs = {game: [] for game in itertools.chain.from_iterable(options.games)}
+    for seed, game in itertools.product(dict.fromkeys(options.seeds), runs):
+        runs[game].append(train(game, options.folder, [f"--frames={options.frames}", "--seed", seed, *flags]))
+    print(table({game: final_scores(folders) for game, folders in runs.items()}, options.frames))
+    if options.chart:
+        draw(runs, options.frames, options.chart)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from impala.algorithms.base import Loss
 from impala.algorithms.prediction import Predictor
 from impala.algorithms.vtrace import vtrace
 from impala.config.defaults import algorithm_defaults, default
-from impala.config.units import Count
+from impala.config.units import Count, CountOrZero
 from impala.nets.agent import Agent
 from impala.unroll import Transitions, Unroll
 
@@ -21,6 +21,8 @@ class ImpalaSettings(ActorCriticSettings):
     """λ. Below 1, returns rely more on the value and less on sampled rewards."""
     advantage_lam: float = default("loss.advantage_lam", ge=0, le=1)
     """If this is below `lam`, it is the λ of the policy's advantages, and `lam` is only for the value's targets."""
+    advantage_lam_frames: CountOrZero = default("loss.advantage_lam_frames")
+    """The frames over which the advantages' λ falls from `lam` to `advantage_lam`. With 0 it starts there."""
     rho_max: float = default("loss.rho_max", gt=0, le=1000)
     """The clip on the importance ratio in each temporal difference."""
     c_max: float = default("loss.c_max", gt=0, le=1000)
@@ -43,7 +45,9 @@ class Impala(ActorCritic):
     Settings = ImpalaSettings
     defaults = algorithm_defaults("impala")
 
-    boost: Tensor  # It is a tensor, so that it can change under a CUDA graph.
+    # These are tensors, so that they can change under a CUDA graph.
+    boost: Tensor
+    advantage_lam: Tensor
 
     def __init__(self, agent: Agent, settings: ImpalaSettings) -> None:
         super().__init__(agent, settings)
@@ -53,6 +57,7 @@ class Impala(ActorCritic):
         if settings.self_prediction:
             self._self_predictor = Predictor(agent.feature_size, agent.policy.code_size)
         self.register_buffer("boost", torch.ones(()), persistent=False)
+        self.register_buffer("advantage_lam", torch.tensor(settings.advantage_lam), persistent=False)
 
     def loss(self, unroll: Unroll, transitions: Transitions, features: Tensor | None = None) -> Loss:
         """A subclass that has called `agent.encode` passes its `features`, so that the encoder runs only once."""
@@ -80,7 +85,7 @@ class Impala(ActorCritic):
         )
         target, advantage = returns(lam=settings.lam)
         if settings.advantage_lam < settings.lam:
-            _, advantage = returns(lam=settings.advantage_lam)
+            _, advantage = returns(lam=self.advantage_lam)
 
         if self._has_trust_region:
             advantage = advantage * self._is_inside_trust_region(log_ratio, advantage)
@@ -107,13 +112,21 @@ class Impala(ActorCritic):
         return loss, metrics | _ratio_metrics(ratio, settings.rho_max)
 
     def begin_batch(self, frames: int) -> None:
-        remaining = max(0.0, 1 - frames / self.settings.boost_frames)
-        self.boost.fill_(1 + (self.settings.entropy_boost - 1) * remaining)
+        settings = self.settings
+        self.boost.fill_(_falling(settings.entropy_boost, 1, frames, settings.boost_frames))
+        self.advantage_lam.fill_(_falling(settings.lam, settings.advantage_lam, frames, settings.advantage_lam_frames))
 
     def _is_inside_trust_region(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """The clip of IMPACT (Luo et al. 2019, arXiv:1912.00167), with the actors' policy as its target policy."""
         is_inside: Tensor = log_ratio.expm1() * advantage.sign() <= self.settings.trust_region
         return is_inside
+
+
+def _falling(start: float, end: float, frames: int, duration: int) -> float:
+    """Go in a straight line from `start` to `end` over `duration` frames, and stay there."""
+    if frames >= duration:
+        return end
+    return end + (start - end) * (1 - frames / duration)
 
 
 def _ratio_metrics(ratio: Tensor, rho_max: float) -> dict[str, Tensor]:

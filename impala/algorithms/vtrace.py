@@ -21,7 +21,7 @@ def vtrace(
     discount: Tensor,  # [T, B]; zero where the episode terminated
     value: Tensor,  # [T+1, B]; the last row only bootstraps
     valid: Tensor | None = None,  # [T, B]; false from a final observation to the next episode's first
-    lam: float = 1.0,
+    lam: float | Tensor = 1.0,
     rho_max: float = 1.0,
     c_max: float = 1.0,
 ) -> tuple[Tensor, Tensor]:

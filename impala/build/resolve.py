@@ -161,7 +161,9 @@ def _family(spec: EnvSpec | None, has_core: bool) -> str:
     if spec is None:
         return "atari"
     if spec.has_images:
-        return "atari" if spec.is_atari else "pixels"
+        if not spec.is_atari:
+            return "pixels"
+        return "arcade" if spec.tasks > 1 else "atari"
     if spec.actions.kind == "Box":
         return "control"
     if spec.one_seat:

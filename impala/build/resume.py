@@ -26,8 +26,8 @@ from impala.system.text import one_line, user_path
 
 log = logging.getLogger(__name__)
 
-# A run takes these model settings from the source of `init_from`, because their defaults have changed over time.
-_INHERITED_MODEL_SETTINGS = {"width", "join_inputs"}
+# A run takes these model settings from the source of `init_from`, because that may have had other defaults.
+_INHERITED_MODEL_SETTINGS = {"width", "join_inputs", "center_features"}
 
 
 def plan_start(

@@ -11,6 +11,8 @@ Layer = dict[str, Any]
 
 DEFAULTS = tomllib.loads((files("impala.config") / "defaults.toml").read_text("utf-8"))
 
+_PARENTS = {"arcade": "atari", "control": "vector", "game": "vector", "grid": "vector", "memory": "vector"}
+
 
 def default(key: str, **limits: Any) -> Any:
     """Declare a setting whose default is the dotted `key` of the table [all]. `limits` are those of pydantic."""
@@ -30,8 +32,8 @@ def algorithm_defaults(*blocks: str) -> dict[str, Layer]:
 
 
 def family_defaults(family: str, algorithm: dict[str, Layer]) -> Layer:
-    """Return a family's defaults, with an algorithm's on top. Those without images start from vector's."""
-    names = [family] if family in ("atari", "pixels", "vector") else ["vector", family]
+    """Return a family's defaults, with an algorithm's on top. Some families start from another's."""
+    names = [_PARENTS[family], family] if family in _PARENTS else [family]
     defaults: Layer = {}
     for name in names:
         defaults = merge(defaults, DEFAULTS["family"].get(name, {}), algorithm.get(name, {}))

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from impala.config.defaults import default
 from impala.config.secrets import redacted_args
-from impala.config.units import Count, Duration, parse_count
+from impala.config.units import Count, CountOrZero, Duration
 
 _OPPONENTS = ("none", "pool", "self", "random")
 
@@ -118,7 +118,7 @@ class OptimConfig(Section):
     """The policy head's learning rate is this many times as high."""
     schedule: Literal["constant", "linear", "cosine"] = default("optim.schedule")
     """With linear or cosine, the learning rate falls to zero at the run's last frame."""
-    decay_frames: Annotated[int, BeforeValidator(parse_count)] = default("optim.decay_frames", ge=0, le=10**15)
+    decay_frames: CountOrZero = default("optim.decay_frames")
     """Also divide the learning rate by √(1 + frames ÷ this), so that it starts high and falls early. 0 is off."""
     eps: float = default("optim.eps", gt=0)
     """The optimiser's epsilon. Steps shrink where the gradient is smaller than this, in Muon too."""

@@ -58,4 +58,5 @@ def format_duration(seconds: float) -> str:
 
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=1, le=10**15)]
+CountOrZero = Annotated[int, BeforeValidator(parse_count), Field(ge=0, le=10**15)]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=10**9)]

@@ -96,3 +96,12 @@ def test_the_advantage_may_have_shorter_returns_than_the_value(advantage_lam, ad
     found = terms(rig, unroll_of(rig, 0.5, [0.0, 0.0, 1.0]))
     assert found["value_target"] == pytest.approx([0.25, 0.5, 1])
     assert [loss / math.log(2) for loss in found["policy_loss"]] == pytest.approx(advantages)
+
+
+@pytest.mark.parametrize(("frames", "lam"), [(0, 0.9), (250, 0.7), (1000, 0.1), (9000, 0.1)])
+def test_the_advantages_lam_falls_from_the_values_and_stays(frames, lam):
+    loss = {"discount": 1, "lam": 0.9, "advantage_lam": 0.1, "advantage_lam_frames": "1k"}
+    rig = rig_with_policy(0.5, loss=loss)
+    found = rig.first_step(unroll_of(rig, 0.5, [0.0, 0.0, 1.0]), frames)
+    assert found["policy_loss"] == pytest.approx(math.log(2) * (lam + 1 + 1) / 3)
+    assert found["value_target"] == pytest.approx((0.81 + 0.9 + 1) / 3)

@@ -36,6 +36,13 @@ def test_the_paper_preset_has_none_of_the_default_recipes_additions():
     assert not config.model.center_features
 
 
+def test_the_paper_preset_has_the_same_agent_for_several_games():
+    one = resolved(preset_layer("paper") | {"env": "ALE/Boxing-v5"})
+    several = resolved(preset_layer("paper") | {"env": "ALE/Boxing-v5,ALE/Breakout-v5"})
+    assert several.model.model_dump() == one.model.model_dump() | {"scale_value": True}
+    assert several.optim == one.optim
+
+
 def test_the_defaults_file_has_every_setting_that_is_not_unset_and_no_other():
     declared = {}
     for table, section in sections():
@@ -51,7 +58,7 @@ def test_every_table_of_the_defaults_is_by_family_and_holds_only_real_settings()
     assert tables.keys() - {"family", "q"} <= ALGORITHMS.keys()
     for table in tables.values():
         for family, layer in table.items():
-            assert family in ("atari", "pixels", "vector", "control", "game", "grid", "memory")
+            assert family in ("atari", "arcade", "pixels", "vector", "control", "game", "grid", "memory")
             assert flatten(layer).keys() <= flatten(DEFAULTS["all"]).keys()
 
 

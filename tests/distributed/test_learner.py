@@ -21,7 +21,7 @@ OPTIM = {"minibatch": 64, "passes": 2, "name": "rmsprop"}
 RUNS = {
     "popart": {"env": "CartPole-v1", "model": {"center_features": True}, "curiosity": "icm"},
     "tasks": {"env": f"{cue('Large')},{cue('Small')}", "model": {"core": "lstm"}},
-    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5", "atari": {"screen_size": 44}, "model": {"per_task": True}},
+    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5", "atari": {"screen_size": 44}},
     "q": {"env": "Acrobot-v1", "algo": "nstep-q"},
 }
 SHARES = {

@@ -152,6 +152,13 @@ def test_the_wide_suite_scores_the_last_tenth_and_trains_no_run_twice(monkeypatc
     assert summary.startswith("The IQM is 110.0% of the aims")
 
 
-def test_the_suite_trains_any_game(python):
+def test_the_suite_trains_and_draws_any_game(python, tmp_path):
     flags = "--games BeamRider --frames 1k --serial --fleet.batch 1 --atari.screen-size 36 --atari.max-game-frames 400"
-    assert first_cells(python(BENCHMARKS / "suite.py", *flags.split())) == ["beam_rider", "Capped", "Median", "IQM"]
+    chart = tmp_path / "suite.svg"
+    result = python(BENCHMARKS / "suite.py", *flags.split(), "--chart", chart)
+    assert first_cells(result) == ["beam_rider", "Capped", "Median", "IQM"]
+    assert "beam_rider" in chart.read_text()
+
+
+def test_the_suites_chart_has_the_published_scores_up_to_its_own_frames():
+    assert suite.published_points("breakout", 5_000_000)["ppo"] == {2_000_000: 12.8, 4_000_000: 23.5}

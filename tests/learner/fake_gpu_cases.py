@@ -32,7 +32,7 @@ AGENTS = {
     "own modules": {"env": "examples.my_encoder:Beacons", "model": OWN_MODULES},
     "masked tree": merge(LSTM, {"env": cue("Tree"), "curiosity": "icm"}),
     "tasks": {"env": f"{cue('Large')},{cue('Small')}", "algo": "nstep-q"},
-    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5", "model": {"per_task": True}},
+    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5"},
 }
 
 

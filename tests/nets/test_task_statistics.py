@@ -1,4 +1,4 @@
-"""With `model.per_task`, an agent on several games keeps statistics for each, and is played with the right ones."""
+"""An agent on several games keeps statistics for each, and every way of playing it takes the right ones."""
 
 import json
 
@@ -8,29 +8,35 @@ import pytest
 import torch
 
 import impala
+from impala.build.resume import plan_start
 from impala.nets.all_reduce import AllReduce
 from impala.nets.center import Center
 from impala.nets.normalizers import Normalizer, TaskNormalizer
 from impala.spec import Input
-from tests.builders import Rig
+from tests.builders import Rig, cue
+from tests.config.resolving import resolved
 from tests.learner.test_transfer import started_from
 from tests.policy.checkpoints import trained
 from tests.policy.test_export import load_model
 
 GAMES = "ALE/Boxing-v5,ALE/Breakout-v5"
 SMALL = {"fleet": {"batch": 2, "envs": 2, "unroll": 16}}
-PER_TASK = {"per_task": True}
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("games") / "run", GAMES, model=PER_TASK, **SMALL)
+    return trained(tmp_path_factory.mktemp("games") / "run", GAMES, **SMALL)
 
 
 def updated(env, **settings):
     rig = Rig(env, **SMALL, **settings)
     rig.update(rig.unroll())
     return rig
+
+
+def test_only_several_atari_games_have_them_by_default():
+    envs = [GAMES, "ALE/Boxing-v5", f"{cue('Large')},{cue('Small')}"]
+    assert [resolved({"env": env}).model.per_task for env in envs] == [True, False, False]
 
 
 def test_each_task_is_standardised_as_it_would_be_alone():
@@ -63,19 +69,19 @@ def test_each_task_loses_its_own_mean_and_one_that_is_absent_keeps_it():
 
 
 def test_a_new_game_starts_with_no_statistics_and_the_same_games_keep_theirs():
-    source = updated(GAMES, model=PER_TASK)
-    same = started_from(source, GAMES, model=PER_TASK).agent
+    source = updated(GAMES)
+    same = started_from(source, GAMES).agent
     assert same.inputs[0].scale.equal(source.agent.inputs[0].scale)
     assert same.center.mean.equal(source.agent.center.mean)
-    for env, per_task in [("ALE/Qbert-v5", False), ("ALE/Breakout-v5,ALE/Boxing-v5", True), (GAMES, False)]:
-        other = started_from(source, env, model={"per_task": per_task}).agent
+    for env in ("ALE/Qbert-v5", "ALE/Breakout-v5,ALE/Boxing-v5"):
+        other = started_from(source, env, model={"width": 512, "center_features": True}).agent
         assert not other.inputs[0].count.any()
         assert (other.center.mean == source.agent.center.mean.mean(0)).all()
 
 
 def test_statistics_that_were_shared_go_to_every_task():
-    source = updated(GAMES)
-    agent = started_from(source, GAMES, model=PER_TASK).agent
+    source = updated(GAMES, model={"per_task": False})
+    agent = started_from(source, GAMES).agent
     assert all(scale.equal(source.agent.inputs[0].scale) for scale in agent.inputs[0].scale)
 
 
@@ -105,3 +111,10 @@ def test_the_exported_model_is_that_of_its_task(cli, run):
     np.testing.assert_allclose(exported, policy.probabilities(observation), atol=1e-5)
     other = impala.load_policy(run, env="ALE/Boxing-v5").probabilities(observation)
     assert abs(other - exported.numpy()).max() > 1e-3
+
+
+def test_a_run_on_another_game_takes_the_network_of_several_with_no_flag(run):
+    plan, _ = plan_start({"env": "ALE/Qbert-v5", "init_from": str(run)}, None, "cpu", actors=1)
+    assert plan.config.model.width == 512
+    assert plan.config.model.center_features
+    assert not plan.config.model.per_task
