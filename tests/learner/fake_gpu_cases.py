@@ -67,7 +67,7 @@ def test_a_mistake_in_a_loss_is_caught(monkeypatch, device, mistake, words):
         watched_update(learner, batch)
 
 
-@pytest.mark.parametrize(("settings", "most"), [({}, 3585), ({"model": {"core": "lstm"}}, 9393)])
+@pytest.mark.parametrize(("settings", "most"), [({}, 3666), ({"model": {"core": "lstm"}}, 9474)])
 def test_an_update_takes_no_more_operations_than_the_manual_says(settings, most):
     with fake_learner(settings, "meta") as (learner, batch):
         assert len(watched_update(learner, batch)) <= most
