@@ -63,6 +63,7 @@ def _training_needs(config: Config, defaults: Layer) -> Iterator[Unmet]:
     # Whoever turns off a boost that is on by default knows that there is none.
     if config.loss.get("entropy_boost") == defaults["loss"].get("entropy_boost") == 1:
         yield "loss.boost_frames", "a --loss.entropy-boost above 1"
+    yield from _advantage_needs(config.loss)
     if config.algo == "sarsa":
         yield "loss.double", "an agent that takes the best next action"
     if config.curiosity != "icm":
@@ -73,3 +74,13 @@ def _training_needs(config: Config, defaults: Layer) -> Iterator[Unmet]:
     if not config.eval.every and not config.eval.video_every:
         yield "eval.episodes", "--eval.every"
         yield "eval.greedy", "--eval.every"
+
+
+def _advantage_needs(loss: Layer) -> Iterator[Unmet]:
+    if not {"lam", "advantage_lam"} <= loss.keys() or loss["advantage_lam"] < loss["lam"]:
+        return
+    # A λ of 1 and a count of 0 are how these settings are turned off.
+    if loss["lam"] < loss["advantage_lam"] < 1:
+        yield "loss.advantage_lam", "a --loss.advantage-lam below --loss.lam"
+    elif loss.get("advantage_lam_frames"):
+        yield "loss.advantage_lam_frames", "a --loss.advantage-lam below --loss.lam"
