@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 from docs import make_commands, make_settings
+from impala.cli.parser import Parser
+from impala.cli.run_options import add_run_options, read_request
+from impala.config.defaults import flatten
 from impala.learner import loop
+from tests.config.resolving import resolved
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "impala"
@@ -62,3 +66,28 @@ def test_the_architecture_page_lists_every_folder_of_the_package():
 def test_the_architecture_page_shows_the_real_learner_loop():
     (shown,) = re.findall(r"```python\n(.*?)```", ARCHITECTURE.read_text(), re.DOTALL)
     assert textwrap.indent(shown, "    ") in inspect.getsource(loop.learn)
+
+
+def test_the_changelogs_flags_give_several_games_the_settings_of_the_previous_release():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    flags = re.findall(r"For the earlier (?:loss and network|sizes), add `(.+?)`", changelog)
+    parser = Parser()
+    add_run_options(parser)
+    arguments = ["--env", "ALE/Boxing-v5,ALE/Breakout-v5", *" ".join(flags).split()]
+    config = resolved(read_request(parser.parse_command(arguments, began=0)).settings)
+    # From the config.toml of a run of that release. A run with other model settings could not start from its weights.
+    earlier = {
+        "model.width": 0,
+        "model.center_features": True,
+        "loss.lam": 0.95,
+        "loss.rho_max": 1.0,
+        "loss.c_max": 1.0,
+        "loss.trust_region": 0.2,
+        "loss.entropy_weight": 0.002,
+        "loss.entropy_boost": 4.0,
+        "optim.minibatch": 256,
+        "optim.decay_frames": 1_000_000,
+        "fleet.batch": 8,
+    }
+    settings = flatten(config.model_dump())
+    assert {key: settings[key] for key in earlier} == earlier
