@@ -29,7 +29,7 @@ from pathlib import Path
 import numpy as np
 from lib.common import impala, make_parser, read_json, table_head, table_row
 
-from impala.cli.tables import interval_text
+from impala.cli.tables import interval_text, writing
 from impala.compare.estimates import few_seeds_caution, iqm, iqm_interval
 from impala.config.units import format_count, parse_count
 from impala.envs.atari.ids import parse_atari_id
@@ -58,6 +58,14 @@ def games(name: str) -> list[str]:
     if found is None or found.rom not in RANGES:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of the 57 games{suggest(name, RANGES)}")
     return [found.rom]
+
+
+def chart_file(name: str) -> Path:
+    """Check the name now, because the chart is drawn only after hours of training."""
+    path = Path(name)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"cannot draw to {name!r}; name a .png, .svg or .pdf file")
+    return path
 
 
 def train(game: str, folder: Path, flags: list[str]) -> Path:
@@ -152,8 +160,9 @@ def draw(runs: dict[str, list[Path]], frames: int, path: Path) -> None:
     lines = {}
     for index, (game, folders) in enumerate(runs.items(), start=1):
         axes = figure.add_subplot(rows, columns, index, title=game)
-        (curve,) = read_curves(folders, "frames")
-        (lines[OURS],) = axes.plot(curve.x / 1e6, np.nanmean(curve.scores, axis=0), color="black", linewidth=1)
+        if final_scores(folders):
+            (curve,) = read_curves(folders, "frames")
+            (lines[OURS],) = axes.plot(curve.x / 1e6, np.nanmean(curve.scores, axis=0), color="black", linewidth=1)
         for agent, points in published_points(game, frames).items():
             millions = [mark / 1e6 for mark in points]
             (lines[agent],) = axes.plot(millions, list(points.values()), "o:", color=f"C{agents.index(agent)}")
@@ -161,7 +170,8 @@ def draw(runs: dict[str, list[Path]], frames: int, path: Path) -> None:
         axes.grid(alpha=0.3)
     figure.supylabel("score")
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=2 * columns, frameon=False)
-    save_figure(figure, path, dpi=110)
+    with writing(path):
+        save_figure(figure, path, dpi=110)
 
 
 def main() -> None:
@@ -170,9 +180,11 @@ def main() -> None:
     parser.add_argument("--seeds", "--seed", nargs="+", default=["0"])
     parser.add_argument("--frames", type=parse_count, default=2_000_000)
     parser.add_argument("--folder", type=Path, default=Path("runs/suite"), help="Each set of flags has a folder in it.")
-    parser.add_argument("--chart", type=Path, help="A .png, .svg or .pdf file for the curves.")
+    parser.add_argument("--chart", type=chart_file, help="A .png, .svg or .pdf file for the curves.")
     options, flags = parser.parse_known_args()
     require("compare", "scipy")
+    if options.chart:
+        require("compare", "matplotlib")
     runs = {game: [] for game in itertools.chain.from_iterable(options.games)}
     for seed, game in itertools.product(dict.fromkeys(options.seeds), runs):
         runs[game].append(train(game, options.folder, [f"--frames={options.frames}", "--seed", seed, *flags]))

@@ -160,5 +160,22 @@ def test_the_suite_trains_and_draws_any_game(python, tmp_path):
     assert "beam_rider" in chart.read_text()
 
 
+def test_the_suite_refuses_a_chart_that_it_cannot_draw_before_it_trains(monkeypatch, capsys):
+    monkeypatch.setattr(suite, "train", lambda *_: pytest.fail("it began to train"))
+    monkeypatch.setattr("sys.argv", ["suite.py", "--chart", "curves.csv"])
+    with pytest.raises(SystemExit, match="2"):
+        suite.main()
+    assert "name a .png, .svg or .pdf file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("score", "name"), [(None, "suite.svg"), (3.0, "new/suite.svg")])
+def test_the_suite_draws_a_game_with_no_score_and_makes_the_charts_folder(tmp_path, score, name):
+    (tmp_path / "config.toml").write_text('env = "ALE/Boxing-v5"')
+    (tmp_path / "summary.json").write_text(json.dumps({"score": score}))
+    (tmp_path / "episodes.jsonl").write_text("" if score is None else json.dumps({"frames": 9, "score": score}) + "\n")
+    suite.draw({"boxing": [tmp_path]}, 2_000_000, tmp_path / name)
+    assert "boxing" in (tmp_path / name).read_text()
+
+
 def test_the_suites_chart_has_the_published_scores_up_to_its_own_frames():
     assert suite.published_points("breakout", 5_000_000)["ppo"] == {2_000_000: 12.8, 4_000_000: 23.5}
