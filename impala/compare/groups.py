@@ -30,16 +30,10 @@ def find_groups(results: list[Result]) -> list[Group]:
     shared = {key: set.intersection(*(_values(env, key) for env in envs)) for key in varied}
     # A key that has the same values on every env is the likeliest to be what the user varied.
     by_likelihood = sorted(varied, key=lambda key: _values(results, key) != shared[key])
-    keys = _telling_keys(results, by_likelihood)
 
-    # If each env has just one value besides those that all have, those are the envs' defaults, and match each other.
-    with_defaults = {key for key in keys if all(len(_values(env, key) - shared[key]) == 1 for env in envs)}
-
-    def choice(result: Result, key: str) -> str | None:
-        is_default = key in with_defaults and _value(result, key) not in shared[key]
-        return None if is_default else _value(result, key)
-
-    groups = _split(results, lambda result: tuple(choice(result, key) for key in ["algo", *keys]))
+    groups = _split(results, lambda result: _value(result, "algo"))
+    for key in _telling_keys(results, by_likelihood):
+        groups = [part for group in groups for part in _split_by_choice(group, key, shared[key])]
 
     # Another algorithm brings defaults of its own, which would only lengthen the labels.
     labelled = _varied_keys(_split(results, lambda result: (result.env, _value(result, "algo"))))
@@ -47,6 +41,26 @@ def find_groups(results: list[Result]) -> list[Group]:
         labelled = ["algo", *labelled]
         varied = list(dict.fromkeys(["algo", *varied]))
     return [Group(_label(members, labelled), _settings(members, varied), members) for members in groups]
+
+
+def _split_by_choice(results: list[Result], key: str, everywhere: set[str]) -> list[list[Result]]:
+    """Split runs by their value of `key`, and keep together those that left it at their env's default.
+
+    A default also depends on the algorithm and on other settings, so `results` must already agree on those.
+    `everywhere` holds the values that each env has in some run of the whole comparison.
+    """
+    envs = _split(results, lambda result: result.env)
+    shared = set.intersection(*(_values(env, key) for env in envs))
+    extras = [_values(env, key) - shared for env in envs]
+    # If each env has just one value besides those that all have, those are the envs' defaults, and match each other.
+    # But if every env has all of those in other runs, then the user chose them, and these runs are a grid with gaps.
+    are_defaults = all(len(own) == 1 for own in extras) and not set.union(*extras) <= everywhere
+
+    def choice(result: Result) -> str | None:
+        value = _value(result, key)
+        return None if are_defaults and value not in shared else value
+
+    return _split(results, choice)
 
 
 def _varied_keys(parts: list[list[Result]]) -> list[str]:

@@ -172,3 +172,23 @@ def test_bad_input_is_named(cli, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "scipy", None)
     assert "[compare]" in cli("compare", run)[2]
+
+
+@pytest.mark.parametrize("third", [{"algo": "ppo"}, {"model": {"core": "lstm"}}])
+def test_defaults_that_depend_on_another_setting_split_no_group(compared, third):
+    """Each of these has a default learning rate of its own on at least one of the envs."""
+    runs = []
+    for env in ("CartPole-v1", "Pendulum-v1"):
+        for score, settings in enumerate([{}, {"optim": {"lr": 1e-4}}, third]):
+            runs += write_runs(f"{env}-{score}", [score], config=resolve({"env": env} | settings, "cpu").config)
+    groups = compared(*runs)["groups"]
+    assert [(group["runs"], group["iqm"]) for group in groups] == [(2, 1), (2, 0.5), (2, 0)]
+
+
+def test_the_gaps_in_a_grid_are_not_taken_for_defaults(cli):
+    points = {"A": [(1, 10), (1, 20), (2, 10)], "B": [(1, 10), (1, 20), (2, 20)]}
+    runs = []
+    for env, own in points.items():
+        for passes, frames in own:
+            runs += write_runs(f"{env}-{passes}-{frames}", [1], env, optim={"passes": passes}, frames=frames)
+    assert "no env was played with all" in cli("compare", *runs)[2]
