@@ -37,6 +37,8 @@ def draw(comparison: Comparison, path: Path) -> None:
     standings = comparison.standings[:MAX_RIVALS]
     figure = Figure(figsize=(_WIDTH, 0.8 + 0.5 * len(standings)), layout="constrained")
     axes = figure.subplots()
+    # In an ablation, what sets a row apart may be in the part of its label that does not fit.
+    do_labels_fit = all(len(textwrap.wrap(own.group.label, _LABEL_COLUMNS)) <= _LABEL_LINES for own in standings)
     labels = []
     for row, (group, scores, iqm, interval) in enumerate(standings):
         if interval:
@@ -45,7 +47,8 @@ def draw(comparison: Comparison, path: Path) -> None:
         axes.vlines(iqm, row - 0.18, row + 0.18, color="black", linewidth=1.8, label="IQM")
         runs = np.concatenate(scores)
         axes.plot(runs, np.full(len(runs), row + 0.3), ".", color="0.25", alpha=0.6, markersize=4, label="one run")
-        name = textwrap.fill(group.label, _LABEL_COLUMNS, max_lines=_LABEL_LINES, placeholder=" …")
+        label = group.label if do_labels_fit else group.short_label
+        name = textwrap.fill(label, _LABEL_COLUMNS, max_lines=_LABEL_LINES, placeholder=" …")
         labels.append(f"{without_maths(name)} (n={len(runs)})")
 
     axes.use_sticky_edges = False  # A bar would otherwise end at the frame, as if it went on.

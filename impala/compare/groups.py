@@ -4,7 +4,7 @@ A stored config does not say which of its values the user chose, and each env br
 setting that differs between runs of one env can tell groups apart.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from impala.system.text import one_line
 
 class Group(NamedTuple):
     label: str
+    short_label: str  # Without the settings that most of the groups have.
     # The settings in which the groups differ. One that depends on the env is a table of its values, by env.
     settings: Layer
     results: list[Result]
@@ -40,7 +41,15 @@ def find_groups(results: list[Result]) -> list[Group]:
     if len(_values(results, "algo")) > 1:
         labelled = ["algo", *labelled]
         varied = list(dict.fromkeys(["algo", *varied]))
-    return [Group(_label(members, labelled), _settings(members, varied), members) for members in groups]
+    words = [_label_words(members, labelled) for members in groups]
+    counts = Counter(word for own in words for word in own)
+
+    found = []
+    for members, own in zip(groups, words, strict=True):
+        label = " ".join(own) or one_line(members[0].settings["algo"])
+        short_label = " ".join(word for word in own if 2 * counts[word] <= len(groups)) or "baseline"
+        found.append(Group(label, short_label, _settings(members, varied), members))
+    return found
 
 
 def _split_by_choice(results: list[Result], key: str, everywhere: set[str]) -> list[list[Result]]:
@@ -89,12 +98,12 @@ def _settings(members: list[Result], keys: list[str]) -> Layer:
     return settings
 
 
-def _label(members: list[Result], keys: list[str]) -> str:
+def _label_words(members: list[Result], keys: list[str]) -> list[str]:
     words = []
     for key in keys:
         values = dict.fromkeys(str(result.settings.get(key)) for result in members)
-        words.append(f"{key}={'/'.join(values)}")
-    return one_line(" ".join(words) or members[0].settings["algo"])
+        words.append(one_line(f"{key}={'/'.join(values)}"))
+    return words
 
 
 def _split(results: Iterable[Result], by: Callable[[Result], Hashable]) -> list[list[Result]]:

@@ -192,3 +192,14 @@ def test_the_gaps_in_a_grid_are_not_taken_for_defaults(cli):
         for passes, frames in own:
             runs += write_runs(f"{env}-{passes}-{frames}", [1], env, optim={"passes": passes}, frames=frames)
     assert "no env was played with all" in cli("compare", *runs)[2]
+
+
+def test_a_figure_of_an_ablation_names_what_each_row_changes(cli):
+    baseline = {f"a_long_name_{number}": 1 for number in range(6)}
+    runs = write_runs("baseline", [1], loss=baseline)
+    for name in baseline:
+        runs += write_runs(name, [2], loss=baseline | {name: 0})
+    assert cli("compare", *runs, "--out", "figure.svg")[0] == 0
+    figure = Path("figure.svg").read_text()
+    for label in ("baseline", *(f"loss.{name}=0" for name in baseline)):
+        assert f"<!-- {label} (n=1) -->" in figure
