@@ -10,6 +10,7 @@ from impala.compare.comparison import MAX_RIVALS, Comparison
 from impala.metrics.plot import save_figure, without_formula, without_maths
 from impala.system.text import one_line
 
+_COLUMNS = ("group", "run", "env", "seed", "frames", "score", "normalized")
 _WIDTH = 5.5  # In inches, which is the width of the text in many papers.
 _LABEL_COLUMNS = 34
 _LABEL_LINES = 3
@@ -19,9 +20,10 @@ _COLOUR = "#0072B2"
 def write_csv(comparison: Comparison, path: Path) -> None:
     """Write a row for each run, with its group's settings in the last columns."""
     keys = list(comparison.standings[0].group.settings)
+    headings = [f"settings.{key}" if key in _COLUMNS else key for key in keys]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["group", "run", "env", "seed", "frames", "score", "normalized", *map(_cell, keys)])
+        writer.writerow([*_COLUMNS, *map(_cell, headings)])
         for standing in comparison.standings:
             for result in standing.group.results:
                 row = [standing.group.label, result.run, result.env, result.seed, result.frames, result.score]

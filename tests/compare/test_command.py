@@ -203,3 +203,10 @@ def test_a_figure_of_an_ablation_names_what_each_row_changes(cli):
     figure = Path("figure.svg").read_text()
     for label in ("baseline", *(f"loss.{name}=0" for name in baseline)):
         assert f"<!-- {label} (n=1) -->" in figure
+
+
+def test_the_frames_that_a_run_was_given_do_not_hide_those_that_it_played(cli):
+    runs = write_runs("short", [1], frames=900) + write_runs("long", [2], frames=950)
+    assert cli("compare", *runs, "--csv", "runs.csv")[0] == 0
+    rows = csv.DictReader(Path("runs.csv").read_text().splitlines())
+    assert [(row["frames"], row["settings.frames"]) for row in rows] == [("1000", "950"), ("1000", "900")]
