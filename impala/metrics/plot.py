@@ -97,7 +97,8 @@ def draw(curves: list[Curve], axis: Axis, path: Path, key: str) -> None:
 def save_figure(figure: "Figure", path: Path, dpi: int) -> None:
     import matplotlib
 
-    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+    formats = figure.canvas.get_supported_filetypes().keys() - {"pgf"}  # That one would run LaTeX on the labels.
+    if path.suffix[1:].lower() not in formats:
         raise UsageError(f"cannot draw to {path.name!r}; name a .png, .svg or .pdf file")
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # Many publishers refuse the default, which is Type 3.
         figure.savefig(path, dpi=dpi)

@@ -210,3 +210,9 @@ def test_the_frames_that_a_run_was_given_do_not_hide_those_that_it_played(cli):
     assert cli("compare", *runs, "--csv", "runs.csv")[0] == 0
     rows = csv.DictReader(Path("runs.csv").read_text().splitlines())
     assert [(row["frames"], row["settings.frames"]) for row in rows] == [("1000", "950"), ("1000", "900")]
+
+
+def test_a_format_that_needs_latex_is_refused(cli):
+    code, _, err = cli("compare", *write_runs("run", [1]), "--out", "figure.pgf")
+    assert code == 2
+    assert "name a .png" in err
