@@ -5,6 +5,7 @@ from typing import NamedTuple
 from impala.compare.estimates import Interval, few_seeds_caution, iqm, iqm_interval, probability_of_improvement
 from impala.compare.groups import Group, find_groups
 from impala.compare.results import Result
+from impala.config.units import format_count
 from impala.envs.atari.scores import find_rom, human_ranges
 from impala.errors import UsageError
 
@@ -51,6 +52,7 @@ def compare(results: list[Result]) -> Comparison:
     cautions = [f"{env} is left out, because not every group has a run on it" for env in left_out]
 
     groups = [group._replace(results=[result for result in group.results if result.env in envs]) for group in groups]
+    cautions += [caution for group in groups for caution in _short_run_cautions(group)]
     scale = _choose_scale([result for result in results if result.env in envs])
     standings = sorted((_standing(group, scale) for group in groups), key=lambda standing: -standing.iqm)
     if scale.is_relative and len(groups) == 1:
@@ -59,6 +61,19 @@ def compare(results: list[Result]) -> Comparison:
     if caution:
         cautions.append(caution)
     return Comparison(standings, scale, cautions)
+
+
+def _short_run_cautions(group: Group) -> list[str]:
+    """Name the runs that stopped, unsolved, with under half the frames of another run of their group and env."""
+    most: dict[str, int] = {}
+    for result in group.results:
+        most[result.env] = max(most.get(result.env, 0), result.frames or 0)
+    cautions = []
+    for result in group.results:
+        if result.frames is not None and 2 * result.frames < most[result.env] and not result.is_solved:
+            stopped = f"{result.run} stopped at {format_count(result.frames)} frames"
+            cautions.append(f"{stopped}, and counts in a group with a run of {format_count(most[result.env])}")
+    return cautions
 
 
 def _choose_scale(results: list[Result]) -> Scale:

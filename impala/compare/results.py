@@ -28,6 +28,7 @@ class Result(NamedTuple):
     frames: int | None
     score: float
     settings: Layer  # By dotted key, without the env and the seed.
+    is_solved: bool
 
 
 class _Summary(BaseModel):
@@ -55,7 +56,8 @@ def read_results(paths: list[Path]) -> tuple[list[Result], list[str]]:
             cautions.append(f"{folder.path} is left out, because {result}")
             continue
         # A copied folder, or a serial run with the same seed, would pass for evidence that runs agree.
-        identity = json.dumps(result[1:], sort_keys=True, default=str)
+        fields = [result.env, result.seed, result.frames, result.score, result.settings]
+        identity = json.dumps(fields, sort_keys=True, default=str)
         first = results.setdefault(identity, result)
         if first is not result:
             cautions.append(f"{folder.path} is left out, because it has the seed and the score of {first.run}")
@@ -91,7 +93,8 @@ def _read_result(folder: RunFolder) -> Result | str:
     opponent = str(settings.setdefault("opponent", "none"))
     if opponent != "none":  # A game's score means something only against the opponent that it was measured against.
         env += f" against {scored_against(opponent)}"
-    return Result(folder.path, env, layer.get("seed"), summary.frames, summary.score, settings)
+    is_solved = summary.status == "solved"
+    return Result(folder.path, env, layer.get("seed"), summary.frames, summary.score, settings, is_solved)
 
 
 def _read_record(path: Path, kind: type[RecordT]) -> RecordT:

@@ -216,3 +216,12 @@ def test_a_format_that_needs_latex_is_refused(cli):
     code, _, err = cli("compare", *write_runs("run", [1]), "--out", "figure.pgf")
     assert code == 2
     assert "name a .png" in err
+
+
+@pytest.mark.parametrize(("status", "cautions"), [("stopped", 1), ("solved", 0)])
+def test_a_run_that_stopped_long_before_the_rest_of_its_group_is_named(compared, status, cautions):
+    runs = write_runs("run", [1, 2, 3, 4, 5])
+    (runs[2] / "summary.json").write_text(json.dumps({"status": status, "score": 3, "frames": 20}))
+    found = compared(*runs)["cautions"]
+    assert len(found) == cautions
+    assert all(caution.startswith("run-2 stopped at 20 frames") for caution in found)
