@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeVar
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from impala.checkpoints.folder import SWEEP_RECORD, SWEEP_TRIALS, RunFolder
-from impala.config.defaults import Layer
+from impala.checkpoints.migrations.config import migrate_config, retired_in_use
+from impala.config.defaults import Layer, merge
 from impala.config.layers import read_layer
-from impala.config.schema import scored_against
+from impala.config.schema import Config, scored_against
 from impala.errors import UsageError
 from impala.metrics.plot import compared_settings
 
@@ -87,14 +88,20 @@ def _read_result(folder: RunFolder) -> Result | str:
         return f"its status is {summary.status}"
     if summary.score is None:
         return "it has no score"
-    layer = read_layer(folder.config)
+    layer = _whole_config(read_layer(folder.config))
     settings = compared_settings(layer)
     env = str(settings.pop("env"))
-    opponent = str(settings.setdefault("opponent", "none"))
+    opponent = str(settings["opponent"])
     if opponent != "none":  # A game's score means something only against the opponent that it was measured against.
         env += f" against {scored_against(opponent)}"
     is_solved = summary.status == "solved"
     return Result(folder.path, env, layer.get("seed"), summary.frames, summary.score, settings, is_solved)
+
+
+def _whole_config(stored: Layer) -> Layer:
+    """Add the settings that an earlier release did not store, with the values that its runs were trained with."""
+    in_use = dict.fromkeys(retired_in_use(stored), True)
+    return merge(Config().model_dump(exclude_none=True), migrate_config(stored), in_use)
 
 
 def _read_record(path: Path, kind: type[RecordT]) -> RecordT:

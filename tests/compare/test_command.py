@@ -225,3 +225,14 @@ def test_a_run_that_stopped_long_before_the_rest_of_its_group_is_named(compared,
     found = compared(*runs)["cautions"]
     assert len(found) == cautions
     assert all(caution.startswith("run-2 stopped at 20 frames") for caution in found)
+
+
+def test_a_setting_that_an_earlier_release_did_not_store_splits_no_group(compared):
+    runs = write_runs("old", [1], optim={"joystick": False})
+    runs += write_runs("new", [2], env_ignore=[], model={"join_inputs": False}, optim={"policy_lr_factor": 1.0})
+    runs += write_runs("retired", [0], optim={"joystick": True})
+    groups = compared(*runs)["groups"]
+    assert [(group["runs"], list(group["settings"])) for group in groups] == [
+        (2, ["optim.joystick"]),
+        (1, ["optim.joystick"]),
+    ]
