@@ -1,5 +1,6 @@
 """What may be published of a checkpoint: its agent, and its settings without secrets or local paths."""
 
+import re
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,14 @@ from impala.system.redaction import PLACEHOLDER
 
 # These name other runs and services of the author's, and do not change how a policy acts.
 _PRIVATE_SETTINGS = ("init_from", "track")
+_ADDRESS = re.compile(
+    r"""
+    [0-9]{1,3} (\.[0-9]{1,3}){3} (:[0-9]+)?  # IPv4
+    | \[ [0-9a-f:]+ \] :[0-9]+               # IPv6, with a port
+    | [a-z][\w.-]* :[0-9]{3,5}               # HOST:PORT, but not cuda:0 or 16:9
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def public_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
@@ -48,4 +57,4 @@ def _holds_a_location(value: object) -> bool:
         return any(_holds_a_location(item) for item in value)
     if not isinstance(value, str) or value in gymnasium.registry:  # An id such as ALE/Pong-v5 has a slash too.
         return False
-    return "/" in value or "\\" in value or value.startswith("~")
+    return "/" in value or "\\" in value or value.startswith("~") or _ADDRESS.fullmatch(value) is not None
