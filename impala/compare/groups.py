@@ -99,9 +99,10 @@ def _settings(members: list[Result], keys: list[str]) -> Layer:
 
 
 def _label_words(members: list[Result], keys: list[str]) -> list[str]:
+    by_env = sorted(members, key=lambda result: result.env)
     words = []
     for key in keys:
-        values = dict.fromkeys(str(result.settings.get(key)) for result in members)
+        values = dict.fromkeys(str(result.settings.get(key)) for result in by_env)
         words.append(one_line(f"{key}={'/'.join(values)}"))
     return words
 

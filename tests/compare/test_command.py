@@ -236,3 +236,10 @@ def test_a_setting_that_an_earlier_release_did_not_store_splits_no_group(compare
         (2, ["optim.joystick"]),
         (1, ["optim.joystick"]),
     ]
+
+
+def test_a_label_lists_the_envs_values_in_one_order_however_the_runs_are_named(cli):
+    runs = write_runs("a", [1], "A", frames=10) + write_runs("b", [1], "B", frames=20)
+    runs += write_runs("c", [2], "A", frames=30) + write_runs("d", [2], "B", frames=30)
+    for order in (runs, runs[::-1]):
+        assert "frames=10/20" in cli("compare", *order)[1]
