@@ -95,8 +95,11 @@ def _talking_to_hub(action: str, model: Model) -> Iterator[None]:
     """Turn the library's errors into ones that name the cause and the remedy."""
     from huggingface_hub import errors, get_token
 
-    register_secret(get_token() or "")
+    token = get_token() or ""
+    register_secret(token)
     failed = f"cannot {action} {model}"
+    if not token.isascii():
+        raise UsageError(f"{failed}: your token has a character that no token has, such as a curly quote; {_LOG_IN}")
     try:
         yield
     except errors.RevisionNotFoundError:
