@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from rich.table import Column, Table
 from rich.text import Text
 
-from impala.cli.tables import interval_text, number, print_table, writing
+from impala.cli.tables import interval_text, print_table, score_text, writing
 from impala.compare.comparison import Comparison, compare
 from impala.compare.files import draw, write_csv
 from impala.compare.results import read_results
@@ -80,7 +80,7 @@ def _print_comparison(comparison: Comparison) -> None:
         chances = comparison.chances(standing)[:rivals]
         table.add_row(
             str(place + 1),
-            number(standing.iqm, ".4g"),
+            score_text(standing.iqm),
             interval_text(standing.interval),
             str(len(standing.group.results)),
             *("-" if rival == place else f"{chance:.0%}" for rival, chance in enumerate(chances)),

@@ -19,6 +19,7 @@ from impala.cli.tables import print_human, print_tasks
 from impala.config.defaults import Layer, merge
 from impala.config.layers import validate
 from impala.config.schema import Config, EvalConfig
+from impala.config.units import format_score
 from impala.envs import factory
 from impala.envs.isolation import output_to_stderr
 from impala.envs.multitask import task_names
@@ -154,11 +155,13 @@ def _fitted(checkpoint: Checkpoint, config: Config, tasks: list[int]) -> Checkpo
 def _print_result(result: Evaluation, max_steps: int) -> None:
     episodes = len(result.scores)
     if result.tasks:
-        print_tasks({name: (f"{task.stderr:.3g}", task.mean, task.human) for name, task in result.tasks.items()}, "±")
+        rows = {name: (format_score(task.stderr, 3), task.mean, task.human) for name, task in result.tasks.items()}
+        print_tasks(rows, "±")
         print_human(result.human_median, result.human_capped_mean)
         episodes //= len(result.tasks)
 
-    line = f"score {result.mean:.5g} ± {result.stderr:.3g} over {episodes} {'episode' if episodes == 1 else 'episodes'}"
+    score = f"{format_score(result.mean, 5)} ± {format_score(result.stderr, 3)}"
+    line = f"score {score} over {episodes} {'episode' if episodes == 1 else 'episodes'}"
     if result.tasks:
         line += " of each task"
     if result.success_rate is not None:

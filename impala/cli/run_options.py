@@ -14,7 +14,7 @@ from impala.cli.arguments import add_env_arg_option, add_trust_option, read_env_
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import preset_layer, read_layer
 from impala.config.schema import Config, Section
-from impala.config.units import format_count, format_duration
+from impala.config.units import format_count, format_duration, format_score
 from impala.errors import UsageError
 from impala.launch.session import Request
 from impala.run.summary import Summary
@@ -150,7 +150,7 @@ def print_result(summary: Summary) -> None:
     number = summary["score"]
     if summary["status"] == "solved" and summary.get("own_score") is not None:
         number = summary["own_score"]  # It is what passed. The training score may have dipped since.
-    score = "no score yet" if number is None else f"score {number:.4g}"
+    score = "no score yet" if number is None else f"score {format_score(number)}"
     spent = f"{format_count(summary['frames'])} frames in {format_duration(summary['seconds'])}"
     parts = [f"{summary['status']}: {score} after {spent}"]
     if summary.get("reason"):

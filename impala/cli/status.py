@@ -11,7 +11,7 @@ from rich.text import Text
 
 from impala.checkpoints.folder import RunFolder
 from impala.cli.arguments import add_token_options
-from impala.cli.tables import number, print_human, print_table, print_tasks
+from impala.cli.tables import number, print_human, print_table, print_tasks, score_text
 from impala.config.units import format_count, format_duration
 from impala.errors import UsageError
 from impala.stats import ActorStatus, Status
@@ -130,7 +130,7 @@ def _print_not_running(status: Status) -> None:
         table.add_column("restarts", justify="right")
         most_restarts_first = sorted(status.actors, key=lambda actor: -actor.restarts)
         for actor in most_restarts_first[:_MAX_ROWS]:
-            table.add_row(Text(printable(actor.name)), number(actor.score, ".4g"), str(actor.restarts))
+            table.add_row(Text(printable(actor.name)), score_text(actor.score), str(actor.restarts))
         print_table(table)
     if len(status.actors) > _MAX_ROWS:
         print(f"{len(status.actors)} actors in all; --json lists each")
@@ -161,7 +161,7 @@ def _print_actors(actors: list[ActorStatus]) -> None:
             actor.state,
             f"{actor.frames_per_second:,.0f}",
             number(actor.lag, ".1f"),
-            number(actor.score, ".4g"),
+            score_text(actor.score),
             str(actor.restarts),
         )
     print_table(table)

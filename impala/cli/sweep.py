@@ -12,7 +12,7 @@ from rich.text import Text
 
 from impala.cli.arguments import whole_number
 from impala.cli.run_options import add_run_options, read_request
-from impala.cli.tables import interval_text, number, print_table
+from impala.cli.tables import interval_text, print_table, score_text
 from impala.compare.estimates import few_seeds_caution, iqm, iqm_interval
 from impala.config.schema import Config
 from impala.envs.isolation import output_to_stderr
@@ -146,7 +146,7 @@ def _print_ranking(ranking: Ranking, has_intervals: bool) -> None:
         settings = describe_settings(without_env(point[0].settings, ranking.env))
         names = " ".join(trial.name for trial in point)
         statuses = ", ".join(dict.fromkeys(trial.status for trial in point))
-        table.add_row(str(place), number(score, ".4g"), interval_text(interval), Text(settings), names, statuses)
+        table.add_row(str(place), score_text(score), interval_text(interval), Text(settings), names, statuses)
 
     if not ranking.env:
         print_table(table)

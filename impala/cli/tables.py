@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from impala.config.units import format_score
 from impala.errors import UsageError
 from impala.system.text import printable
 
@@ -30,7 +31,7 @@ def print_tasks(tasks: Mapping[str, tuple[str, float | None, float | None]], hea
         table.add_column("of human", justify="right")
 
     for name, (text, score, human) in tasks.items():
-        cells = [number(score, ".5g"), text]
+        cells = [score_text(score, 5), text]
         if has_human:
             cells.append("-" if human is None else f"{human:.1f}%")
         table.add_row(Text(printable(name)), *cells)
@@ -48,8 +49,12 @@ def number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+def score_text(score: float | None, digits: int = 4) -> str:
+    return "-" if score is None else format_score(score, digits)
+
+
 def interval_text(interval: tuple[float, float] | None) -> str:
-    return "-" if interval is None else f"{interval[0]:.4g} to {interval[1]:.4g}"
+    return "-" if interval is None else f"{format_score(interval[0])} to {format_score(interval[1])}"
 
 
 @contextlib.contextmanager

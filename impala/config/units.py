@@ -1,4 +1,4 @@
-"""Counts such as 10M, and durations such as 2h."""
+"""Counts such as 10M, durations such as 2h, and scores."""
 
 import re
 from decimal import Decimal
@@ -45,6 +45,14 @@ def format_count(count: float) -> str:
         if count >= 0.9995 * factor:  # From here on, three digits round up to the next unit.
             return f"{count / factor:.3g}{suffix}"
     return f"{count:.0f}"
+
+
+def format_score(score: float, digits: int = 4) -> str:
+    """Round to so many significant digits, but write a large score out in whole, as 10483 and not 1.048e+04."""
+    text = f"{score:.{digits}g}"
+    if "e+" in text and abs(score) < 1e12:
+        return f"{score:.0f}"
+    return text
 
 
 def format_duration(seconds: float) -> str:

@@ -16,7 +16,7 @@ from impala.checkpoints.best import Best
 from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import Checkpoint, checkpoint_bytes, read_progress
 from impala.config.schema import Config
-from impala.config.units import format_count
+from impala.config.units import format_count, format_score
 from impala.envs.multitask import Tasks
 from impala.evaluation.estimate import Estimator
 from impala.evaluation.evaluator import EvaluationFailed, Evaluator
@@ -176,7 +176,9 @@ class EvaluationSchedule:
             self._due_at[purpose] = now + self._intervals[purpose]
             self._start(purpose, self._live().copy("cpu"), progress)
         elif self._best_is_in_doubt(progress):
-            log.info("the score has fallen from %.4g; checking the weights that earned that", self._best.record)
+            assert self._best.record is not None
+            record = format_score(self._best.record)
+            log.info("the score has fallen from %s; checking the weights that earned that", record)
             self._steps_on_the_best += self._cost("best", progress)
             self._start("best", self._best.checkpoint(), progress)
 
@@ -227,7 +229,8 @@ class EvaluationSchedule:
         """Let a result decide the best checkpoint and whether the run is solved, if that is its purpose."""
         frames = job.checkpoint.progress.frames
         score = result.mean
-        log.info("the weights of %s frames score %.4g ± %.2g", format_count(frames), score, result.stderr)
+        stderr = format_score(result.stderr, 2)
+        log.info("the weights of %s frames score %s ± %s", format_count(frames), format_score(score), stderr)
         verdict = Verdict(result if job.purpose == "periodic" else None, frames)
         if job.purpose == "periodic" and not self._config.eval.decides:
             return verdict

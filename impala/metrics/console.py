@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from impala.config.schema import Config
-from impala.config.units import format_count, format_duration
+from impala.config.units import format_count, format_duration, format_score
 from impala.stats import Progress, Status
 from impala.system import timeouts
 
@@ -46,7 +46,7 @@ class Display:
                 self._live.stop()
 
     def show(self, status: Status, progress: Progress) -> None:
-        score = "score –" if status.score is None else f"score {status.score:.4g}"
+        score = "score –" if status.score is None else f"score {format_score(status.score)}"
         for name, rate in (("success", status.success_rate), ("wins", status.win_rate)):
             if rate is not None:
                 score += f"  {name} {rate:.0%}"

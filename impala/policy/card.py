@@ -9,7 +9,7 @@ from impala.checkpoints.format import Checkpoint
 from impala.checkpoints.hub import VIDEO_FILE, Model
 from impala.config.layers import to_toml
 from impala.config.schema import opponent_kind
-from impala.config.units import format_count
+from impala.config.units import format_count, format_score
 from impala.envs.multitask import task_names
 from impala.policy.load import needs_task
 from impala.policy.public import withheld_arguments
@@ -54,7 +54,9 @@ def _score_table(by_env: dict[str, Evaluation], greedy: bool) -> list[str]:
     lines = ["| Env | Mean score | Standard error | Episodes | Cut short |", "|---|---|---|---|---|"]
     for env, own in by_env.items():
         name = _code(env).replace("|", r"\|")
-        lines.append(f"| {name} | {own.mean:.5g} | {own.stderr:.3g} | {len(own.scores)} | {own.capped} |")
+        mean = format_score(own.mean, 5)
+        stderr = format_score(own.stderr, 3)
+        lines.append(f"| {name} | {mean} | {stderr} | {len(own.scores)} | {own.capped} |")
     actions = "the best action" if greedy else "actions drawn from the policy"
     return [*lines, "", f"These very weights played the episodes, with {actions}. They are from one training run."]
 

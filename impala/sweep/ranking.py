@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from impala.compare.estimates import iqm
 from impala.config.schema import scored_against
+from impala.config.units import format_score
 from impala.sweep.space import Dimension, Settings, identity
 from impala.sweep.state import Trial
 from impala.system.text import one_line
@@ -96,7 +97,7 @@ def describe_settings(settings: Settings) -> str:
 
 
 def describe_score(score: float | None) -> str:
-    return "no score" if score is None else f"score {score:.4g}"
+    return "no score" if score is None else f"score {format_score(score)}"
 
 
 def _merit(point: list[Trial]) -> tuple[bool, float]:
