@@ -21,7 +21,13 @@ OPTIM = {"minibatch": 64, "passes": 2, "name": "rmsprop"}
 RUNS = {
     "popart": {"env": "CartPole-v1", "model": {"center_features": True}, "curiosity": "icm"},
     "tasks": {"env": f"{cue('Large')},{cue('Small')}", "model": {"core": "lstm"}},
-    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5", "atari": {"screen_size": 44}},
+    # This network has no ReLU, where the last bit of a sum can decide whether a gradient passes.
+    "games": {
+        "env": "ALE/Boxing-v5,ALE/Breakout-v5",
+        "atari": {"screen_size": 44},
+        "model": {"torso": "mlp"},
+        "loss": {"self_prediction": 0},
+    },
     "q": {"env": "Acrobot-v1", "algo": "nstep-q"},
 }
 SHARES = {
