@@ -33,8 +33,8 @@ class Predictor(nn.Module):
         """Return each step's loss, [T, B]. It is zero where the episode or the segment ends within the horizon."""
         hidden = self.of_features(features[:-1]) + self.of_actions(_windows(action).flatten(2))
         predicted = self.output(hidden.relu())
-        # Only a reward's sign is predicted, so that this loss has the same size in any env.
-        reward_error = (predicted[..., 0] - _windows(reward.sign()).sum(-1)).square()
+        # Rewards are clipped, so that large ones cannot drown the other losses.
+        reward_error = (predicted[..., 0] - _windows(reward.clamp(-1, 1)).sum(-1)).square()
         # The target is detached. Otherwise the encoder would learn to make every observation look the same.
         later = _windows(features[1:].detach())[..., -1]
         feature_error = 1 - functional.cosine_similarity(predicted[..., 1:], later, dim=-1)

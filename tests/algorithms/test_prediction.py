@@ -20,13 +20,21 @@ def always_predicting(reward, features):
     return predictor
 
 
-def test_the_targets_are_the_features_after_the_horizon_and_the_signs_of_the_rewards_up_to_there():
+def test_the_targets_are_the_features_after_the_horizon_and_the_clipped_rewards_up_to_there():
     features, action, reward, valid = inputs()
     reward[:, 0] = torch.tensor([9, 0, 50, -3, 7, 1, 0, 0, 0, 0])
     predictor = always_predicting(1, 5 * features[1 + HORIZON, 0])
     loss = predictor(features, action, reward, valid)[:, 0]
     assert loss[1].item() == pytest.approx(0, abs=1e-6)
     assert loss[2] > 1
+
+
+def test_a_small_bonus_on_every_step_does_not_hide_a_reward():
+    features, action, reward, valid = inputs()
+    reward += 0.01
+    reward[2] = 1
+    loss = always_predicting(1.03, features[HORIZON, 0])(features, action, reward, valid)
+    assert loss[0].item() == pytest.approx(0, abs=1e-6)
 
 
 def test_no_prediction_reaches_past_an_episodes_end_or_the_segments():
