@@ -103,6 +103,22 @@ def test_a_stored_config_with_retired_settings_starts_a_run_and_says_so(retired_
     assert "optim.joystick and optim.follow_lag" in caplog.text
 
 
+@pytest.mark.parametrize("run", [RUN, LATER / "tasks"], ids=["first", "later"])
+def test_a_stored_config_starts_a_run_with_the_settings_that_it_was_trained_with(run, cli, tmp_path):
+    config = shutil.copy(run / "config.toml", tmp_path / "copy.toml")
+    assert cli("train", "--serial", "--config", config, "--frames", 1, "--run", tmp_path / "new")[0] == 0
+    old = load_checkpoint(run).config
+    new = load_checkpoint(tmp_path / "new").config
+    assert (new.model, new.loss, new.optim) == (old.model, old.loss, old.optim)
+
+
+def test_a_config_with_a_few_settings_gets_the_current_defaults_for_the_rest(cli, tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('env = "CartPole-v1"\nalgo = "impala"\noptim.lr = 0.001')
+    assert cli("train", "--serial", "--config", config, "--frames", 1, "--run", tmp_path / "new")[0] == 0
+    assert load_checkpoint(tmp_path / "new").config.loss == resolve({"env": "CartPole-v1"}, "cpu").config.loss
+
+
 def test_a_stored_run_of_a_subclass_does_not_gain_the_terms_that_its_family_has_gained():
     loss = {"self_prediction": 0, "kl_weight": 0}
     algo = "examples.my_auxiliary_loss:RewardPrediction"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from impala.config.defaults import Layer, merge
+from impala.config.defaults import DEFAULTS, Layer, flatten, merge
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,18 @@ def assumed_settings(algo: object) -> Layer:
 
 def migrate_config(stored: Layer) -> Layer:
     return merge(assumed_settings(stored.get("algo")), without_retired(stored))
+
+
+def migrate_config_file(layer: Layer) -> Layer:
+    """Convert a file that may be a stored run's config, or a few settings that a user wrote.
+
+    A run's config has every setting of its release. With today's defaults for the rest it would mix two recipes.
+    """
+    migrated = migrate_config(layer)
+    of_every_algorithm = flatten(DEFAULTS["all"] | {"loss": {}})
+    if flatten(migrated).keys() >= of_every_algorithm.keys():
+        return migrated
+    return without_retired(layer)
 
 
 def without_retired(stored: Layer) -> Layer:
