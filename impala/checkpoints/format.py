@@ -14,7 +14,7 @@ from torch import Tensor
 from impala.checkpoints.container import Damaged as Damaged
 from impala.checkpoints.container import pack, peek, unpack
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.hub import local_path
+from impala.checkpoints.hub import is_on_hub, local_path
 from impala.checkpoints.migrations.checkpoint import builds_env, migrate, migrate_header
 from impala.checkpoints.migrations.config import retired_in_use
 from impala.checkpoints.migrations.folder import best_paths, kept_by_earlier_releases
@@ -184,7 +184,8 @@ def find_checkpoint(path: Path, consent: Consent, *, best: bool = False) -> Chec
     # The functions of os.path are used because, unlike Path's, they do not raise for a name that is too long.
     if best:
         if not os.path.isdir(path):  # noqa: PTH112
-            raise UsageError(f"{path} is not a run folder, so it has no best checkpoint")
+            name = "a model on the Hub" if is_on_hub(path) else path
+            raise UsageError(f"{name} is not a run folder, so it has no best checkpoint")
         checkpoint = _best_checkpoint(folder, consent)
         if checkpoint is None:
             checkpoint = find_checkpoint(path, consent)

@@ -46,9 +46,13 @@ def parse_model(text: str) -> Model:
     return Model(match["repository"], match["revision"])
 
 
+def is_on_hub(path: Path) -> bool:
+    return path.parts[:1] == (_SCHEME,)
+
+
 def local_path(path: Path) -> Path:
     """For hf://USER/NAME, download the model's checkpoint and return the file. Any other path is returned as it is."""
-    if path.parts[:1] != (_SCHEME,):
+    if not is_on_hub(path):
         return path
     model = parse_model(str(path))
     from huggingface_hub import hf_hub_download

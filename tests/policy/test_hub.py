@@ -160,6 +160,12 @@ def test_a_model_that_is_not_there_is_refused(cli, hub, name, cause):
     assert cause in err
 
 
+def test_a_model_has_no_best_checkpoint(cli, hub):
+    code, _, err = cli("eval", MODEL, "--best")
+    assert code == 2
+    assert "a model on the Hub is not a run folder" in err
+
+
 @pytest.mark.parametrize("token", ["hf_a_wrong_token", "“hf_a_wrong_token”", ""])
 def test_a_wrong_or_missing_token_neither_uploads_nor_downloads_a_private_model(cli, hub, monkeypatch, token):
     publish(hub, untrained(QUIET), private=True)
