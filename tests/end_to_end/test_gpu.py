@@ -23,26 +23,19 @@ from impala.learner.timing import StageTimer
 from impala.stats import Progress
 from impala.wire.tensors import weights_codec
 from tests.builders import Rig, played
+from tests.gpu_agents import AGENTS
 
 pytestmark = pytest.mark.gpu
 
 DEVICE = os.environ.get("IMPALA_TEST_DEVICE", "cuda")
 SMALL = {"fleet": {"unroll": 16}, "optim": {"minibatch": 24, "segment": 8, "lstm_segment": 8}}
 BFLOAT16 = {"model": {"precision": "auto"}}
-AGENTS = {
-    "defaults": {},
-    "lstm": {"model": {"core": "lstm"}},
-    "deep-rmsprop": {"model": {"torso": "deep"}, "optim": {"name": "rmsprop", "eps": 0.01}},
-    "ppo-box": {"algo": "ppo", "env": "Pendulum-v1"},
-    "nstep-q": {"algo": "nstep-q"},
-    "icm": {"curiosity": "icm"},
-}
 each_agent = pytest.mark.parametrize("settings", AGENTS.values(), ids=AGENTS)
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="the CPU cannot stand in for this")
 
 
-def rig_on(device, *layers):
-    return Rig(device=device, **merge({"env": "Pong"}, SMALL, *layers))
+def rig_on(device, settings, *layers):
+    return Rig(device=device, **merge({"env": "Pong"}, settings, SMALL, *layers))
 
 
 def loader_of(rig):
@@ -113,8 +106,8 @@ def test_a_graph_trains_as_the_plain_step_does(settings):
         before = weights(plain.agent)
         graphed.learner.restore(plain.learner.state())  # Otherwise rounding errors would grow from update to update.
         for rig, buffer in buffers.items():
-            buffer.write(range(3), unroll)
-            rig.learner.update(Batch(buffer, np.arange(3)), Progress(frames=frames))
+            buffer.write(range(unroll.width), unroll)
+            rig.learner.update(Batch(buffer, np.arange(unroll.width)), Progress(frames=frames))
         assert (weights(graphed.agent) - weights(plain.agent)).norm() < 0.1 * (weights(plain.agent) - before).norm()
         torch.testing.assert_close(graphed.agent.value.scale, plain.agent.value.scale, rtol=0.01, atol=0)
 
@@ -122,7 +115,7 @@ def test_a_graph_trains_as_the_plain_step_does(settings):
 def test_a_compiled_step_matches_the_cpus():
     if not shutil.which(os.environ.get("CXX", "g++")):
         pytest.skip("there is no C++ compiler")
-    cpu = rig_on("cpu")
+    cpu = rig_on("cpu", {})
     gpu = rig_on(DEVICE, {"model": {"compile": True}})
     unroll = cpu.unroll()
     assert gpu.first_step(unroll)["grad_norm"] == pytest.approx(cpu.first_step(unroll)["grad_norm"], rel=1e-2)

@@ -5,35 +5,12 @@ import torch
 
 from impala.algorithms.impala import Impala
 from impala.config.defaults import merge
-from impala.config.layers import preset_layer
 from impala.nets.user_modules import UserCore
-from tests.builders import cue, toy
-from tests.envs.builders import Spaces, named
+from tests.builders import toy
 from tests.fake_gpu import fake_learner, watched_update
-from tests.nets.test_readers import EVERYTHING
+from tests.gpu_agents import AGENTS
 
-OWN_MODULES = {"encoder": "examples.my_encoder:Attention", "core": "examples.my_core:GRU"}
 SMALL = {"atari": {"screen_size": 36}, "fleet": {"unroll": 4, "envs": 3, "batch": 3}, "optim": {"passes": 1}}
-LSTM = {"model": {"core": "lstm"}, "optim": {"lstm_segment": 2}}
-
-# Every algorithm, torso, optimiser and kind of input and action is in at least one of these.
-AGENTS = {
-    "defaults": {},
-    "paper": preset_layer("paper"),
-    "a3c, nature": {"algo": "a3c", "model": {"torso": "nature"}},
-    "ppo, deep, adam": {"algo": "ppo", "model": {"torso": "deep"}, "optim": {"name": "adam"}},
-    "nstep-q, lstm": merge(LSTM, {"algo": "nstep-q"}),
-    "one-step-q, small, rmsprop": {"algo": "one-step-q", "model": {"torso": "small"}, "optim": {"name": "rmsprop"}},
-    "sarsa, mlp, icm": {"algo": "sarsa", "model": {"torso": "mlp"}, "curiosity": "icm"},
-    "box": merge(LSTM, {"env": toy("Target"), "curiosity": "icm"}),
-    "multi": {"env": toy("Target"), "env_args": {"kind": "multi"}, "algo": "ppo"},
-    "dict": {"env": toy("Sights"), "env_args": {"form": "both"}},
-    "grids, text and sequences": {"env": named(lambda: Spaces(EVERYTHING))},
-    "own modules": {"env": "examples.my_encoder:Beacons", "model": OWN_MODULES},
-    "masked tree": merge(LSTM, {"env": cue("Tree"), "curiosity": "icm"}),
-    "tasks": {"env": f"{cue('Large')},{cue('Small')}", "algo": "nstep-q"},
-    "games": {"env": "ALE/Boxing-v5,ALE/Breakout-v5"},
-}
 
 
 @pytest.mark.parametrize("settings", AGENTS.values(), ids=AGENTS)
