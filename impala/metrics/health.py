@@ -105,10 +105,11 @@ class Health:
             evidence = f"the policy is a KL of {kl:.2g} from the actors'"
             if has_collapsed:
                 evidence += ", and its entropy has collapsed"
-            remedy = "lower --optim.lr"
-            if self._means.get("lag", 0) > _HIGH_LAG:
-                remedy += ", or --fleet.target-lag"
-            return f"the steps are too large: {evidence}; {remedy}"
+            lag = self._means.get("lag", 0)
+            if lag > _HIGH_LAG:
+                remedy = "lower --fleet.target-lag, or raise --fleet.batch"
+                return f"the unrolls are too stale: at a lag of {lag:.0f}, {evidence}; {remedy}"
+            return f"the steps are too large: {evidence}; lower --optim.lr"
 
         if has_collapsed:
             remedy = "raise --loss.entropy-weight or lower --optim.lr, and go back with --resume-from best"

@@ -96,6 +96,12 @@ def test_a_large_kl_is_no_fault_under_replay(ratio, is_sick):
     assert ("too large" in verdict) == is_sick
 
 
+@pytest.mark.parametrize(("lag", "remedy"), [(1, "lower --optim.lr"), (11, "lower --fleet.target-lag")])
+def test_a_large_kl_is_put_down_to_the_lag_if_that_is_high(lag, remedy):
+    verdict = cartpole_health().diagnose(Progress(updates=20, rewarded=True), {"kl": 1.0, "lag": lag})
+    assert remedy in verdict
+
+
 @pytest.mark.parametrize("place", [0, 7])
 @pytest.mark.parametrize(("reward", "warnings"), [(1e6, 1), (100, 0)])
 def test_the_actor_that_sent_an_enormous_reward_is_named_once(caplog, place, reward, warnings):
