@@ -14,6 +14,7 @@ from impala.algorithms.base import Algorithm
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.device import choose_device
 from impala.build.memory import check_sizes
+from impala.checkpoints.migrations.config import assumed_for_new_run
 from impala.config.batch_scaling import stretch_decay
 from impala.config.defaults import DEFAULTS, Layer, family_defaults, merge
 from impala.config.env_args import env_arguments
@@ -86,6 +87,11 @@ def resolve(
     A run that resumes gives its `stored` settings, which draw no warning, and its `spec`, which the env must still fit.
     A run that starts from another's weights gives that run's spec as `like`, and reads the same inputs in the same way.
     """
+    if stored is None and (assumed := assumed_for_new_run(asked)):
+        log.warning("these are the settings of a run of an earlier release, so what has been added since stays off")
+        stored = assumed
+        asked = merge(assumed, asked)
+
     mistakes = _Mistakes()
     with mistakes.collect():
         chosen_device = choose_device(device)

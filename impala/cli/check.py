@@ -8,7 +8,7 @@ import logging
 from impala.check.correctness import check_correctness
 from impala.check.speed import measure_speed
 from impala.checkpoints.folder import RunFolder
-from impala.checkpoints.migrations.config import migrate_config_file
+from impala.checkpoints.migrations.config import without_retired
 from impala.checkpoints.trust import TRAINING_SETTINGS, Consent
 from impala.cli.run_options import add_run_options, read_request
 from impala.config.defaults import merge
@@ -39,7 +39,7 @@ def _without_run_folder(request: Request) -> Request:
     """A check takes the settings of `--run`, but starts from new weights and writes nothing."""
     settings = request.settings
     if request.run is not None and RunFolder(request.run).config.exists():
-        stored = migrate_config_file(read_layer(RunFolder(request.run).config))
+        stored = without_retired(read_layer(RunFolder(request.run).config))
         Consent(request.trust, named=settings).check_overridden(request.run, stored, TRAINING_SETTINGS)
         settings = merge(stored, settings)
     return request._replace(settings=settings, run=None, resume_from=None)

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.resolve import usual_choice
-from impala.checkpoints.migrations.config import migrate_config_file, retired_in_use, warn_of_retired
+from impala.checkpoints.migrations.config import retired_in_use, warn_of_retired, without_retired
 from impala.cli.arguments import add_env_arg_option, add_trust_option, read_env_args
 from impala.config.defaults import Layer, flatten, merge
 from impala.config.layers import preset_layer, read_layer
@@ -115,7 +115,7 @@ def _read_config_file(path: Path) -> Layer:
     if not flatten(layer):
         raise UsageError(f"the config file {path} has no settings in it; add some, or leave out --config")
     warn_of_retired(path, retired_in_use(layer))
-    return migrate_config_file(layer)
+    return without_retired(layer)
 
 
 def _flags_as_layer(options: argparse.Namespace) -> Layer:

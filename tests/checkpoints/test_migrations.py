@@ -12,6 +12,7 @@ from impala.checkpoints.folder import RunFolder
 from impala.checkpoints.format import load_checkpoint, read_checkpoint, read_progress, save_checkpoint
 from impala.checkpoints.migrations.folder import migrate_folder
 from impala.checkpoints.migrations.progress import OldProgress, migrate_progress
+from impala.config.layers import read_layer
 from impala.config.schema import Config
 from impala.stats import ScoreSum, WarmUp
 from tests.checkpoints.runs import rewrite_metadata, saved
@@ -112,11 +113,27 @@ def test_a_stored_config_starts_a_run_with_the_settings_that_it_was_trained_with
     assert (new.model, new.loss, new.optim) == (old.model, old.loss, old.optim)
 
 
-def test_a_config_with_a_few_settings_gets_the_current_defaults_for_the_rest(cli, tmp_path):
-    config = tmp_path / "config.toml"
-    config.write_text('env = "CartPole-v1"\nalgo = "impala"\noptim.lr = 0.001')
-    assert cli("train", "--serial", "--config", config, "--frames", 1, "--run", tmp_path / "new")[0] == 0
-    assert load_checkpoint(tmp_path / "new").config.loss == resolve({"env": "CartPole-v1"}, "cpu").config.loss
+@pytest.mark.parametrize("algo", ["IMPALA", "examples.my_auxiliary_loss:RewardPrediction"])
+def test_an_edited_stored_config_keeps_its_recipe_and_says_only_that(algo, caplog):
+    asked = read_layer(RUN / "config.toml") | {"env": "Pong", "algo": algo}
+    del asked["seed"]
+    config = resolve(asked, "cpu").config
+    assert (config.loss["kl_weight"], config.loss["self_prediction"], config.optim.policy_lr_factor) == (0, 0, 1)
+    assert "of an earlier release" in caplog.text
+    assert "lstm-segment" not in caplog.text
+
+
+def test_a_setting_that_is_deleted_from_a_current_config_gets_its_default():
+    config = resolve({"env": "Pong"}, "cpu").config
+    asked = config.model_dump(exclude_none=True)
+    del asked["loss"]["kl_weight"], asked["optim"]["policy_lr_factor"], asked["model"]["per_task"]
+    assert resolve(asked, "cpu").config == config
+
+
+def test_a_run_that_filled_a_stored_config_in_another_way_resumes_with_that_config(cli, tmp_path):
+    flags = ["--serial", "--config", RUN / "config.toml", "--run", tmp_path / "run"]
+    assert cli("train", *flags, "--frames", 1, "--model.join-inputs", "true")[0] == 0
+    assert cli("train", *flags, "--frames", "1k")[0] == 0
 
 
 def test_a_stored_run_of_a_subclass_does_not_gain_the_terms_that_its_family_has_gained():

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 _ASSUMED = tomllib.loads((files("impala.checkpoints.migrations") / "assumed.toml").read_text("utf-8"))
 # These settings of [optim] only steered training, so no stored policy depends on them.
 _RETIRED = ("joystick", "follow_lag")
+# Every config of format 2 has these, and none of format 1 does.
+_MARKS_OF_FORMAT_2 = {"env_ignore", "model.per_task"}
 
 
 def assumed_settings(algo: object) -> Layer:
@@ -24,16 +26,17 @@ def migrate_config(stored: Layer) -> Layer:
     return merge(assumed_settings(stored.get("algo")), without_retired(stored))
 
 
-def migrate_config_file(layer: Layer) -> Layer:
-    """Convert a file that may be a stored run's config, or a few settings that a user wrote.
+def assumed_for_new_run(asked: Layer) -> Layer:
+    """If these settings come from the config of a run of format 1, return what it lacks, apart from its loss's.
 
-    A run's config has every setting of its release. With today's defaults for the rest it would mix two recipes.
+    Such a config has every setting of its release. With today's defaults for the rest, it would mix two recipes.
     """
-    migrated = migrate_config(layer)
-    of_every_algorithm = flatten(DEFAULTS["all"] | {"loss": {}})
-    if flatten(migrated).keys() >= of_every_algorithm.keys():
-        return migrated
-    return without_retired(layer)
+    if flatten(asked).keys() & _MARKS_OF_FORMAT_2:
+        return {}
+    assumed: Layer = _ASSUMED["all"]
+    recipe = flatten({table: DEFAULTS["all"][table] for table in ("model", "optim")})
+    is_complete = flatten(merge(assumed, asked)).keys() >= recipe.keys()
+    return assumed if is_complete else {}
 
 
 def without_retired(stored: Layer) -> Layer:
