@@ -104,16 +104,13 @@ def judge_logs(soak: Soak, caused: Counter) -> Iterator[Verdict]:
 
 
 def judge_processes(soak: Soak) -> Iterator[Verdict]:
-    growth = {}
-    for process, sizes in soak.memory.items():
-        if len(sizes) >= 120:
-            growth[process] = statistics.median(sizes[-30:]) / statistics.median(sizes[:30]) - 1
-    most = max(growth.values(), default=0)
-    text = (
-        f"memory grew by {growth.get(soak.learner, 0):.1%} in the last learner, "
-        f"and by at most {most:.1%} in {len(growth)} long-lived processes"
-    )
-    yield soak.learner in growth and most <= MAX_MEMORY_GROWTH, text
+    long_lived = {process: sizes for process, sizes in soak.memory.items() if len(sizes) >= 120}
+    yield soak.learner in long_lived, f"the last learner's memory was read {len(soak.memory[soak.learner])} times"
+    for process, sizes in long_lived.items():
+        first = statistics.median(sizes[:30])
+        last = statistics.median(sizes[-30:])
+        text = f"`{soak.commands[process]}` went from {first / 1e6:.1f} to {last / 1e6:.1f} MB in {len(sizes)} readings"
+        yield last <= first * (1 + MAX_MEMORY_GROWTH), text
     yield not soak.orphans, f"{len(soak.orphans)} orphans of {len(soak.memory)} processes"
 
 

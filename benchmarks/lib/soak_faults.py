@@ -37,6 +37,7 @@ class Soak:
         self.bad_resumes = 0
         self.sound_checkpoints: dict[tuple[str, int], bool] = {}  # By name and time of writing.
         self.memory: defaultdict[psutil.Process, list[int]] = defaultdict(list)
+        self.commands: dict[psutil.Process, str] = {}  # How the command line of each process in `memory` begins.
         self.orphans: set[psutil.Process] = set()
 
         self._env = env
@@ -216,6 +217,7 @@ class Soak:
             samples = self.memory[process]  # Every process gets an entry, so that it can be found as an orphan.
             with contextlib.suppress(psutil.Error):
                 if time.time() > process.create_time() + _SETTLING_SECONDS:
+                    self.commands.setdefault(process, " ".join(process.cmdline()[1:4]))
                     samples.append(process.memory_info().rss)
 
     def _read_checkpoints(self) -> None:
