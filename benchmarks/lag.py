@@ -3,6 +3,7 @@
     python benchmarks/lag.py --env CartPole-v1 --frames 100k --seeds 1 2 3 4 5
 
 Each run is serial, and its actor gets the weights exactly so many batches late. It takes the options of `impala train`.
+The defaults are those of a real fleet with that lag, which is one whose `--fleet.target-lag` is one higher.
 Runs without V-trace have no trust region or KL penalty either; `--loss.trust-region 0 --loss.kl-weight 0` takes those
 from both. Runs that are already in the folder are only read.
 """
@@ -73,9 +74,10 @@ def train(request: Request, lag: int) -> Scores:
 def jobs(options: argparse.Namespace, lag: int, correction: str) -> list[tuple[Request, int]]:
     """List the arguments of `train` for each seed."""
     request = read_request(options)
+    fleet = {"fleet": {"target_lag": lag + 1}}
     found = []
     for seed in options.seeds:
-        settings = merge(request.settings, {"seed": seed, "loss": {"correction": correction}})
+        settings = merge(fleet, request.settings, {"seed": seed, "loss": {"correction": correction}})
         run = options.folder / f"{lag} {correction} {seed}"
         found.append((request._replace(settings=settings, run=run), lag))
     return found

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from impala.algorithms.base import Algorithm
+from impala.algorithms.impala import Impala
 from impala.algorithms.registry import ALGORITHMS, find_algorithm
 from impala.build.device import choose_device
 from impala.build.memory import check_sizes
@@ -77,13 +78,14 @@ class _Mistakes:
 def resolve(
     asked: Layer,
     device: str = "auto",
-    actors: int = 1,
+    actors: int | None = 1,
     stored: Layer | None = None,
     spec: EnvSpec | None = None,
     like: EnvSpec | None = None,
 ) -> Plan:
     """Fill in what `asked` leaves out, to suit the env and the number of actors, and check the result.
 
+    `actors` is None if any number may join.
     A run that resumes gives its `stored` settings, which draw no warning, and its `spec`, which the env must still fit.
     A run that starts from another's weights gives that run's spec as `like`, and reads the same inputs in the same way.
     """
@@ -123,7 +125,11 @@ def resolve(
     assert spec is not None
 
     config = stretch_decay(config, defaults, asked)
-    config = _choose_envs_per_actor(config, spec, actors, was_asked="envs" in asked.get("fleet", {}))
+    config = _choose_envs_per_actor(config, spec, actors or 1, was_asked="envs" in asked.get("fleet", {}))
+    has_atari_recipe = spec.is_atari and algorithm is not None and issubclass(algorithm, Impala)
+    if has_atari_recipe and _may_be_stale(config.fleet, actors) and "center_features" not in asked.get("model", {}):
+        # Without this, every gradient step shifts the policy alike in all states, and old unrolls soon fit it badly.
+        config = config.model_copy(update={"model": config.model.model_copy(update={"center_features": True})})
     check_sizes(config, spec, chosen_device)
     for warning in unused_settings(config, spec, merge(DEFAULTS["all"], defaults, stored or {})):
         log.warning("%s", warning)
@@ -273,6 +279,13 @@ def _choose_envs_per_actor(config: Config, spec: EnvSpec, actors: int, was_asked
         log.info("each actor has %d envs, not %d, to hold whole groups of tasks or agents", count, wanted)
     fleet = validate(FleetConfig, fleet.model_dump() | {"envs": count}, "fleet")
     return config.model_copy(update={"fleet": fleet})
+
+
+def _may_be_stale(fleet: FleetConfig, actors: int | None) -> bool:
+    """Say whether the actors may get further ahead of the learner than those of a small fleet do."""
+    if fleet.target_lag:
+        return fleet.target_lag > _BATCHES_IN_FLIGHT
+    return actors is None or actors * fleet.envs > _BATCHES_IN_FLIGHT * fleet.batch
 
 
 def _fit_to_groups(count: int, spec: EnvSpec) -> int:

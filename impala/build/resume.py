@@ -34,7 +34,7 @@ def plan_start(
     asked: Layer,
     folder: RunFolder | None,
     device: str,
-    actors: int,
+    actors: int | None,
     resume_from: str | None = None,
     trust: bool = False,
 ) -> tuple[Plan, Checkpoint | None]:
@@ -122,7 +122,7 @@ def _check_folder_code(folder: RunFolder, saved: Layer, consent: Consent) -> Non
         check_consent_to_read(path, consent)
 
 
-def _plan_new_run(settings: Layer, device: str, actors: int, consent: Consent) -> Plan:
+def _plan_new_run(settings: Layer, device: str, actors: int | None, consent: Consent) -> Plan:
     init_from = validate(Config, {"init_from": settings.get("init_from")}).init_from
     if init_from is None:
         return resolve(settings, device, actors)

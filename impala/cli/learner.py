@@ -27,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--expect-actors",
         type=whole_number(1),
-        default=1,
         metavar="N",
         help="Give each of this many actors fewer envs by default, for less lag. Any number may join.",
     )

@@ -137,10 +137,10 @@ def serve(
     address: Address,
     token: str | None,
     announce: Callable[[Address], None],
-    actors: int = 1,
+    actors: int | None = None,
     private_network: bool = False,
 ) -> Summary:
-    """Run a learner for whichever actors connect, with defaults that suit `actors` of them.
+    """Run a learner for whichever actors connect, with defaults that suit `actors` of them if that is known.
 
     `announce` is called with the address once the learner listens there.
     """

@@ -84,7 +84,11 @@ class Session:
     """Checks a request, and builds its learner. Whatever it opens is closed by `stack`."""
 
     def __init__(
-        self, request: Request, stack: contextlib.ExitStack, actors: int = 1, all_reduce: AllReduce | None = None
+        self,
+        request: Request,
+        stack: contextlib.ExitStack,
+        actors: int | None = 1,
+        all_reduce: AllReduce | None = None,
     ) -> None:
         start_afresh()
         self._request = request
@@ -289,13 +293,13 @@ class Session:
         log.info("run    %s%s", self.folder.path, resuming)
 
 
-def _check_sizes(config: Config, learners: int, actors: int) -> None:
+def _check_sizes(config: Config, learners: int, actors: int | None) -> None:
     fleet = config.fleet
     if fleet.batch % learners:
         raise UsageError(f"{learners} learners cannot share a --fleet.batch of {fleet.batch}; make it a multiple")
     if learners > 1 and config.optim.cuda_graph:
         raise UsageError("--optim.cuda-graph is for one learner; set it to false, or leave out --learners")
-    if fleet.target_lag:
+    if fleet.target_lag and actors:
         at_play = max(1, int(fleet.target_lag * fleet.batch / fleet.envs))
         if actors > at_play:
             remedy = "for more, raise --fleet.target-lag or set it to none"
