@@ -99,7 +99,7 @@ PEERS = (
 )
 LIKE_THE_PEERS = (
     "--model.torso nature --model.layer-norm false --model.normalize-input false --optim.name adam"
-    " --optim.decay-frames 0 --loss.self-prediction 0 --loss.advantage-lam 1"
+    " --model.center-features false --optim.decay-frames 0 --loss.self-prediction 0 --loss.advantage-lam 1"
     " --optim.policy-lr-factor 1 --optim.passes 1 --optim.lr 2.5e-4 --optim.segment 128"
     " --fleet.batch 16 --fleet.envs 16 --model.precision fp32"
 )
