@@ -85,7 +85,7 @@ def resolve(
 ) -> Plan:
     """Fill in what `asked` leaves out, to suit the env and the number of actors, and check the result.
 
-    `actors` is None if any number may join.
+    `actors` is 0 in a serial run, and None if any number may join.
     A run that resumes gives its `stored` settings, which draw no warning, and its `spec`, which the env must still fit.
     A run that starts from another's weights gives that run's spec as `like`, and reads the same inputs in the same way.
     """
@@ -110,7 +110,8 @@ def resolve(
         algorithm = find_algorithm(asked["algo"])
         _check_actions(asked["algo"], algorithm, spec)
 
-    defaults = _defaults(_family(spec, _asks_for_core(asked)), spec, algorithm, implied)
+    family = _family(spec, _asks_for_core(asked))
+    defaults = _defaults(family, spec, algorithm, implied)
     # A loss setting that a stored run lacks is newer than the run. It gets its class's default, which does nothing.
     settings = merge(defaults if stored is None else defaults | {"loss": {}}, asked)
     with mistakes.collect():
@@ -126,7 +127,7 @@ def resolve(
 
     config = stretch_decay(config, defaults, asked)
     config = _choose_envs_per_actor(config, spec, actors or 1, was_asked="envs" in asked.get("fleet", {}))
-    has_atari_recipe = spec.is_atari and algorithm is not None and issubclass(algorithm, Impala)
+    has_atari_recipe = family == "atari" and algorithm is not None and issubclass(algorithm, Impala)
     if has_atari_recipe and _may_be_stale(config.fleet, actors) and "center_features" not in asked.get("model", {}):
         # Without this, every gradient step shifts the policy alike in all states, and old unrolls soon fit it badly.
         config = config.model_copy(update={"model": config.model.model_copy(update={"center_features": True})})
@@ -283,6 +284,8 @@ def _choose_envs_per_actor(config: Config, spec: EnvSpec, actors: int, was_asked
 
 def _may_be_stale(fleet: FleetConfig, actors: int | None) -> bool:
     """Say whether the actors may get further ahead of the learner than those of a small fleet do."""
+    if actors == 0:
+        return False
     if fleet.target_lag:
         return fleet.target_lag > _BATCHES_IN_FLIGHT
     return actors is None or actors * fleet.envs > _BATCHES_IN_FLIGHT * fleet.batch

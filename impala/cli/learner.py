@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--expect-actors",
         type=whole_number(1),
         metavar="N",
-        help="Give each of this many actors fewer envs by default, for less lag. Any number may join.",
+        help="Choose defaults that suit this many actors, such as fewer envs for each. Any number may join.",
     )
     add_prometheus_option(parser)
     add_rank_options(parser)

@@ -80,7 +80,8 @@ class ModelConfig(Section):
     layer_norm: bool = default("model.layer_norm")
     """Put a LayerNorm after the linear layer of an image torso."""
     center_features: bool = default("model.center_features")
-    """Subtract each feature's running mean, so that learning in some states does not shift the policy in all."""
+    """Subtract each feature's running mean, so that learning in some states does not shift the policy in all.
+    The Atari recipe turns it on for a fleet whose unrolls may be stale."""
     per_task: bool = default("model.per_task")
     """With several tasks, standardise images and centre features for each task by itself. The policy must then be told
     which task it plays."""

@@ -80,7 +80,7 @@ def train_with_actors(
     """Run a learner with actors of its own: in this process, on this machine, or on a Ray cluster."""
     with contextlib.ExitStack() as stack:
         ranks = stack.enter_context(open_ranks(request.learners, cluster, private_network))
-        count = 1 if serial else _count_actors(actors, request, ranks, cluster)
+        count = 0 if serial else _count_actors(actors, request, ranks, cluster)
         session = Session(request, stack, count, ranks.all_reduce)
         ranks.check(session.plan.device)
         if not serial and names_main(session.config):
