@@ -68,7 +68,10 @@ def judge_scores(soak: Soak, goal: float) -> Iterator[Verdict]:
     claimed = soak.best_scores
     claim = f"{claimed[-1]:.4g}" if claimed else "nothing"
     yield fresh.mean >= goal, f"the best checkpoint claims {claim}, and scores {fresh.mean:.4g}"
-    yield claimed == sorted(claimed), "no best checkpoint gave way to one that was measured as worse"
+    if claimed:
+        yield claimed == sorted(claimed), "no best checkpoint gave way to one that was measured as worse"
+    else:
+        print("not checked: whether the best checkpoint only improves, because none was evaluated")
     last = read_lines(soak.run / "metrics.jsonl")[-1]
     yield (last["score"] or 0) >= goal, f"score {last['score']} at {last['frames'] / 1e6:.2f}M frames"
 
